@@ -1,0 +1,83 @@
+"""The base class of every callback."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from stepwatch.core.host import Array, Capability
+from stepwatch.core.options import Configurable
+from stepwatch.core.run import Run
+
+
+class Callback(Configurable):
+    """Reads a `Run` and asks it for things. Annotated fields are its configuration.
+
+    The hooks stand in the order of a run. Only those that a subclass overrides are called.
+    """
+
+    needs: ClassVar[tuple[Capability, ...]] = ()
+    """A host that lacks one of these refuses the callback."""
+
+    critical: ClassVar[bool] = False
+    """Whether an error in a hook ends the run. Otherwise it is reported once."""
+
+    def on_start(self, run: Run) -> None:
+        """The run starts, with any saved state already loaded. Install things here."""
+
+    def on_stage_start(self, run: Run) -> None:
+        """Training, validation, testing or prediction begins; `run.stage` says which."""
+
+    def on_epoch_start(self, run: Run) -> None:
+        """A pass over the training data begins."""
+
+    def on_step_start(self, run: Run) -> None:
+        """An update begins, before its first micro-batch."""
+
+    def on_batch_start(self, run: Run, batch: Any) -> None:
+        """A micro-batch begins, in any stage."""
+
+    def on_loss(self, run: Run, loss: Array) -> Array | None:
+        """A micro-batch's training loss, before backward. Return a loss to replace it."""
+        return None
+
+    def on_batch_end(self, run: Run) -> None:
+        """A micro-batch is done, in any stage. In training, its backward has run."""
+
+    def on_gradients(self, run: Run) -> None:
+        """Gradients are reduced, unscaled and not clipped. One rank can still skip the step."""
+
+    def on_before_update(self, run: Run) -> None:
+        """The ranks have agreed: `run.update` and `run.statistic` give global values."""
+
+    def on_after_update(self, run: Run) -> None:
+        """The optimizer has changed the weights. Not called after a skip or an overflow."""
+
+    def on_step_end(self, run: Run) -> None:
+        """The step is complete, applied or not, and the scheduler has moved on."""
+
+    def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
+        """An earlier step's metrics have arrived, the same on every rank."""
+
+    def on_rollback(self, run: Run) -> None:
+        """The ranks have agreed to roll back. A callback that keeps snapshots restores one."""
+
+    def on_save(self, run: Run) -> None:
+        """The run is about to be saved, and all metrics so far have been delivered."""
+
+    def on_epoch_end(self, run: Run) -> None:
+        """A pass over the training data is complete."""
+
+    def on_stage_end(self, run: Run) -> None:
+        """The stage in `run.stage` ends. Its metrics have been delivered."""
+
+    def on_close(self, run: Run) -> None:
+        """Remove what `on_start` installed. Always called, maybe twice; see `run.error`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What must survive a resume, as JSON values. Schedules in fields are saved for you."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+
+HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))

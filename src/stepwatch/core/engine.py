@@ -1,0 +1,414 @@
+"""The order of a run and of a step, written once. Hosts call these methods from their hooks."""
+
+import atexit
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import MappingProxyType
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from stepwatch.core import saved_state
+from stepwatch.core.clock import Clock
+from stepwatch.core.crash import is_crash, report_crash
+from stepwatch.core.dispatch import Dispatcher
+from stepwatch.core.errors import StepwatchError, describe
+from stepwatch.core.host import Array, Host, Scalar
+from stepwatch.core.metrics.buffer import Reduce
+from stepwatch.core.metrics.pipeline import MetricsPipeline
+from stepwatch.core.notices import warn
+from stepwatch.core.outputs import Outputs
+from stepwatch.core.plan import Plan
+from stepwatch.core.records import Row
+from stepwatch.core.requests import Requests
+from stepwatch.core.run import Run, Stage
+from stepwatch.core.stopwatch import Stopwatch
+from stepwatch.core.update import Tally, Update
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _metered(
+    method: Callable[Concatenate["Engine", P], T],
+) -> Callable[Concatenate["Engine", P], T]:
+    """Count a method's time towards `stepwatch/overhead_s`."""
+
+    @functools.wraps(method)
+    def metered(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        started = time.perf_counter()
+        result = method(engine, *args, **kwargs)
+        engine._overhead_s += time.perf_counter() - started
+        return result
+
+    return metered
+
+
+class Engine:
+    """One start of one run, on one rank. Building it starts the run; `close` ends it.
+
+    A step is `(start_batch, adjust_loss, end_batch)` for each micro-batch, then `gradients_ready`,
+    the host's clipping and optimizer, `updated`, its scheduler and `zero_grad`, and `end_step`.
+    """
+
+    def __init__(
+        self, plan: Plan, host: Host, clock: Clock, state: Mapping[str, Any] | None
+    ) -> None:
+        if state is not None:
+            saved_state.check_version(state)
+            clock.load_state_dict(state["clock"])
+            saved_state.load_callbacks(plan.callbacks, state["callbacks"])
+        self.clock = clock
+        self.in_step = False
+        self.closed = False
+        self.metrics = MetricsPipeline(host.arrays, host.ranks, clock.step)
+        self.stopwatch = Stopwatch(clock.elapsed_s)
+        self._plan = plan
+        self._host = host
+        self._requests = Requests(host.ranks)
+        self._outputs = Outputs(plan, host, clock, state["run_id"] if state else None)
+        self.run = Run(
+            name=plan.name,
+            folder=plan.folder,
+            host=host,
+            clock=clock,
+            buffer=self.metrics.buffer,
+            requests=self._requests,
+            record_incident=self._outputs.write_incident,
+        )
+        self.hooks = Dispatcher(plan.callbacks, self.run)
+        self._stages: list[Stage] = []
+        self._tally = Tally(host)
+        self._data_wait_s: float | None = None
+        self._overhead_s = 0.0
+        self._epoch_counted = False
+        self._applies = False
+        atexit.register(self._close_at_exit)
+        try:
+            self.hooks.start()
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    @property
+    def should_stop(self) -> bool:
+        return "stop" in self._requests.agreed and not self.in_step
+
+    @property
+    def is_evaluating(self) -> bool:
+        return self.run.stage != "train"
+
+    def log(self, metrics: Mapping[str, Scalar], reduce: Reduce = "mean") -> None:
+        """The user's own metrics. In an evaluation, a key with no group goes under `eval/`."""
+        if self.is_evaluating:
+            metrics = {
+                key if "/" in str(key) else evaluation_key(key, self.run.stage): value
+                for key, value in metrics.items()
+            }
+        self.run.log(metrics, reduce=reduce)
+
+    # Stages and epochs
+
+    def start_stage(self, stage: Stage) -> None:
+        if stage != "train":
+            self.stopwatch.pause()
+            self._drain()
+        self._stages.append(stage)
+        self._enter(stage)
+        self.hooks.call("on_stage_start")
+        if stage == "train":
+            self.stopwatch.lap()
+
+    def end_stage(self) -> None:
+        self._drain()
+        self.hooks.call("on_stage_end")
+        with self.stopwatch.paused():
+            self.abandon_stage()
+            self._agree_between_steps()
+
+    def abandon_stage(self) -> None:
+        """Leave the stage with no hook and no collective, as an exception does."""
+        if self._stages.pop() != "train":
+            self.stopwatch.resume()
+        self._enter(self._stages[-1] if self._stages else "train")
+
+    def start_epoch(self) -> None:
+        self._epoch_counted = False
+        self.hooks.call("on_epoch_start")
+
+    def end_epoch(self) -> None:
+        if not self._epoch_counted:
+            self.clock.finish_epoch()
+            self._epoch_counted = True
+        self.hooks.call("on_epoch_end")
+        self._act_on_requests()
+
+    # One step
+
+    def waited_for_data(self, seconds: float) -> None:
+        self._data_wait_s = (self._data_wait_s or 0.0) + seconds
+
+    @_metered
+    def start_batch(self, batch: Any) -> None:
+        if not self.is_evaluating:
+            self._ensure_step()
+            self.clock.batch_in_epoch += 1
+            self.run.update.micro_batches += 1
+            self._tally.add_counts(self.run._counter.count(batch))
+        with self._batch_hook():
+            self.hooks.call("on_batch_start", batch)
+
+    def adjust_loss(self, loss: Array) -> Array:
+        if not self.hooks.listens("on_loss"):
+            return loss
+        with self._batch_hook():
+            return self.hooks.replace_loss(loss)
+
+    @_metered
+    def add_loss(self, loss: Array) -> None:
+        self._tally.add_loss(loss)
+
+    @_metered
+    def end_batch(self) -> None:
+        with self._batch_hook():
+            self.hooks.call("on_batch_end")
+
+    @_metered
+    def gradients_ready(self, *, loss_divisor: int = 1, ends_epoch: bool = False) -> bool:
+        """Gradients are reduced, unscaled and not clipped. Returns whether to apply them.
+
+        The step's loss is the sum of what `add_loss` was given, over `loss_divisor`.
+        """
+        self._ensure_step()
+        run, update = self.run, self.run.update
+        update.data_wait_s, self._data_wait_s = self._data_wait_s, None
+        self.hooks.call("on_gradients")
+        elapsed_s = self._agree(update, loss_divisor)
+        if ends_epoch:
+            self.clock.finish_epoch()
+            self._epoch_counted = True
+        self.clock.advance(update.samples, update.tokens, elapsed_s)
+
+        run._statistics_ready = True
+        self.hooks.call("on_before_update")
+        update.skipped = self._requests.take("skip")
+        self._applies = not update.skipped and not self._overflowed()
+        run._statistics_ready = False
+        return not update.skipped
+
+    @_metered
+    def updated(self) -> None:
+        if self._applies:
+            self.hooks.call("on_after_update")
+
+    def end_step(self) -> None:
+        self._finish_step()
+        self._act_on_requests()
+
+    # Saving and closing
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Around every save, on all ranks. It is not training time, and no row is left behind."""
+        with self.stopwatch.paused():
+            self._drain()
+            self.hooks.call("on_save")
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": saved_state.STATE_VERSION,
+            "run_id": self._outputs.run_id,
+            "clock": self.clock.state_dict(),
+            "callbacks": saved_state.save_callbacks(self._plan.callbacks),
+        }
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End the run. After an `error` this uses no collective and raises nothing of its own."""
+        if self.closed:
+            return
+        self.closed = True
+        atexit.unregister(self._close_at_exit)
+        self.run.error = error
+        try:
+            with ExitStack() as always:
+                always.callback(lambda: self._outputs.close(self._ending()))
+                always.callback(self._host.release)
+                always.callback(self._report_any_crash)
+                always.callback(self._write_what_is_left)
+                always.callback(self._noting_errors, self.hooks.close)
+                always.callback(self._salvage)
+                if error is None:
+                    self._noting_errors(self._wind_down)
+        except Exception as failure:
+            if error is None:
+                raise
+            warn(f"closing after an error failed too ({describe(failure)})", failure)
+
+    def _wind_down(self) -> None:
+        while self._stages:
+            self.end_stage()
+        self._drain()
+
+    def _noting_errors(self, part: Callable[[], None]) -> None:
+        try:
+            part()
+        except BaseException as error:
+            self.run.error = self.run.error or error
+            raise
+
+    def _salvage(self) -> None:
+        rows = self._write_what_is_left()
+        # With several ranks these rows are not reduced, so callbacks must not act on them.
+        if self.run.world_size == 1:
+            self._announce(rows)
+
+    def _write_what_is_left(self) -> list[Row]:
+        rows = self.metrics.salvage(self.clock.step + 1)
+        for row in rows:
+            self._outputs.write(row)
+        return rows
+
+    def _report_any_crash(self) -> None:
+        if self.run.error is not None and is_crash(self.run.error):
+            report_crash(self.run, self.run.error)
+
+    def _close_at_exit(self) -> None:
+        # The interpreter keeps an exception that nothing caught; in a REPL it is an old one.
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        self.close(uncaught or SystemExit())
+
+    def _ending(self) -> dict[str, Any]:
+        error, stop = self.run.error, self._requests.agreed.get("stop")
+        if error is not None:
+            status = "crashed" if is_crash(error) else "interrupted"
+        else:
+            status = "finished" if stop is None else "stopped"
+        return {
+            "status": status,
+            "reason": stop if error is None else describe(error),
+            "end_step": self.clock.step,
+            "callbacks": self.hooks.costs(),
+        }
+
+    # The parts
+
+    def _enter(self, stage: Stage) -> None:
+        self.run.stage = stage
+        self.run.step = self.clock.step + (self.in_step and stage == "train")
+
+    def _ensure_step(self) -> None:
+        if self.in_step:
+            return
+        if self.closed:
+            raise StepwatchError("this run is closed")
+        self.in_step = True
+        self.run.step = self.clock.step + 1
+        self.run.update = Update()
+        self._tally = Tally(self._host)
+        self.metrics.start_step(self.run.step)
+        self.hooks.call("on_step_start")
+
+    @contextmanager
+    def _batch_hook(self) -> Iterator[None]:
+        self.run._repeats_step = self.is_evaluating or self.run.update.micro_batches > 1
+        try:
+            yield
+        finally:
+            self.run._repeats_step = False
+
+    def _agree(self, update: Update, loss_divisor: int) -> float:
+        statistics = self._host.statistics
+        started = time.perf_counter()
+        shards = statistics.begin() if statistics else None
+        if statistics and statistics.pays_for_clipping:
+            self._overhead_s -= time.perf_counter() - started
+        if self.run.world_size == 1:
+            self._tally.settle_alone(update, loss_divisor)
+            return self.stopwatch.elapsed_s
+        started = time.perf_counter()
+        elapsed_s = self._tally.settle_with_ranks(
+            update,
+            loss_divisor,
+            elapsed_s=self.stopwatch.elapsed_s,
+            requests=self._requests,
+            metrics=self.metrics,
+            shards=shards,
+        )
+        # Mostly a wait for the device and for slower ranks, which the step would have had anyway.
+        self._overhead_s -= time.perf_counter() - started
+        return elapsed_s
+
+    def _overflowed(self) -> bool:
+        """Costs a host read, so it is asked only for a callback that needs the answer."""
+        precision = self._host.precision
+        if not (self.hooks.listens("on_after_update") and precision and precision.scales_loss):
+            return False
+        norm = self.run.statistic("grad_norm")
+        return norm is not None and not math.isfinite(float(norm.total))
+
+    def _finish_step(self) -> None:
+        started = time.perf_counter()
+        run, update = self.run, self.run.update
+        update.duration_s = self.stopwatch.lap()
+        self.clock.step += 1
+        self.in_step = False
+        if update.loss is None:
+            run.warn("train/loss is left out of steps whose loss the host did not see")
+        else:
+            run.log({"train/loss": update.loss}, reduce="none")
+        run.log({"guard/skipped": float(update.skipped)}, reduce="none")
+        self.hooks.call("on_step_end")
+        self._deliver(self.metrics.end_step(run.step))
+        run.log({"stepwatch/overhead_s": self._overhead_s + time.perf_counter() - started})
+        self._overhead_s = 0.0
+
+    def _agree_between_steps(self) -> None:
+        if self.run.world_size > 1:
+            self._requests.settle(self._host.ranks.sum(self._requests.votes()))
+        self._act_on_requests()
+
+    def _act_on_requests(self) -> None:
+        if self.in_step or not self._requests.agreed:
+            return
+        if self._requests.take("rollback"):
+            if not self.hooks.listens("on_rollback"):
+                self.run.warn("a rollback was requested, but no callback has an on_rollback hook")
+            with self.stopwatch.paused():
+                self.hooks.call("on_rollback")
+        if self._requests.take("save"):
+            self._save()
+
+    def _save(self) -> None:
+        checkpoints = self._host.checkpoints
+        if checkpoints is None and not self.hooks.listens("on_save"):
+            self.run.warn("a save was requested, but no callback has an on_save hook to write it")
+        with self.saving():
+            if checkpoints:
+                checkpoints.save()
+
+    def _drain(self) -> None:
+        self._deliver(self.metrics.drain(self.clock.step))
+        self._outputs.flush()
+
+    def _deliver(self, rows: list[Row]) -> None:
+        # All are written first, so that a callback that raises loses none of them.
+        for row in rows:
+            self._outputs.write(row)
+        self._announce(rows)
+
+    def _announce(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self.hooks.call("on_metrics", row.step, MappingProxyType(row.metrics))
+
+
+def evaluation_key(name: str, stage: Stage) -> str:
+    """`eval/<name>`. A test's names are kept from overwriting a validation's at the same step."""
+    name = name.removeprefix("eval/")
+    return (
+        f"eval/{name}"
+        if stage == "validation" or name.startswith(stage)
+        else f"eval/{stage}_{name}"
+    )

@@ -1,0 +1,68 @@
+"""The errors stepwatch raises, and the hints that go into them."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+KeyPath = tuple[str | int, ...]
+
+
+class StepwatchError(Exception):
+    """Base of every error that stepwatch raises on purpose."""
+
+
+class ConfigError(StepwatchError, ValueError):
+    """An argument or a configuration is wrong."""
+
+
+class UnsupportedError(StepwatchError):
+    """The host cannot serve a callback or a set-up correctly."""
+
+
+class RunFolderError(StepwatchError):
+    """A run folder cannot be used or read."""
+
+
+class Problem(NamedTuple):
+    """One fault, and the keys that lead to the value at fault."""
+
+    path: KeyPath
+    message: str
+
+    def under(self, *keys: str | int) -> "Problem":
+        return Problem((*keys, *self.path), self.message)
+
+    def __str__(self) -> str:
+        where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.path)
+        return f"{where.removeprefix('.')}: {self.message}" if where else self.message
+
+
+class ArgumentError(ConfigError):
+    """Faults that keep their key paths, so that a file's reader can add line numbers."""
+
+    def __init__(self, problems: Sequence[Problem], owner: str = "") -> None:
+        super().__init__(problems, owner)
+        self.problems = problems
+        self.owner = owner
+
+    def __str__(self) -> str:
+        prefix = f"{self.owner}: " if self.owner else ""
+        return "\n".join(f"{prefix}{problem}" for problem in self.problems)
+
+
+def unknown(what: str, name: object, valid: Iterable[str]) -> str:
+    """Say that `name` is no known `what`, with the nearest valid name or else all of them."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
+    if nearest:
+        return f"unknown {what} {name!r}; did you mean {nearest[0]!r}?"
+    return f"unknown {what} {name!r}; valid: {', '.join(names) or 'none'}"
+
+
+def describe(error: BaseException) -> str:
+    """An exception's type and text, even where its `__str__` is broken."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,43 @@
+"""The names and the format version of a run folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from stepwatch.core.errors import RunFolderError
+
+FORMAT_VERSION = 1
+
+MANIFEST = "run.json"
+METRICS = "metrics.jsonl"
+INCIDENTS = "incidents.jsonl"
+RANKS = "ranks"
+TENSORBOARD = "tensorboard"
+EARLIER = "earlier"
+LOCK = ".lock"
+
+RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, "artifacts", "report.html", MANIFEST)
+"""What belongs to one run. The manifest is last, so a move that is cut short is done again."""
+
+
+def incidents_path(folder: Path, rank: int) -> Path:
+    return folder / RANKS / str(rank) / INCIDENTS if rank else folder / INCIDENTS
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """The content of run.json, if there is one. A newer format than ours is refused."""
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise RunFolderError(f"cannot read {path}: {error}") from None
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):
+        raise RunFolderError(f"{path} is not stepwatch's: it has no 'format_version'")
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise RunFolderError(
+            f"{path} has format version {manifest['format_version']}, and this stepwatch reads "
+            f"up to {FORMAT_VERSION}. Upgrade stepwatch to open it."
+        )
+    return manifest

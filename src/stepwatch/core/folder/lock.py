@@ -1,0 +1,42 @@
+"""Keeps a second live job out of a run folder."""
+
+import errno
+import os
+import sys
+from pathlib import Path
+
+from stepwatch.core.errors import RunFolderError
+from stepwatch.core.folder.layout import LOCK
+
+if sys.platform != "win32":
+    import fcntl
+
+# POSIX locks belong to a process, so they cannot keep apart two runs within one.
+_held_here: set[tuple[int, Path]] = set()
+
+
+class FolderLock:
+    """Not `flock`: loader workers would inherit that, and hold it after their parent was killed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._key = (os.getpid(), folder.resolve())
+        refusal = RunFolderError(
+            f"{folder} is in use by a run that is still going. "
+            "Close that one, or give this one its own run_dir or run_name."
+        )
+        if self._key in _held_here:
+            raise refusal
+        self._file = (folder / LOCK).open("ab")
+        try:
+            if sys.platform != "win32":
+                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Any other error means a file system without locks, which is no reason not to train.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                self._file.close()
+                raise refusal from None
+        _held_here.add(self._key)
+
+    def release(self) -> None:
+        _held_here.discard(self._key)
+        self._file.close()

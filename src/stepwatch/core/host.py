@@ -1,0 +1,140 @@
+"""What differs between hosts, as small protocols. A host supplies those it can."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+Array: TypeAlias = Any
+"""A tensor of the host's framework. It may live on a device, where reading it stalls the step."""
+
+Scalar: TypeAlias = Any
+"""A number, or an `Array` of one element."""
+
+Capability: TypeAlias = Literal[
+    "statistics", "learning_rates", "updates", "checkpoints", "snapshots", "precision", "flops"
+]
+"""What a callback may list in `needs`. `updates` is the power to replace a loss or skip a step."""
+
+
+class Arrays(Protocol):
+    """Moves values to the host without stalling the device."""
+
+    def is_array(self, value: object) -> bool: ...
+
+    def hold(self, value: Array) -> Array:
+        """A flat copy, cut off from autograd and from later changes to `value`."""
+
+    def fetch(self, held: Sequence[Array]) -> Callable[[], list[float]]:
+        """Start copying held arrays to the host. The result waits, and gives all their elements."""
+
+
+class Ranks(Protocol):
+    """The processes of one run."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    data_parallel_size: int
+    """How many ranks see different data."""
+
+    def sum(self, numbers: Sequence[float], held: Sequence[Array] = ()) -> list[float]:
+        """One collective: the float64 sums over ranks of `numbers`, then of all in `held`."""
+
+
+class Statistic(NamedTuple):
+    """One quantity for each parameter that has it, and for the whole model."""
+
+    names: tuple[str, ...]
+    values: Array
+    total: Scalar
+
+
+class Statistics(Protocol):
+    """Measures the model, each statistic once per step however many ask."""
+
+    clip_norm: float | None
+    """Where the host clips the total norm: infinite if it does not, `None` if unknown."""
+
+    @property
+    def pays_for_clipping(self) -> bool:
+        """Whether `begin` does work that the host's clipping would otherwise do."""
+
+    def begin(self) -> Array | None:
+        """The gradients are final. If they are sharded, return what the ranks must add up."""
+
+    def combine(self, sums: Sequence[float]) -> None:
+        """Take the sum over ranks of what `begin` returned."""
+
+    def get(self, name: str) -> Statistic | None: ...
+
+
+class LearningRates(Protocol):
+    def current(self) -> Sequence[Scalar | None]:
+        """The rate that each group of each optimizer would use now."""
+
+    def scale(self, factor: float) -> None:
+        """From now on update with `factor` times the rate that the scheduler sets."""
+
+
+class Checkpoints(Protocol):
+    def save(self) -> None:
+        """Store the run as it is at this update boundary. Called on every rank."""
+
+
+class Snapshots(Protocol):
+    def take(self) -> object:
+        """Copy this rank's weights, buffers and optimizer state to host memory."""
+
+    def restore(self, snapshot: Any) -> None:
+        """Put a snapshot back, any number of times. Learning rates stay as they are."""
+
+
+class Precision(Protocol):
+    @property
+    def scales_loss(self) -> bool: ...
+
+    def compute_dtype(self) -> str | None:
+        """What the forward pass multiplies in, such as `bfloat16`; `None` until that is known."""
+
+
+class Flops(Protocol):
+    def record(self) -> None:
+        """Start noting the model's calls."""
+
+    def count(self) -> float:
+        """Stop, and give the forward and backward FLOPs of the calls noted."""
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str | None:
+        """The accelerator's name; `None` on a CPU."""
+
+    def memory(self) -> Mapping[str, float]:
+        """The allocator's figures by metric name, read without waiting for the device."""
+
+
+@dataclass(kw_only=True)
+class Host:
+    """One trainer, as the engine and the callbacks see it."""
+
+    name: str
+    model: Any
+    optimizers: Sequence[Any]
+    arrays: Arrays
+    ranks: Ranks
+    device: Device
+    statistics: Statistics | None = None
+    learning_rates: LearningRates | None = None
+    checkpoints: Checkpoints | None = None
+    snapshots: Snapshots | None = None
+    precision: Precision | None = None
+    flops: Flops | None = None
+    lacks: Mapping[Capability, str] = field(default_factory=dict)
+    """Each capability that is missing, with the reason."""
+    packages: Sequence[str] = ()
+    """Distributions whose versions go into run.json."""
+    draws_progress: bool = False
+    """Whether the trainer has a progress bar of its own."""
+    release: Callable[[], None] = lambda: None
+    """Removes what the host's parts have installed."""

@@ -1,0 +1,1 @@
+"""From logged values to rows that are the same on every rank."""

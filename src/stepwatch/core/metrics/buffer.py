@@ -1,0 +1,114 @@
+"""Keeps logged values as tensors until a flush."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias, get_args
+
+from stepwatch.core.errors import ConfigError, describe, unknown
+from stepwatch.core.host import Array, Arrays, Scalar
+from stepwatch.core.notices import warn
+
+Reduce: TypeAlias = Literal["mean", "sum", "max", "none"]
+"""How ranks' values become one. `none` is for a value that is already the same on all."""
+
+_REDUCTIONS = get_args(Reduce)
+_RESERVED = ("step", "time")
+
+
+@dataclass
+class LocalRow:
+    """What one rank logged for one step."""
+
+    step: int
+    time: float
+    values: dict[str, float] = field(default_factory=dict)
+    held: dict[tuple[str, ...], Array] = field(default_factory=dict)
+
+
+class MetricsBuffer:
+    """Collects values by step, and moves whole steps to the host with one copy."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._open: dict[int, LocalRow] = {}
+        self._copies: list[tuple[list[LocalRow], Callable[[], list[float]]]] = []
+        self.reductions: dict[str, Reduce] = {}
+
+    def record(self, step: int, metrics: Mapping[str, Scalar], reduce: Reduce) -> None:
+        row = self._row(step)
+        for key, value in metrics.items():
+            if self.reductions.get(key) != reduce:
+                self._declare(key, reduce)
+            if type(value) is not float and self._arrays.is_array(value):
+                row.held[key,] = self._hold(key, value, 1)
+                continue
+            try:
+                row.values[key] = value if type(value) is float else _as_float(value)
+            except (TypeError, ValueError):
+                raise ConfigError(f"metric {key!r} must be one number, got {value!r}") from None
+            row.held.pop((key,), None)
+
+    def record_each(self, step: int, keys: tuple[str, ...], values: Array) -> None:
+        """Record a vector that is the same on all ranks."""
+        self._row(step).held[keys] = self._hold(keys[0], values, len(keys))
+
+    def start_copy(self, through_step: int) -> None:
+        rows = [self._open.pop(step) for step in sorted(self._open) if step <= through_step]
+        held = [array for row in rows for array in row.held.values()]
+        try:
+            self._copies.append((rows, self._arrays.fetch(held) if held else list))
+        except RuntimeError as error:
+            self._copies.append((_without_tensors(rows, error), list))
+
+    def collect(self) -> list[LocalRow]:
+        """The rows whose copies were started, as plain numbers."""
+        collected = []
+        while self._copies:
+            rows, wait = self._copies.pop(0)
+            try:
+                numbers = iter(wait())
+            except RuntimeError as error:
+                rows, numbers = _without_tensors(rows, error), iter(())
+            for row in rows:
+                for keys in row.held:
+                    row.values.update(zip(keys, numbers, strict=False))
+                row.held.clear()
+            collected += rows
+        return collected
+
+    def _row(self, step: int) -> LocalRow:
+        row = self._open.get(step)
+        if row is None:
+            row = self._open[step] = LocalRow(step, time.time())
+        return row
+
+    def _declare(self, key: str, reduce: Reduce) -> None:
+        if not isinstance(key, str) or not key:
+            raise ConfigError(f"a metric's key must be text, got {key!r}")
+        if key in _RESERVED:
+            raise ConfigError(f"{key!r} is a column of every row; log it as 'train/{key}'")
+        if reduce not in _REDUCTIONS:
+            raise ConfigError(unknown("reduction", reduce, _REDUCTIONS))
+        self.reductions[key] = reduce
+
+    def _hold(self, key: str, value: Array, size: int) -> Array:
+        held = self._arrays.hold(value)
+        if held.shape[0] != size:
+            wanted = "one number" if size == 1 else f"{size} numbers"
+            raise ConfigError(f"metric {key!r} must be {wanted}, got shape {tuple(value.shape)}")
+        return held
+
+
+def _as_float(value: Scalar) -> float:
+    if isinstance(value, str | bytes):
+        raise TypeError
+    return float(value)
+
+
+def _without_tensors(rows: Sequence[LocalRow], error: RuntimeError) -> list[LocalRow]:
+    """A device that has failed takes its values with it, but not those on the host."""
+    warn(f"metrics that were still on the device are lost ({describe(error)})")
+    for row in rows:
+        row.held.clear()
+    return list(rows)

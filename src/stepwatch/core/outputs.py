@@ -1,0 +1,95 @@
+"""Where a run's records go: the run folder, then the sinks."""
+
+import os
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+from stepwatch.core.clock import Clock
+from stepwatch.core.errors import RunFolderError
+from stepwatch.core.exchange import gather_now
+from stepwatch.core.folder.manifest import Manifest, versions
+from stepwatch.core.folder.writer import FolderWriter
+from stepwatch.core.host import Host
+from stepwatch.core.notices import warn
+from stepwatch.core.plan import Plan
+from stepwatch.core.records import Incident, Row
+from stepwatch.core.sink import RunInfo
+from stepwatch.core.sink_worker import SinkWorker
+
+
+class Outputs:
+    """Rank 0 writes the shared files and feeds the sinks. Other ranks write their own incidents."""
+
+    def __init__(self, plan: Plan, host: Host, clock: Clock, run_id: str | None) -> None:
+        self._rank = host.ranks.rank
+        self._manifest: Manifest | None = None
+        devices = gather_now(host.ranks, host.device.name or "cpu")
+        outcome = None
+        if self._rank == 0:
+            try:
+                self._manifest = _take_folder(plan, host, clock, run_id, list(devices.values()))
+                outcome = {"run_id": self._manifest.run_id}
+            except RunFolderError as error:
+                outcome = {"error": str(error)}
+        # Every rank learns the outcome, so that none is left waiting for one that has raised.
+        outcome = gather_now(host.ranks, outcome)[0]
+        if "error" in outcome:
+            raise RunFolderError(outcome["error"])
+        self.run_id: str = outcome["run_id"]
+
+        continues = self._manifest is not None and self._manifest.continues
+        self._writer = FolderWriter(plan.folder, self._rank, clock.step if continues else None)
+        info = RunInfo(plan.name, plan.folder, clock.step, clock, host.draws_progress)
+        self._workers = [] if self._rank else [SinkWorker(sink, info) for sink in plan.sinks]
+
+    def write(self, row: Row) -> None:
+        if self._rank == 0:
+            self._writer.write(row)
+        for worker in self._workers:
+            worker.put(row)
+
+    def write_incident(self, incident: Incident) -> None:
+        self._writer.write_incident(incident)
+        for worker in self._workers:
+            worker.put(incident)
+        if self._rank:
+            warn(f"{incident.kind} on rank {self._rank}, step {incident.step}: {incident.message}")
+
+    def flush(self) -> None:
+        """Return once the run folder has every row so far."""
+        self._writer.flush()
+
+    def close(self, ending: Mapping[str, Any]) -> None:
+        try:
+            for worker in self._workers:
+                worker.begin_close()
+            self._writer.close()
+            for worker in self._workers:
+                worker.finish_close()
+        finally:
+            sinks = [
+                {"name": worker.name, "dropped": worker.dropped, "failures": worker.failures}
+                for worker in self._workers
+            ]
+            if self._manifest:
+                self._manifest.close({**ending, "sinks": sinks})
+
+
+def _take_folder(
+    plan: Plan, host: Host, clock: Clock, run_id: str | None, devices: list[str]
+) -> Manifest:
+    about = {
+        "name": plan.name,
+        "config": plan.config,
+        "versions": versions(host.packages),
+        "devices": devices,
+    }
+    start = {
+        "step": clock.step,
+        "host": host.name,
+        "world_size": host.ranks.world_size,
+        "hostname": socket.gethostname(),
+        "pid": os.getpid(),
+    }
+    return Manifest(plan.folder, run_id if plan.resume else None, about, start)

@@ -1,0 +1,63 @@
+"""What the user asked for, resolved and checked, before any run has started."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stepwatch.core.callback import Callback
+from stepwatch.core.dispatch import overrides
+from stepwatch.core.errors import UnsupportedError
+from stepwatch.core.host import Capability
+from stepwatch.core.notices import warn
+from stepwatch.core.sink import Sink
+
+_NEEDS_OF_HOOKS: dict[str, Capability] = {
+    "on_loss": "updates",
+    "on_gradients": "statistics",
+    "on_after_update": "updates",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    name: str
+    folder: Path
+    resume: bool
+    defaults: Sequence[Callback]
+    """The default callbacks that nothing replaces."""
+    chosen: Sequence[Callback]
+    """The callbacks that the user named."""
+    sinks: Sequence[Sink]
+    describe: Callable[[Sequence[Callback], Sequence[Sink]], Mapping[str, Any]]
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        return [*self.defaults, *self.chosen]
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """The callbacks and sinks as a configuration that builds them again."""
+        return self.describe(self.callbacks, self.sinks)
+
+    def served_by(self, host: str, lacks: Mapping[Capability, str]) -> "Plan":
+        """Refuse a chosen callback that `host` cannot serve, and leave out such a default."""
+        served = [each for each in self.callbacks if not _unmet(each, lacks)]
+        if len(served) == len(self.callbacks):
+            return self
+        faults = [
+            f"{type(callback).__name__} needs {need}, but {lacks[need]}"
+            for callback in self.callbacks
+            for need in _unmet(callback, lacks)
+        ]
+        working = ", ".join(type(each).__name__ for each in served) or "none"
+        verdict = f"{'. '.join(faults)}. Callbacks that work here: {working}."
+        if any(_unmet(callback, lacks) for callback in self.chosen):
+            raise UnsupportedError(f"{host} cannot serve every callback. {verdict}")
+        warn(f"some default callbacks are left out in {host}. {verdict}")
+        return replace(self, defaults=[each for each in self.defaults if not _unmet(each, lacks)])
+
+
+def _unmet(callback: Callback, lacks: Mapping[Capability, str]) -> list[Capability]:
+    implied = {need for hook, need in _NEEDS_OF_HOOKS.items() if overrides(callback, hook)}
+    return sorted({*callback.needs, *implied} & lacks.keys())

@@ -1,0 +1,147 @@
+"""What a callback sees of a run, and what it can ask of it."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from stepwatch.core.clock import Clock
+from stepwatch.core.counting import BatchCounter
+from stepwatch.core.errors import StepwatchError, UnsupportedError
+from stepwatch.core.host import Capability, Host, Scalar, Statistic
+from stepwatch.core.metrics.buffer import MetricsBuffer, Reduce
+from stepwatch.core.notices import Notices
+from stepwatch.core.records import Incident
+from stepwatch.core.requests import Requests
+from stepwatch.core.schedules import Moment, Schedule
+from stepwatch.core.update import Update
+from stepwatch.core.when import When, as_schedule
+
+Stage: TypeAlias = Literal["train", "validation", "test", "predict"]
+
+
+class Run:
+    """The one argument that every hook gets. The engine keeps its attributes current."""
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        folder: Path,
+        host: Host,
+        clock: Clock,
+        buffer: MetricsBuffer,
+        requests: Requests,
+        record_incident: Callable[[Incident], None],
+    ) -> None:
+        self.name = name
+        self.folder = folder
+        self.host = host
+        self.clock = clock
+        self.rank = host.ranks.rank
+        self.local_rank = host.ranks.local_rank
+        self.world_size = host.ranks.world_size
+        self.stage: Stage = "train"
+        self.step = clock.step
+        """Where metrics go: the update in progress, otherwise the last one completed."""
+        self.update = Update()
+        self.error: BaseException | None = None
+        """In `on_close`, the exception that is ending the run."""
+        self._notices = Notices()
+        self._buffer = buffer
+        self._requests = requests
+        self._record_incident = record_incident
+        self._counter = BatchCounter(self.warn)
+        self._repeats_step = False
+        self._statistics_ready = False
+
+    @property
+    def model(self) -> Any:
+        return self.host.model
+
+    @property
+    def optimizers(self) -> Sequence[Any]:
+        return self.host.optimizers
+
+    def due(self, when: When) -> bool:
+        """Whether `when` picks this step. Batch hooks get a yes for its first micro-batch only."""
+        if self._repeats_step:
+            return False
+        schedule = when if isinstance(when, Schedule) else as_schedule(when)
+        return schedule.fires(Moment(self.step, self.clock, self.rank, self.local_rank, self.warn))
+
+    def statistic(self, name: str) -> Statistic | None:
+        """A global statistic, such as `grad_norm`, for `on_before_update`. `None` if no data."""
+        if self.host.statistics is None:
+            raise self._lacking("statistics")
+        if not self._statistics_ready:
+            raise StepwatchError(f"{name!r} is known in on_before_update, and in no other hook")
+        return self.host.statistics.get(name)
+
+    def log(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
+        """Record numbers or one-element tensors. Any subset of the ranks may log a key."""
+        self._buffer.record(self.step, metrics, reduce)
+
+    def log_each(self, group: str, statistic: Statistic) -> None:
+        """Record a statistic for every parameter, as `<group>/<parameter>`."""
+        self._buffer.record_each(self.step, _keys(group, statistic.names), statistic.values)
+
+    def report(
+        self,
+        kind: str,
+        message: str,
+        *,
+        action: str = "none",
+        evidence: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Record an incident on this rank. `message` gives verdict, evidence and next step."""
+        self._record_incident(
+            Incident(self.step, time.time(), kind, self.rank, action, message, dict(evidence or {}))
+        )
+
+    def warn(self, message: str) -> None:
+        """Say this once in the run, on rank 0."""
+        if self.rank == 0:
+            self._notices.once(message)
+
+    def count_with(
+        self,
+        *,
+        samples: Callable[[Any], Scalar] | None = None,
+        tokens: Callable[[Any], Scalar] | None = None,
+    ) -> None:
+        """Have the clock count each micro-batch with these functions."""
+        self._counter.samples = samples or self._counter.samples
+        self._counter.tokens = tokens or self._counter.tokens
+
+    def request_skip(self, reason: str = "requested", *, unanimous: bool = False) -> None:
+        """Leave the next update out. The step still counts and the scheduler still advances.
+
+        A request reaches the other ranks with the next collective. `unanimous=True` promises that
+        every rank makes the same request in the same hook, so that it holds at once.
+        """
+        if "updates" in self.host.lacks:
+            raise self._lacking("updates")
+        self._requests.add("skip", reason, unanimous=unanimous)
+
+    def request_save(self, reason: str = "requested", *, unanimous: bool = False) -> None:
+        """Save at the next update boundary."""
+        self._requests.add("save", reason, unanimous=unanimous)
+
+    def request_stop(self, reason: str = "requested", *, unanimous: bool = False) -> None:
+        """End training at the next update boundary."""
+        self._requests.add("stop", reason, unanimous=unanimous)
+
+    def request_rollback(self, reason: str = "requested", *, unanimous: bool = False) -> None:
+        """Have `on_rollback` called at the next update boundary."""
+        self._requests.add("rollback", reason, unanimous=unanimous)
+
+    def _lacking(self, capability: Capability) -> UnsupportedError:
+        reason = self.host.lacks.get(capability, "it does not supply them")
+        return UnsupportedError(f"{self.host.name} offers no {capability} here: {reason}")
+
+
+@functools.lru_cache(maxsize=32)
+def _keys(group: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{group}/{name}" for name in names)

@@ -1,0 +1,48 @@
+"""The base class of every sink."""
+
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from stepwatch.core.clock import Clock
+from stepwatch.core.options import Configurable
+from stepwatch.core.records import Incident, Row
+
+
+class RunInfo(NamedTuple):
+    """What a sink is told about the run."""
+
+    name: str
+    folder: Path
+    first_step: int
+    """Updates completed before this start; above 0 after a resume."""
+    clock: Clock
+    """The live clock, to read only. It runs a few steps ahead of the rows."""
+    host_draws_progress: bool
+
+
+class Sink(Configurable):
+    """A place that metrics and incidents go. Annotated fields are its configuration.
+
+    Every method runs on a thread of the sink's own, on rank 0, so it may block or raise.
+    """
+
+    queue_size: ClassVar[int] = 4096
+    """Rows that may wait. Past that the oldest are dropped and counted."""
+
+    close_timeout_s: ClassVar[float] = 5.0
+    """How long the end of the run waits for this sink."""
+
+    def open(self, run: RunInfo) -> None:
+        """Called first. If it raises, the sink gets nothing but `close`."""
+
+    def write(self, row: Row) -> None:
+        """Rows come in step order."""
+
+    def write_incident(self, incident: Incident) -> None:
+        """Rank 0's incidents, as they happen."""
+
+    def flush(self) -> None:
+        """Called after each batch of writes."""
+
+    def close(self) -> None:
+        """Called last."""

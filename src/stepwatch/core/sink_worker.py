@@ -1,0 +1,100 @@
+"""Keeps a sink's slowness and errors away from training."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from stepwatch.core.errors import describe
+from stepwatch.core.notices import warn
+from stepwatch.core.records import Incident, Row
+from stepwatch.core.sink import RunInfo, Sink
+
+# Waking for every row would take the interpreter lock from the training thread on every step.
+POLL_S = 0.25
+
+
+class SinkWorker:
+    """One sink's thread and bounded queues."""
+
+    def __init__(self, sink: Sink, run: RunInfo) -> None:
+        self.name = type(sink).__name__
+        self.dropped = 0
+        self.failures = 0
+        self._sink = sink
+        # Two queues, so that a flood of rows cannot push out an incident.
+        self._rows: deque[Row] = deque(maxlen=sink.queue_size)
+        self._incidents: deque[Incident] = deque(maxlen=sink.queue_size)
+        self._wake = threading.Event()
+        self._closing_since: float | None = None
+        self._dead = False
+        self._thread = threading.Thread(
+            target=self._serve, args=(run,), name=f"stepwatch-{self.name}", daemon=True
+        )
+        self._thread.start()
+
+    def put(self, record: Row | Incident) -> None:
+        if self._dead:
+            self.dropped += 1
+            return
+        queue: deque[Any] = self._rows if isinstance(record, Row) else self._incidents
+        if len(queue) == queue.maxlen:
+            if not self.dropped:
+                warn(f"the sink {self.name} cannot keep up and drops rows. The run folder has all.")
+            self.dropped += 1
+        queue.append(record)
+        if queue is self._incidents or 2 * len(queue) > self._sink.queue_size:
+            self._wake.set()
+
+    def begin_close(self) -> None:
+        self._closing_since = time.monotonic()
+        self._wake.set()
+
+    def finish_close(self) -> None:
+        waited = time.monotonic() - (self._closing_since or 0.0)
+        self._thread.join(max(0.0, self._sink.close_timeout_s - waited))
+        self.dropped += len(self._rows) + len(self._incidents)
+        self._rows.clear()
+        self._incidents.clear()
+        if self._thread.is_alive():
+            warn(
+                f"the sink {self.name} did not finish within {self._sink.close_timeout_s:g} s and "
+                f"missed {self.dropped} records. The run folder has all."
+            )
+
+    def _serve(self, run: RunInfo) -> None:
+        self._dead = not self._attempt(self._sink.open, run)
+        while not self._dead:
+            self._wake.wait(POLL_S)
+            self._wake.clear()
+            is_last = self._closing_since is not None
+            if self._rows or self._incidents:
+                self._empty(self._rows, self._sink.write)
+                self._empty(self._incidents, self._sink.write_incident)
+                self._attempt(self._sink.flush)
+            if is_last:
+                break
+        self._attempt(self._sink.close)
+
+    def _empty(self, queue: deque[Any], write: Callable[[Any], None]) -> None:
+        for _ in range(len(queue)):
+            try:
+                record = queue.popleft()
+            except IndexError:  # cleared by a close that timed out
+                return
+            self._attempt(write, record)
+
+    def _attempt(self, method: Callable[..., None], *args: Any) -> bool:
+        try:
+            method(*args)
+        except Exception as error:
+            self.failures += 1
+            if self.failures == 1:
+                warn(
+                    f"the sink {self.name} failed ({describe(error)}). Training goes on; further "
+                    "failures are only counted, in run.json.",
+                    error,
+                )
+            return False
+        return True
