@@ -1,0 +1,1 @@
+"""From YAML files and dicts to callbacks and sinks."""

@@ -1,0 +1,59 @@
+"""Resolves the arguments that `Watch` and `attach` share."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stepwatch.config.loading import ConfigSource, defaults_beside, describe_config, load_config
+from stepwatch.core.callback import Callback
+from stepwatch.core.errors import ConfigError
+from stepwatch.core.plan import Plan
+from stepwatch.core.sink import Sink
+from stepwatch.sinks.console import Console
+
+T = TypeVar("T")
+
+
+def make_plan(
+    *,
+    callbacks: Sequence[Callback] | None,
+    config: ConfigSource | None,
+    defaults: bool,
+    sinks: Sequence[Sink] | None,
+    run_dir: str | os.PathLike[str] | None,
+    run_name: str | None,
+    resume: bool,
+) -> Plan:
+    loaded = load_config(config)
+    chosen = [*loaded.callbacks, *_instances("callbacks", callbacks, Callback)]
+    if sinks is None and loaded.sinks is None:
+        sinks = [Console()]
+    name = run_name or _script_name()
+    return Plan(
+        name=name,
+        # Absolute, so that a later chdir cannot split the run over two folders.
+        folder=Path(Path("runs", name) if run_dir is None else run_dir).expanduser().absolute(),
+        resume=resume,
+        defaults=defaults_beside(chosen) if defaults and loaded.defaults else [],
+        chosen=chosen,
+        sinks=[*(loaded.sinks or []), *_instances("sinks", sinks, Sink)],
+        describe=describe_config,
+    )
+
+
+def _instances(argument: str, given: Any, base: type[T]) -> list[T]:
+    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if isinstance(item, type) and issubclass(item, base):
+            raise ConfigError(f"{argument} takes instances: write {item.__name__}()")
+        if not isinstance(item, base):
+            raise ConfigError(f"{argument} takes stepwatch.{base.__name__} objects, got {item!r}")
+    return list({id(item): item for item in items}.values())
+
+
+def _script_name() -> str:
+    script = Path(sys.argv[0] if sys.argv else "")
+    name = script.parent.name if script.stem == "__main__" else script.stem
+    return "run" if not name or name.startswith("-") else name

@@ -1,0 +1,82 @@
+"""The names by which a configuration refers to callbacks and sinks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any
+
+from stepwatch.core.callback import Callback
+from stepwatch.core.errors import ConfigError, describe, unknown
+from stepwatch.core.imports import import_object, import_path, is_import_path
+from stepwatch.core.options import Configurable
+from stepwatch.core.sink import Sink
+from stepwatch.monitors.grad import GradMonitor
+from stepwatch.monitors.lr import LRMonitor
+from stepwatch.monitors.memory import MemoryMonitor
+from stepwatch.monitors.speed import SpeedMonitor
+from stepwatch.sinks.console import Console
+from stepwatch.sinks.tensorboard import TensorBoard
+
+# The spelling that a strict snake_case of the class name gives.
+_ALIASES = {"tensor_board": "tensorboard"}
+
+
+@dataclass(frozen=True)
+class Registry:
+    """Built-in classes, those that installed packages offer, and any other by import path."""
+
+    section: str
+    base: type[Configurable]
+    built_in: Mapping[str, type[Configurable]]
+
+    @property
+    def noun(self) -> str:
+        return self.base.__name__.lower()
+
+    def names(self) -> list[str]:
+        return [*self.built_in, *sorted(self._plugins().keys() - self.built_in.keys())]
+
+    def find(self, name: Any) -> type[Configurable]:
+        found: Any = self.built_in.get(_ALIASES.get(name, name))
+        if found is None and (plugin := self._plugins().get(name)):
+            try:
+                found = plugin.load()
+            except Exception as error:
+                raise ConfigError(f"cannot load {plugin.value}: {describe(error)}") from None
+        if found is None and is_import_path(name):
+            found = import_object(name)
+        if found is None:
+            raise ConfigError(self._not_found(name))
+        if not (isinstance(found, type) and issubclass(found, self.base)):
+            raise ConfigError(f"{name} is not a subclass of stepwatch.{self.base.__name__}")
+        return found
+
+    def name_of(self, cls: type) -> str:
+        return next((name for name, each in self.built_in.items() if each is cls), import_path(cls))
+
+    def _plugins(self) -> dict[str, Any]:
+        return {point.name: point for point in entry_points(group=f"stepwatch.{self.section}")}
+
+    def _not_found(self, name: Any) -> str:
+        other = SINKS if self is CALLBACKS else CALLBACKS
+        if name in other.built_in:
+            return f"{name!r} is a {other.noun}; it belongs under '{other.section}:'"
+        return unknown(self.noun, name, self.names())
+
+
+CALLBACKS = Registry(
+    "callbacks",
+    Callback,
+    {
+        "grad_monitor": GradMonitor,
+        "lr_monitor": LRMonitor,
+        "speed_monitor": SpeedMonitor,
+        "memory_monitor": MemoryMonitor,
+    },
+)
+SINKS = Registry("sinks", Sink, {"console": Console, "tensorboard": TensorBoard})
+
+
+def defaults() -> list[Callback]:
+    """New instances of the callbacks that a run has unless told otherwise."""
+    return [GradMonitor(), LRMonitor(), SpeedMonitor(), MemoryMonitor()]

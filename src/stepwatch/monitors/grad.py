@@ -1,0 +1,48 @@
+"""Gradient norms."""
+
+import math
+
+from stepwatch.core.callback import Callback
+from stepwatch.core.host import Statistic
+from stepwatch.core.run import Run
+from stepwatch.core.when import When
+
+
+class GradMonitor(Callback):
+    """Logs the global gradient norm before clipping, and whether the step was clipped."""
+
+    needs = ("statistics",)
+
+    log_layer_grad_norms: bool = False
+    """Also log each parameter's norm, as `grad_norm/<parameter>`."""
+
+    every: When = 1
+    """The steps to measure."""
+
+    _norm: Statistic | None = None
+
+    def on_before_update(self, run: Run) -> None:
+        self._norm = None
+        if run.due(self.every):
+            self._norm = run.statistic("grad_norm")
+            if self._norm is None:
+                run.warn("grad/norm is left out of steps in which no parameter has a gradient")
+
+    def on_step_end(self, run: Run) -> None:
+        norm, self._norm = self._norm, None
+        if norm is None:
+            return
+        metrics = {"grad/norm": norm.total}
+        limit = run.host.statistics.clip_norm if run.host.statistics else None
+        if limit is None:
+            run.warn("grad/clipped is left out: this run does not clip by a norm that is known")
+        elif limit == math.inf or run.update.skipped:
+            metrics["grad/clipped"] = 0.0
+        else:
+            metrics["grad/clipped"] = norm.total > limit
+            metrics["grad/norm_after_clip"] = norm.total.clamp(max=limit)
+        if run.host.precision and run.host.precision.scales_loss:
+            metrics["grad/overflow"] = ~(norm.total < math.inf)
+        run.log(metrics, reduce="none")
+        if self.log_layer_grad_norms:
+            run.log_each("grad_norm", norm)

@@ -1,0 +1,18 @@
+"""Learning rates."""
+
+from stepwatch.core.callback import Callback
+from stepwatch.core.run import Run
+
+
+class LRMonitor(Callback):
+    """Logs the rate that each parameter group uses in this step, as `lr/group<i>`."""
+
+    needs = ("learning_rates",)
+
+    def on_before_update(self, run: Run) -> None:
+        assert run.host.learning_rates is not None
+        rates = run.host.learning_rates.current()
+        known = {f"lr/group{index}": rate for index, rate in enumerate(rates) if rate is not None}
+        if len(known) < len(rates):
+            run.warn("lr/group<i> is left out for groups whose optimizer sets no learning rate")
+        run.log(known, reduce="none")

@@ -1,0 +1,126 @@
+"""Step time, throughput, MFU and ETA."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+from stepwatch.core.callback import Callback
+from stepwatch.core.errors import ConfigError
+from stepwatch.core.options import Count, Function, Positive
+from stepwatch.core.run import Run
+from stepwatch.monitors.mfu import FlopMeter
+
+
+class _Totals(NamedTuple):
+    """Sums since this start, so that a window is one subtraction and a resume skews nothing."""
+
+    seconds: float = 0.0
+    samples: float = 0
+    tokens: float = 0
+    padded_tokens: float = 0
+    flops: float = 0.0
+
+
+class SpeedMonitor(Callback):
+    """Logs step time, data wait, throughput, MFU and ETA. Evaluation and saving do not count."""
+
+    window_size: Count = 100
+    """Rates and the ETA are over this many of the latest steps."""
+
+    flops_per_token: Positive | None = None
+    """Forward and backward FLOPs for one token; about 6 times the parameters of a transformer."""
+
+    flops_per_sample: Positive | None = None
+    """Forward and backward FLOPs for one sample."""
+
+    count_flops: bool = False
+    """Get the FLOPs from torch's flop counter. Implied by `peak_flops` without FLOPs."""
+
+    peak_flops: Positive | None = None
+    """FLOP/s of one device. By default its dense peak for the dtype, where that is known."""
+
+    count_samples: Function | None = None
+    """Gives the samples in a micro-batch, where its shapes do not."""
+
+    count_tokens: Function | None = None
+    """Gives the tokens in a micro-batch, where its shapes and mask do not."""
+
+    def __post_init__(self) -> None:
+        if self.flops_per_token is not None and self.flops_per_sample is not None:
+            raise ConfigError("give flops_per_token or flops_per_sample, not both")
+        self._train_s = 0.0
+
+    def on_start(self, run: Run) -> None:
+        run.count_with(samples=self.count_samples, tokens=self.count_tokens)
+        if not run.clock.step:
+            self._train_s = 0.0
+        self._window = deque([_Totals()], maxlen=self.window_size + 1)
+        self._first_step = run.clock.step + 1
+        self._flops = FlopMeter(
+            run,
+            per_token=self.flops_per_token,
+            per_sample=self.flops_per_sample,
+            counts=self.count_flops,
+            peak=self.peak_flops,
+        )
+
+    def on_step_start(self, run: Run) -> None:
+        self._flops.start_step(run)
+
+    def on_step_end(self, run: Run) -> None:
+        update, clock = run.update, run.clock
+        flops = self._flops.step_flops(run)
+        self._train_s += update.duration_s
+        if run.step == self._first_step + 1 and self.window_size > 1:
+            self._window.popleft()  # The first step pays for compilation and warm-up.
+        last = self._window[-1]
+        self._window.append(
+            _Totals(
+                last.seconds + update.duration_s,
+                last.samples + (update.samples or 0),
+                last.tokens + (update.tokens or 0),
+                last.padded_tokens + (update.padded_tokens or 0),
+                last.flops + (flops or 0.0),
+            )
+        )
+        timings = {"speed/step_s": update.duration_s, "time/train_s": self._train_s}
+        run.log(timings | self._rates(run, has_flops=flops is not None))
+        if update.data_wait_s is not None:
+            run.log({"speed/data_wait_s": update.data_wait_s}, reduce="max")
+        totals = {
+            "time/elapsed_s": clock.elapsed_s,
+            "train/samples": clock.samples,
+            "train/tokens": clock.tokens,
+        }
+        run.log({key: value for key, value in totals.items() if value is not None}, reduce="none")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"train_s": self._train_s}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._train_s = state["train_s"]
+
+    def _rates(self, run: Run, has_flops: bool) -> dict[str, float]:
+        first, last = self._window[0], self._window[-1]
+        seconds = last.seconds - first.seconds
+        if seconds <= 0:
+            return {}
+        rates = {}
+        if run.update.samples is None:
+            run.warn(
+                "speed/samples_per_s is left out, since the batch was not seen or its size is "
+                "unclear. Use watch.batches(), or give SpeedMonitor a count_samples function."
+            )
+        else:
+            rates["speed/samples_per_s"] = (last.samples - first.samples) / seconds
+        if run.update.tokens is not None:
+            rates["speed/tokens_per_s"] = (last.tokens - first.tokens) / seconds
+            if run.update.padded_tokens is not None:
+                padded = last.padded_tokens - first.padded_tokens
+                rates["speed/padded_tokens_per_s"] = padded / seconds
+        if has_flops:
+            flops_per_s = rates["speed/flops_per_s"] = (last.flops - first.flops) / seconds
+            if (mfu := self._flops.utilization(run, flops_per_s)) is not None:
+                rates["speed/mfu"] = mfu
+        if (steps_left := run.clock.steps_left) is not None:
+            rates["time/eta_s"] = steps_left * seconds / (len(self._window) - 1)
+        return rates

@@ -1,0 +1,1 @@
+"""Places that metrics and incidents go, besides the run folder."""

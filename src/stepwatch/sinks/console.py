@@ -1,0 +1,107 @@
+"""Progress for the person who is watching."""
+
+import math
+import sys
+
+from rich.console import Console as Terminal
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from stepwatch.core.options import Positive
+from stepwatch.core.records import Incident, Row
+from stepwatch.core.sink import RunInfo, Sink
+from stepwatch.sinks.formatting import headline_keys, labelled
+
+_ETA = "time/eta_s"
+
+
+class Console(Sink):
+    """A progress bar with ETA on a terminal, and plain lines in a log file."""
+
+    keys: list[str] | None = None
+    """The metrics to show. By default loss, gradient norm, learning rate and throughput."""
+
+    line_interval_s: Positive = 10.0
+    """Seconds between plain lines. The first and the last step always get one."""
+
+    def open(self, run: RunInfo) -> None:
+        self._run = run
+        self._latest: dict[str, float] = {}
+        self._step = self._printed_step = run.first_step
+        self._printed_at = -math.inf
+        self._terminal = Terminal(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._live: Live | None = None
+        # Not rich's own test, which FORCE_COLOR turns on for log files too.
+        is_terminal = sys.stdout.isatty() and self._terminal.is_interactive
+        self._prints_lines = not is_terminal
+        if is_terminal and not run.host_draws_progress:
+            self._live = Live(
+                console=self._terminal,
+                get_renderable=self._bar,
+                refresh_per_second=4,
+                redirect_stderr=sys.stderr.isatty(),
+            )
+            self._live.start()
+
+    def write(self, row: Row) -> None:
+        self._latest = {**self._latest, **row.metrics}
+        if any(key.startswith(("train/", "guard/")) for key in row.metrics):
+            self._step = row.step
+            if self._prints_lines and row.time - self._printed_at >= self.line_interval_s:
+                self._printed_at = row.time
+                self._print_progress()
+        scores = [labelled(k, value) for k, value in row.metrics.items() if k.startswith("eval/")]
+        if scores and not self._run.host_draws_progress:
+            self._print("  ".join([f"step {row.step}", *scores]))
+
+    def write_incident(self, incident: Incident) -> None:
+        self._print(f"{incident.kind} at step {incident.step}: {incident.message}", "bold yellow")
+
+    def close(self) -> None:
+        live, self._live = self._live, None
+        if live:
+            live.stop()
+        elif self._prints_lines and self._step != self._printed_step:
+            self._print_progress()
+        # Nothing that belongs to this process stays, so that the sink can be pickled.
+        del self._terminal, self._run
+
+    def _print_progress(self) -> None:
+        self._printed_step = self._step
+        self._print("  ".join([self._position(self._step), *self._figures(), *self._eta()]))
+
+    def _print(self, line: str, style: str | None = None) -> None:
+        if self._live:
+            self._terminal.print(line, style=style)
+        else:
+            # One write, or the line could be split by what the training thread prints.
+            sys.stdout.write(line + "\n")
+            sys.stdout.flush()
+
+    def _position(self, step: int) -> str:
+        clock = self._run.clock
+        return f"step {step}/{clock.total_steps}" if clock.total_steps else f"step {step}"
+
+    def _figures(self) -> list[str]:
+        latest = self._latest
+        keys = headline_keys(latest) if self.keys is None else self.keys
+        return [labelled(key, latest[key]) for key in keys if key in latest]
+
+    def _eta(self) -> list[str]:
+        return [labelled(_ETA, self._latest[_ETA])] if _ETA in self._latest else []
+
+    def _bar(self) -> Table:
+        clock = self._run.clock
+        done = clock.progress
+        bar = ProgressBar(total=None if done is None else 1.0, completed=done or 0.0, width=24)
+        share = [] if done is None else [f"{done:.0%}"]
+        line = Table.grid(padding=(0, 1))
+        line.add_row(
+            Text(self._position(clock.step), "bold"), bar, Text("  ".join(share + self._eta()))
+        )
+        lines = Table.grid()
+        lines.add_row(line)
+        lines.add_row(Text("  ".join(self._figures())))
+        return lines

@@ -1,0 +1,56 @@
+"""Event files for TensorBoard."""
+
+from pathlib import Path
+from typing import Any
+
+from stepwatch.core.folder import layout
+from stepwatch.core.imports import require_extra
+from stepwatch.core.records import Incident, Row
+from stepwatch.core.sink import RunInfo, Sink
+
+
+class TensorBoard(Sink):
+    """Writes every metric as a scalar, and incidents as text."""
+
+    # Importing TensorBoard, which `open` does, can outlast a short run.
+    close_timeout_s = 30.0
+
+    log_dir: Path | None = None
+    """By default `tensorboard/` in the run folder."""
+
+    def __post_init__(self) -> None:
+        require_extra("tensorboard", "tensorboard")
+        self._writer: Any = None
+
+    def open(self, run: RunInfo) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        log_dir = self.log_dir or run.folder / layout.TENSORBOARD
+        self._writer = EventFileWriter(str(log_dir), max_queue_size=256)
+        if run.first_step:
+            # Makes TensorBoard forget the steps that this start is about to repeat.
+            self._add(run.first_step + 1, 0.0, session_log=SessionLog(status=SessionLog.START))
+
+    def write(self, row: Row) -> None:
+        values = [{"tag": key, "simple_value": value} for key, value in row.metrics.items()]
+        self._add(row.step, row.time, summary={"value": values})
+
+    def write_incident(self, incident: Incident) -> None:
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        summary = text_pb(f"incidents/{incident.kind}", incident.message)
+        self._add(incident.step, incident.time, summary=summary)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
+
+    def _add(self, step: int, time: float, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._writer.add_event(Event(step=step, wall_time=time, **content))
