@@ -1,0 +1,81 @@
+"""Training callbacks that show what a run is doing, for any trainer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stepwatch.config.registry import defaults as defaults
+    from stepwatch.core.callback import Callback as Callback
+    from stepwatch.core.errors import ConfigError as ConfigError
+    from stepwatch.core.errors import RunFolderError as RunFolderError
+    from stepwatch.core.errors import StepwatchError as StepwatchError
+    from stepwatch.core.errors import UnsupportedError as UnsupportedError
+    from stepwatch.core.folder.readers import read_incidents as read_incidents
+    from stepwatch.core.folder.readers import read_metrics as read_metrics
+    from stepwatch.core.records import Incident as Incident
+    from stepwatch.core.records import Row as Row
+    from stepwatch.core.run import Run as Run
+    from stepwatch.core.schedules import Always as Always
+    from stepwatch.core.schedules import Elapsed as Elapsed
+    from stepwatch.core.schedules import Every as Every
+    from stepwatch.core.schedules import Fixed as Fixed
+    from stepwatch.core.schedules import GlobalRank as GlobalRank
+    from stepwatch.core.schedules import LocalRank as LocalRank
+    from stepwatch.core.schedules import Moment as Moment
+    from stepwatch.core.schedules import Never as Never
+    from stepwatch.core.schedules import Schedule as Schedule
+    from stepwatch.core.sink import RunInfo as RunInfo
+    from stepwatch.core.sink import Sink as Sink
+    from stepwatch.core.when import When as When
+    from stepwatch.hosts.loop.watch import Watch as Watch
+    from stepwatch.monitors.grad import GradMonitor as GradMonitor
+    from stepwatch.monitors.lr import LRMonitor as LRMonitor
+    from stepwatch.monitors.memory import MemoryMonitor as MemoryMonitor
+    from stepwatch.monitors.speed import SpeedMonitor as SpeedMonitor
+    from stepwatch.sinks.console import Console as Console
+    from stepwatch.sinks.tensorboard import TensorBoard as TensorBoard
+
+# Names are imported on first use, so that the command line and the readers do without torch.
+_EXPORTS = {
+    "config.registry": ("defaults",),
+    "core.callback": ("Callback",),
+    "core.errors": ("ConfigError", "RunFolderError", "StepwatchError", "UnsupportedError"),
+    "core.folder.readers": ("read_incidents", "read_metrics"),
+    "core.records": ("Incident", "Row"),
+    "core.run": ("Run",),
+    "core.schedules": (
+        "Always",
+        "Elapsed",
+        "Every",
+        "Fixed",
+        "GlobalRank",
+        "LocalRank",
+        "Moment",
+        "Never",
+        "Schedule",
+    ),
+    "core.sink": ("RunInfo", "Sink"),
+    "core.when": ("When",),
+    "hosts.loop.watch": ("Watch",),
+    "monitors.grad": ("GradMonitor",),
+    "monitors.lr": ("LRMonitor",),
+    "monitors.memory": ("MemoryMonitor",),
+    "monitors.speed": ("SpeedMonitor",),
+    "sinks.console": ("Console",),
+    "sinks.tensorboard": ("TensorBoard",),
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULE_OF)
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

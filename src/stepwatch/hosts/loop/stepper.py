@@ -1,0 +1,136 @@
+"""The optimizer's side of a step in the plain loop."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+
+from stepwatch.core.engine import Engine
+from stepwatch.core.errors import StepwatchError
+from stepwatch.hosts.loop.reduction import Reduction
+from stepwatch.hosts.loop.setup import Setup
+from stepwatch.hosts.pytorch.host import TorchParts
+
+
+class Stepper:
+    """Does what a careful hand-written loop does, and tells the engine on the way."""
+
+    def __init__(self, engine: Engine, setup: Setup, parts: TorchParts) -> None:
+        self._engine = engine
+        self._setup = setup
+        self._parts = parts
+        self.reduction = Reduction(setup.model)
+        self.accumulated = 0
+        """Calls of `step` since the last update."""
+        self.in_batch = False
+        self._ends_epoch = False
+        self._has_unreduced_gradients = False
+        parts.statistics.clip_norm = setup.clip_norm or math.inf
+        parts.statistics.host_takes_norm = setup.clip_norm is not None
+        self._prepare_next()
+
+    @property
+    def next_step_updates(self) -> bool:
+        return self._ends_epoch or self.accumulated + 1 >= self._setup.accumulate
+
+    def start_batch(self, batch: Any, *, ends_epoch: bool = False) -> None:
+        self.end_batch()
+        self.in_batch = True
+        self._ends_epoch = ends_epoch
+        self._prepare_next()
+        self._engine.start_batch(batch)
+
+    def end_batch(self) -> None:
+        if self.in_batch:
+            self.in_batch = False
+            self._engine.end_batch()
+
+    def backward(self, loss: Tensor, options: dict[str, Any]) -> None:
+        loss = self._engine.adjust_loss(loss)
+        self._engine.add_loss(loss)
+        if self._setup.accumulate > 1:
+            loss = loss / self._setup.accumulate
+        self._setup.backward(loss, options)
+        self._has_unreduced_gradients = self.reduction.is_held
+
+    def step(self) -> None:
+        self.end_batch()
+        updates = self.next_step_updates
+        self.accumulated += 1
+        if updates:
+            self.update()
+        self._prepare_next()
+
+    def finish_epoch(self) -> None:
+        """Update on a remainder that could not be foreseen."""
+        self.end_batch()
+        if self.accumulated:
+            self._ends_epoch = True
+            self.update()
+        self._ends_epoch = False
+        self._prepare_next()
+
+    def update(self) -> None:
+        engine, setup = self._engine, self._setup
+        if self._has_unreduced_gradients:
+            raise StepwatchError(
+                "the gradients were never reduced across ranks, because the last micro-batch of "
+                "this update had no watch.backward(). With accumulate > 1, every batch needs one."
+            )
+        scaled = self._unscale(setup.scaler) if setup.scaler else []
+        if engine.gradients_ready(loss_divisor=self.accumulated, ends_epoch=self._ends_epoch):
+            self._apply(scaled)
+            engine.updated()
+            self._advance_schedulers()
+        else:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                self._advance_schedulers()
+        if setup.scaler and scaled:
+            setup.scaler.update()
+        for optimizer in setup.optimizers:
+            optimizer.zero_grad()
+        for parameter in self._parts.parameters.unoptimized:
+            parameter.grad = None
+        self.accumulated = 0
+        self._ends_epoch = False
+        engine.end_step()
+
+    def _prepare_next(self) -> None:
+        self.reduction.hold(not self.next_step_updates)
+
+    def _unscale(self, scaler: GradScaler) -> Sequence[torch.optim.Optimizer]:
+        """Returns the optimizers that have gradients; the scaler refuses to step any other."""
+        scaled = [
+            optimizer
+            for optimizer in self._setup.optimizers
+            if any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+        ]
+        for optimizer in scaled:
+            scaler.unscale_(optimizer)
+        self._parts.parameters.refresh()
+        for parameter in self._parts.parameters.unoptimized:
+            if parameter.grad is not None:
+                parameter.grad /= scaler.scale(torch.ones((), device=parameter.device))
+        return scaled
+
+    def _apply(self, scaled: Sequence[torch.optim.Optimizer]) -> None:
+        setup, parts = self._setup, self._parts
+        if setup.clip_norm is not None:
+            parts.statistics.clip(setup.clip_norm)
+        parts.learning_rates.apply_factor()
+        if setup.scaler:
+            for optimizer in scaled:
+                setup.scaler.step(optimizer)
+        else:
+            for optimizer in setup.optimizers:
+                optimizer.step()
+        parts.learning_rates.remove_factor()
+
+    def _advance_schedulers(self) -> None:
+        for scheduler in self._setup.schedulers:
+            scheduler.step()

@@ -1,0 +1,238 @@
+"""`Watch`: stepwatch for a training loop of your own."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import TracebackType
+from typing import Any, Self, TypeVar, get_args
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from stepwatch.config.loading import ConfigSource
+from stepwatch.config.planning import make_plan
+from stepwatch.core import saved_state
+from stepwatch.core.callback import Callback
+from stepwatch.core.clock import Clock
+from stepwatch.core.engine import Engine
+from stepwatch.core.errors import ConfigError, StepwatchError, unknown
+from stepwatch.core.host import Capability, Scalar
+from stepwatch.core.metrics.buffer import Reduce
+from stepwatch.core.run import Stage
+from stepwatch.core.sink import Sink
+from stepwatch.hosts.loop.batches import TrainingBatches, evaluation_batches
+from stepwatch.hosts.loop.setup import Setup, checked_count
+from stepwatch.hosts.loop.stepper import Stepper
+from stepwatch.hosts.pytorch.host import TorchParts
+
+T = TypeVar("T")
+
+_HOST = "the plain loop"
+_LACKS: dict[Capability, str] = {
+    "checkpoints": "the loop's own code saves it, in watch.saving() or an on_save hook"
+}
+
+
+class Watch:
+    """Runs the update of a plain PyTorch loop, and the callbacks around it.
+
+    ```python
+    with sw.Watch(model, optimizer, clip_norm=1.0) as watch:
+        for x, y in watch.batches(loader, epochs=3):
+            watch.backward(loss_fn(model(x), y))
+            watch.step()
+    ```
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        *,
+        scheduler: Any = None,
+        scaler: GradScaler | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+        state: Mapping[str, Any] | None = None,
+        total_steps: int | None = None,
+        data_parallel_size: int | None = None,
+        callbacks: Sequence[Callback] | None = None,
+        config: ConfigSource | None = None,
+        defaults: bool = True,
+        sinks: Sequence[Sink] | None = None,
+        run_dir: str | os.PathLike[str] | None = None,
+        run_name: str | None = None,
+        resume: bool = True,
+    ) -> None:
+        self._setup = Setup(
+            model,
+            optimizer,
+            scheduler=scheduler,
+            scaler=scaler,
+            clip_norm=clip_norm,
+            accumulate=accumulate,
+            state=state,
+        )
+        self._plan = make_plan(
+            callbacks=callbacks,
+            config=config,
+            defaults=defaults,
+            sinks=sinks,
+            run_dir=run_dir,
+            run_name=run_name,
+            resume=resume,
+        ).served_by(_HOST, _LACKS)
+        self.clock = Clock()
+        if total_steps is not None:
+            self.clock.total_steps = checked_count("total_steps", total_steps)
+        if data_parallel_size is not None:
+            checked_count("data_parallel_size", data_parallel_size)
+        self._data_parallel_size = data_parallel_size
+        self._loaded: Mapping[str, Any] | None = None
+        self._batches_to_skip = 0
+        self._started: tuple[Engine, Stepper] | None = None
+
+    def __enter__(self) -> Self:
+        self._running()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(error)
+
+    @property
+    def run_dir(self) -> os.PathLike[str]:
+        return self._plan.folder
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether all ranks have agreed to stop, or `total_steps` is reached."""
+        total = self.clock.total_steps
+        is_agreed = self._started is not None and self._started[0].should_stop
+        return is_agreed or (total is not None and self.clock.step >= total)
+
+    def batches(
+        self, loader: Iterable[T], *, epochs: int | None = None, steps: int | None = None
+    ) -> Iterator[T]:
+        """The loader's batches, until the run has `epochs` epochs or `steps` updates in all.
+
+        With neither, one pass. Inside `evaluating()`, one pass that counts for nothing.
+        """
+        engine, stepper = self._running()
+        if engine.is_evaluating:
+            return evaluation_batches(engine, loader)
+        if epochs is not None:
+            epochs = checked_count("epochs", epochs, 0)
+        if steps is not None:
+            steps = checked_count("steps", steps, 0)
+        skip, self._batches_to_skip = self._batches_to_skip, 0
+        return TrainingBatches(engine, stepper, loader, steps=steps).passes(epochs, skip)
+
+    def backward(self, loss: Tensor, *, batch: Any = None, **options: Any) -> None:
+        """Run backward on one micro-batch's loss. `options` go to `Tensor.backward`.
+
+        A loop that does without `batches()` passes `batch`, to have its samples and tokens counted.
+        """
+        stepper = self._training("backward")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise ConfigError(f"watch.backward() takes a loss tensor of one element, got {got}")
+        starts_batch = not stepper.in_batch
+        if starts_batch:
+            stepper.start_batch(batch)
+        stepper.backward(loss, options)
+        if starts_batch:
+            stepper.end_batch()
+
+    def step(self) -> None:
+        """Unscale, clip, step the optimizers and schedulers, and clear the gradients.
+
+        With `accumulate=N`, that happens on every Nth call and on an epoch's last.
+        """
+        self._training("step").step()
+
+    def log(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
+        """Record numbers or one-element tensors, for the step in progress or just completed."""
+        self._running()[0].log(metrics, reduce)
+
+    @contextmanager
+    def evaluating(self, stage: Stage = "validation") -> Iterator[None]:
+        """A pause that is not training time, entered by all ranks. It leaves the model's mode."""
+        stages = [each for each in get_args(Stage) if each != "train"]
+        if stage not in stages:
+            raise ConfigError(unknown("stage", stage, stages))
+        engine, _ = self._running()
+        engine.start_stage(stage)
+        try:
+            yield
+        except BaseException:
+            engine.abandon_stage()
+            raise
+        engine.end_stage()
+
+    def saving(self) -> AbstractContextManager[None]:
+        """A pause for writing your own checkpoint, entered by all ranks."""
+        return self._running()[0].saving()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The clock, the callbacks and the objects in `state=`, to go into your checkpoint."""
+        if self._started is None:
+            raise StepwatchError("there is no state before the run has started")
+        extras = {name: value.state_dict() for name, value in self._setup.state.items()}
+        return {**self._started[0].state_dict(), "state": extras}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`. Call it before the `with` block."""
+        if self._started is not None:
+            raise StepwatchError("call load_state_dict() before entering the Watch")
+        saved_state.check_version(state)
+        for name, value in self._setup.state.items():
+            if name not in state.get("state", {}):
+                raise StepwatchError(f"the saved state has no {name!r}, which state= names")
+            value.load_state_dict(state["state"][name])
+        self._loaded = state
+        self.clock.load_state_dict(state["clock"])
+        self._batches_to_skip = self.clock.batch_in_epoch
+
+    def close(self) -> None:
+        """End the run. Leaving the `with` block does it too."""
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._started is not None:
+            engine, stepper = self._started
+            try:
+                engine.close(error)
+            finally:
+                stepper.reduction.hold(False)
+
+    def _training(self, method: str) -> Stepper:
+        engine, stepper = self._running()
+        if engine.is_evaluating:
+            raise StepwatchError(f"watch.{method}() cannot be called inside watch.evaluating()")
+        return stepper
+
+    def _running(self) -> tuple[Engine, Stepper]:
+        if self._started is None:
+            setup = self._setup
+            parts = TorchParts(
+                setup.model,
+                setup.optimizers,
+                scales_loss=setup.scaler is not None,
+                data_parallel_size=self._data_parallel_size,
+            )
+            engine = Engine(self._plan, parts.host(_HOST, lacks=_LACKS), self.clock, self._loaded)
+            try:
+                self._started = engine, Stepper(engine, setup, parts)
+                engine.start_stage("train")
+            except BaseException as error:
+                engine.close(error)
+                raise
+        if self._started[0].closed:
+            raise StepwatchError("this Watch is closed; make a new one for another run")
+        return self._started

@@ -1,0 +1,54 @@
+"""Moves tensors to the host with one copy per device, and no wait until they are needed."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.hosts.pytorch import wrappers
+
+
+class TorchArrays:
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def hold(self, value: Any) -> Tensor:
+        if type(value) is not Tensor and wrappers.is_dtensor(value):
+            value = value.full_tensor()
+        wide = torch.float32 if value.is_mps else torch.float64
+        held: Tensor = value.detach().to(wide, copy=True).reshape(-1)
+        return held
+
+    def fetch(self, held: Sequence[Tensor]) -> Callable[[], list[float]]:
+        devices = [tensor.device for tensor in held]
+        copies = {
+            device: _start_copy([each for each in held if each.device == device])
+            for device in set(devices)
+        }
+        if len(copies) == 1:
+            return copies[devices[0]]
+        sizes = [tensor.numel() for tensor in held]
+
+        def wait() -> list[float]:
+            numbers = {device: iter(copy()) for device, copy in copies.items()}
+            places = zip(devices, sizes, strict=True)
+            return [number for device, size in places for number in islice(numbers[device], size)]
+
+        return wait
+
+
+def _start_copy(tensors: list[Tensor]) -> Callable[[], list[float]]:
+    joined = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+    if not joined.is_cuda:
+        return joined.tolist
+    pinned = torch.empty(joined.shape, dtype=joined.dtype, device="cpu", pin_memory=True)
+    pinned.copy_(joined, non_blocking=True)
+    copied = torch.cuda.current_stream(joined.device).record_event()
+
+    def wait() -> list[float]:
+        copied.synchronize()
+        return pinned.tolist()
+
+    return wait

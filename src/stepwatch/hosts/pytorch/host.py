@@ -1,0 +1,95 @@
+"""Puts the torch parts together into a host."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from stepwatch.core.errors import UnsupportedError
+from stepwatch.core.exchange import gather_now
+from stepwatch.core.host import Capability, Checkpoints, Host
+from stepwatch.hosts.pytorch.arrays import TorchArrays
+from stepwatch.hosts.pytorch.device import TorchDevice
+from stepwatch.hosts.pytorch.flops import TorchFlops
+from stepwatch.hosts.pytorch.learning_rates import TorchLearningRates
+from stepwatch.hosts.pytorch.parameters import Parameters
+from stepwatch.hosts.pytorch.precision import TorchPrecision
+from stepwatch.hosts.pytorch.ranks import TorchRanks
+from stepwatch.hosts.pytorch.snapshots import TorchSnapshots
+from stepwatch.hosts.pytorch.statistics import TorchStatistics
+
+
+class TorchParts:
+    """The parts under their own types, for an adapter that drives them."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        *,
+        scales_loss: bool,
+        autocast: torch.dtype | None = None,
+        optimized_only: bool = False,
+        device: torch.device | None = None,
+        data_parallel_size: int | None = None,
+        local_rank: int | None = None,
+    ) -> None:
+        self.optimizers = optimizers
+        self.parameters = Parameters(model, optimizers, optimized_only=optimized_only)
+        devices = [tensor.device for tensor in self.parameters.tensors] or [torch.device("cpu")]
+        self.device = device or next((each for each in devices if each.type != "cpu"), devices[0])
+        self.ranks = TorchRanks(
+            model, self.device, data_parallel_size=data_parallel_size, local_rank=local_rank
+        )
+        self.statistics = TorchStatistics(self.parameters, self.ranks.world_size)
+        self.learning_rates = TorchLearningRates(optimizers)
+        self.precision = TorchPrecision(
+            model, self.device, scales_loss=scales_loss, autocast=autocast
+        )
+        self.flops = TorchFlops(model)
+
+    def host(
+        self,
+        name: str,
+        *,
+        lacks: Mapping[Capability, str],
+        checkpoints: Checkpoints | None = None,
+        packages: Sequence[str] = (),
+        draws_progress: bool = False,
+    ) -> Host:
+        if "statistics" not in lacks:
+            self._check_same_model()
+        snapshots = TorchSnapshots(self.parameters, self.optimizers)
+        return Host(
+            name=name,
+            model=self.parameters.model,
+            optimizers=self.optimizers,
+            arrays=TorchArrays(),
+            ranks=self.ranks,
+            device=TorchDevice(self.device),
+            statistics=None if "statistics" in lacks else self.statistics,
+            learning_rates=None if "learning_rates" in lacks else self.learning_rates,
+            checkpoints=None if "checkpoints" in lacks else checkpoints,
+            snapshots=None if "snapshots" in lacks else snapshots,
+            precision=None if "precision" in lacks else self.precision,
+            flops=None if "flops" in lacks else self.flops,
+            lacks=lacks,
+            packages=("torch", *packages),
+            draws_progress=draws_progress,
+            release=self._release,
+        )
+
+    def _release(self) -> None:
+        self.learning_rates.remove_factor()
+        self.precision.release()
+        self.flops.release()
+
+    def _check_same_model(self) -> None:
+        digest = zlib.crc32("\n".join(self.parameters.names).encode())
+        if len(set(gather_now(self.ranks, digest).values())) > 1:
+            raise UnsupportedError(
+                "the ranks hold different parameters, as in pipeline parallelism, "
+                "so stepwatch cannot give global gradient norms"
+            )

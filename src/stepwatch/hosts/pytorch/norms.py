@@ -1,0 +1,60 @@
+"""L2 norms of tensors of any kind that a gradient can be."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_FULL_PRECISION = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def are_alike(tensors: Sequence[Tensor]) -> bool:
+    """Whether all are plain, dense and of one device and full-precision dtype.
+
+    `norms` then does the very arithmetic of `clip_grad_norm_`, which can use its result.
+    """
+    kinds = {(type(tensor), tensor.layout, tensor.dtype, tensor.device) for tensor in tensors}
+    if len(kinds) != 1:
+        return False
+    ((cls, layout, dtype, _),) = kinds
+    return cls is Tensor and layout is torch.strided and dtype in _FULL_PRECISION
+
+
+def alike_norms(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors, 2.0))
+
+
+def mixed_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """The norm of each, in at least float32: half precision would overflow or round."""
+    dense = [elements(tensor) for tensor in tensors]
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    for index, tensor in enumerate(dense):
+        groups[tensor.device, tensor.dtype].append(index)
+
+    norms: dict[int, Tensor] = {}
+    for (device, dtype), indices in groups.items():
+        members = [dense[index] for index in indices]
+        wide = torch.complex64 if dtype.is_complex else torch.float32
+        if dtype in _FULL_PRECISION:
+            wide = dtype
+        elif dtype.itemsize == 1:  # float8, for which torch has no norm
+            members = [member.to(wide) for member in members]
+        if all(type(member) is Tensor for member in members):
+            found = torch._foreach_norm(members, 2.0, dtype=wide)
+        else:
+            found = tuple(torch.linalg.vector_norm(member, dtype=wide) for member in members)
+        if device != dense[0].device:
+            found = torch.stack(found).to(dense[0].device).unbind()
+        norms.update(zip(indices, found, strict=True))
+    return torch.stack([norms[index] for index in range(len(dense))])
+
+
+def elements(tensor: Tensor) -> Tensor:
+    """A dense tensor with the same non-zero elements."""
+    if tensor.is_sparse:
+        # An index may stand several times, and its values add up before they are squared.
+        return tensor.coalesce().values()
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    return tensor if tensor.layout is torch.strided and not tensor.is_nested else tensor.values()

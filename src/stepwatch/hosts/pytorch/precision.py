@@ -1,0 +1,46 @@
+"""Finds out which dtype a model computes in."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+
+class TorchPrecision:
+    """A host that sets up autocast says so. In a user's own loop, one forward pass is watched."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        *,
+        scales_loss: bool,
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        self.scales_loss = scales_loss
+        self._model = model
+        self._device_type = device.type
+        self._dtype = autocast
+        self._probe: RemovableHandle | None = None
+
+    def compute_dtype(self) -> str | None:
+        if self._dtype is not None:
+            self.release()
+            return str(self._dtype).removeprefix("torch.")
+        if self._probe is None:
+            self._probe = self._model.register_forward_pre_hook(self._observe)
+        return None
+
+    def release(self) -> None:
+        if self._probe is not None:
+            self._probe.remove()
+            self._probe = None
+
+    def _observe(self, model: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return
+        if torch.is_autocast_enabled(self._device_type):
+            self._dtype = torch.get_autocast_dtype(self._device_type)
+        else:
+            self._dtype = max(model.parameters(), key=torch.Tensor.numel).dtype

@@ -1,0 +1,64 @@
+"""The ranks of `torch.distributed`'s default process group."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stepwatch.core.errors import ConfigError
+from stepwatch.hosts.pytorch import sharding
+
+_LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+
+
+class TorchRanks:
+    """Resolved when a run starts, so a process group may be set up any time before."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        *,
+        data_parallel_size: int | None = None,
+        local_rank: int | None = None,
+    ) -> None:
+        is_distributed = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if is_distributed else 0
+        self.world_size = dist.get_world_size() if is_distributed else 1
+        self.local_rank = _local_rank(self.rank) if local_rank is None else local_rank
+        if data_parallel_size is None:
+            data_parallel_size = sharding.data_parallel_size(model, self.world_size)
+        if self.world_size % data_parallel_size:
+            raise ConfigError(
+                f"data_parallel_size={data_parallel_size} does not divide "
+                f"the world size, {self.world_size}"
+            )
+        self.data_parallel_size = data_parallel_size
+        self._device = _collective_device(device) if is_distributed else device
+
+    def sum(self, numbers: Sequence[float], held: Sequence[Tensor] = ()) -> list[float]:
+        packet = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        packet = packet.to(self._device, non_blocking=True)
+        if held:
+            packet = torch.cat([packet, *(tensor.to(self._device) for tensor in held)])
+        if self.world_size > 1:
+            dist.all_reduce(packet)
+        return packet.tolist()
+
+
+def _local_rank(rank: int) -> int:
+    """Ranks that no launcher started were spawned on one node."""
+    return next(
+        (int(os.environ[name]) for name in _LOCAL_RANK_VARIABLES if name in os.environ), rank
+    )
+
+
+def _collective_device(model_device: torch.device) -> torch.device:
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    if model_device.type in served:
+        return model_device
+    if "cpu" in served:
+        return torch.device("cpu")
+    return torch.device(served[0], torch.accelerator.current_device_index())
