@@ -1,0 +1,3 @@
+from stepwatch.cli import app
+
+app(prog_name="stepwatch")

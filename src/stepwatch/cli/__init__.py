@@ -1,0 +1,85 @@
+"""The `stepwatch` command. Each command imports what it needs, so that `--help` is quick."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stepwatch.core.errors import StepwatchError
+
+app = typer.Typer(
+    help="Training callbacks that show what a run is doing, for any trainer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except StepwatchError as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def demo(
+    run_dir: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")] = Path(
+        "runs/demo"
+    ),
+    text: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Text to learn. By default Python's documentation topics."
+        ),
+    ] = None,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Updates to train for.")] = 400,
+) -> None:
+    """Train a small transformer on real text, and watch it."""
+    from stepwatch.demo.corpus import read_corpus
+
+    with _plain_errors():
+        corpus = read_corpus(text)
+        from stepwatch.demo.training import run_demo
+
+        run_demo(corpus, run_dir, steps)
+
+
+@app.command()
+def check(file: Annotated[Path, typer.Argument(help="A YAML or JSON configuration.")]) -> None:
+    """Check a configuration. This imports the classes that it names."""
+    from stepwatch.config.loading import defaults_beside, load_config
+
+    # A training script finds modules beside it or where it is started; so should its check.
+    sys.path += [str(Path.cwd()), str(file.absolute().parent)]
+    with _plain_errors():
+        config = load_config(file)
+    callbacks = [*(defaults_beside(config.callbacks) if config.defaults else []), *config.callbacks]
+    typer.echo(f"{file} is valid.")
+    for section, built in (("callbacks", callbacks), ("sinks", config.sinks)):
+        names = ["the default"] if built is None else [type(each).__name__ for each in built]
+        typer.echo(f"{section}: {', '.join(names) or 'none'}")
+
+
+@app.command("list")
+def list_() -> None:
+    """Show every callback, sink and schedule with its arguments."""
+    from stepwatch.cli.listing import listing
+
+    typer.echo("\n".join(listing()))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a configuration."""
+    from stepwatch.config.schema import config_schema
+
+    with _plain_errors():
+        typer.echo(json.dumps(config_schema(), indent=2))

@@ -1,0 +1,1 @@
+"""`stepwatch demo`: a small, real training run."""

@@ -1,0 +1,44 @@
+"""A byte-level transformer."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+VOCABULARY = 256
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.attention_out = nn.Linear(width, width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp_in = nn.Linear(width, 4 * width)
+        self.mlp_out = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
+        out: Tensor = x + self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x))))
+        return out
+
+
+class ByteTransformer(nn.Module):
+    """Predicts each next byte. It has 12 tensors a layer, and 3 more."""
+
+    def __init__(self, *, layers: int, width: int, context: int, heads: int = 4) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, width)
+        self.position = nn.Parameter(torch.randn(context, width))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
+
+    def forward(self, text: Tensor, following: Tensor) -> Tensor:
+        """The mean cross-entropy of `following`, which is `text` moved on by one byte."""
+        x = self.blocks(self.embedding(text) + self.position[: text.shape[1]])
+        logits = self.head(functional.layer_norm(x, x.shape[-1:]))
+        return functional.cross_entropy(logits.flatten(0, 1), following.flatten())

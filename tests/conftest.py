@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def said(caplog):
+    """The warnings so far that contain some text."""
+    return lambda text="": [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "stepwatch" and text in record.getMessage()
+    ]
+
+
+@pytest.fixture
+def fake_time(monkeypatch):
+    """A clock that stands still until the test moves it."""
+
+    class FakeTime:
+        now = 1000.0
+
+        def sleep(self, seconds):
+            self.now += seconds
+
+    fake = FakeTime()
+    monkeypatch.setattr("time.perf_counter", lambda: fake.now)
+    return fake

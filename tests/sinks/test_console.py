@@ -1,0 +1,66 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import stepwatch as sw
+from tests.support import toy
+from tests.support.processes import environment
+
+
+def test_a_log_file_gets_plain_lines_for_the_first_and_last_step(run_dir, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    toy.train(run_dir, 12, sinks=[sw.Console(line_interval_s=3600)])
+    output = capsys.readouterr().out
+    first, last = output.splitlines()
+    losses = toy.series(run_dir, "train/loss")
+    assert first.startswith(f"step 1/12  loss {losses[1]:.4g}  grad norm ")
+    assert last.startswith(f"step 12/12  loss {losses[12]:.4g}  grad norm ")
+    assert "ETA" in first
+    assert not re.search(r"[\x1b\r]", output)
+
+
+def test_chosen_keys_evaluations_and_incidents_are_shown(run_dir, capsys):
+    class Reporter(sw.Callback):
+        def on_step_end(self, run):
+            run.report("spike", "[bold]kept as text")
+
+    model, watch = toy.watch(run_dir, callbacks=[Reporter()], sinks=[sw.Console(keys=["mine"])])
+    with watch:
+        watch.backward(model(*toy.batches(1)[0]))
+        watch.log({"mine": 7})
+        watch.step()
+        with watch.evaluating():
+            watch.log({"accuracy": 0.5})
+    assert set(capsys.readouterr().out.splitlines()) == {
+        "step 1  mine 7",
+        "step 1  eval/accuracy 0.5",
+        "spike at step 1: [bold]kept as text",
+    }
+
+
+def test_a_terminal_gets_a_bar_with_an_eta(run_dir):
+    script = f"""
+import sys
+from tests.support import toy
+stdout = sys.stdout
+toy.train({str(run_dir)!r}, 30, sinks=None)
+assert sys.stdout is stdout
+"""
+    ours, theirs = pty.openpty()
+    env = {**environment(), "TERM": "xterm", "COLUMNS": "100", "LANG": "C.UTF-8"}
+    with subprocess.Popen([sys.executable, "-c", script], stdout=theirs, env=env) as job:
+        os.close(theirs)
+        screen = b""
+        try:
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+        except OSError:  # How Linux says that the other end has closed.
+            pass
+    os.close(ours)
+
+    assert job.returncode == 0
+    text = re.sub(r"\x1b\[[?0-9;]*[A-Za-z]", "", screen.decode())
+    assert re.search(r"step 30/30 ━+ 100%  ETA 0 s\s+loss ", text)
+    assert screen.endswith(b"\x1b[?25h")  # The cursor is back.

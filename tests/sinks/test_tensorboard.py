@@ -1,0 +1,50 @@
+import math
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import stepwatch as sw
+from tests.support import toy
+
+
+def events(folder):
+    return EventAccumulator(str(folder)).Reload()
+
+
+def test_tensorboards_own_reader_finds_every_metric_and_incident(run_dir):
+    class Reporter(sw.Callback):
+        def on_step_end(self, run):
+            if run.step == 3:
+                run.log({"odd": math.nan, "huge": 1e300})
+                run.report("spike", "the loss jumped")
+
+    toy.train(run_dir, 12, callbacks=[sw.GradMonitor(True), Reporter()], sinks=[sw.TensorBoard()])
+    read = events(run_dir / "tensorboard")
+    keys = {key for row in sw.read_metrics(run_dir) for key in row} - {"step", "time"}
+    assert set(read.Tags()["scalars"]) == keys
+    for key in keys - {"huge"}:
+        scalars = {event.step: event.value for event in read.Scalars(key)}
+        assert scalars == pytest.approx(toy.series(run_dir, key), rel=1e-6, nan_ok=True)
+    (incident,) = read.Tensors("incidents/spike")
+    assert (incident.step, incident.tensor_proto.string_val) == (3, [b"the loss jumped"])
+
+
+def test_steps_repeated_after_a_resume_appear_once(run_dir, tmp_path):
+    sinks = [sw.TensorBoard(log_dir=tmp_path / "logs")]
+    state = toy.train(run_dir, 3, sinks=sinks).state_dict()
+    toy.train(run_dir, 6, state=state, sinks=sinks)
+    toy.train(run_dir, 5, state=state, sinks=sinks)
+    assert [event.step for event in events(tmp_path / "logs").Scalars("train/loss")] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
+
+
+def test_a_missing_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    with pytest.raises(sw.ConfigError, match=r"pip install 'stepwatch\[tensorboard\]'$"):
+        sw.TensorBoard()

@@ -1,0 +1,41 @@
+"""Runs real child processes, on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def environment():
+    return {
+        **os.environ,
+        "PYTHONPATH": str(ROOT),
+        "OMP_NUM_THREADS": "1",
+        "MASTER_ADDR": "127.0.0.1",
+    }
+
+
+def python(*arguments, check=True, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment(),
+        capture_output=True,
+        text=True,
+        timeout=400,
+        **options,
+    )
+    assert not check or done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-8000:]}"
+    return done
+
+
+def torchrun(*arguments, ranks=2, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    return python(
+        *launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *arguments, **options
+    )

@@ -1,0 +1,131 @@
+"""What every callback must do, in every host. A new built-in is picked up from the registry."""
+
+import atexit
+import gc
+import io
+import json
+import pickle
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import stepwatch as sw
+from stepwatch.config.loading import load_config
+from stepwatch.config.registry import CALLBACKS
+from stepwatch.core.saved_state import save_callbacks
+from tests.support import toy
+from tests.support.hosts import HOSTS
+
+# Arguments that make a callback install and remember all that it can.
+ARGUMENTS = {
+    "grad_monitor": "{log_layer_grad_norms: true, every: {elapsed: 1h}}",
+    "speed_monitor": "{count_flops: true}",
+}
+CASES = [(name, "") for name in CALLBACKS.built_in] + list(ARGUMENTS.items())
+
+
+@pytest.fixture(params=HOSTS)
+def host(request):
+    return HOSTS[request.param]
+
+
+@pytest.fixture(params=CASES, ids=" ".join)
+def build(request):
+    path = Path("stepwatch.yaml").absolute()
+    path.write_text("callbacks:\n  {}: {}\n".format(*request.param))
+    return lambda: load_config(path).callbacks[0]
+
+
+class Probe(sw.Callback):
+    """Gets hold of the run, and of its neighbour's state as the run starts."""
+
+    def __init__(self, neighbour, crash_at=None):
+        self._neighbour, self._crash_at = neighbour, crash_at
+
+    def on_start(self, run):
+        self.run = run
+        self.state_at_start = save_callbacks([self._neighbour])
+
+    def on_batch_end(self, run):
+        if run.step == self._crash_at:
+            raise ZeroDivisionError
+
+    critical = True
+
+
+def installed(model):
+    modules = [torch.nn.modules.module, torch.optim.Optimizer.__init__.__globals__]
+    owners = [*map(vars, model.modules()), vars(modules[0]), modules[1]]
+    return {
+        "threads": set(threading.enumerate()),
+        "signals": [
+            signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+        ],
+        "hooks": [
+            len(v) for owner in owners for k, v in owner.items() if k.endswith("_hooks") and v
+        ],
+        "tensor hooks": [
+            (p._backward_hooks, p._post_accumulate_grad_hooks) for p in model.parameters()
+        ],
+        "files": {file.path for file in psutil.Process().open_files()},
+        "others": (sys.excepthook, sys.stdout, sys.stderr, gc.isenabled(), len(gc.callbacks)),
+    }
+
+
+def test_it_builds_from_yaml_and_runs_without_failing(host, build, run_dir):
+    callback = build()
+    host(run_dir, steps=7, callbacks=[callback], defaults=False)
+    (start,) = toy.manifest(run_dir)["starts"]
+    assert (start["status"], start["end_step"]) == ("finished", 7)
+    assert start["callbacks"][type(callback).__name__]["failures"] == 0
+    assert start["callbacks"][type(callback).__name__]["seconds"] > 0
+
+
+def test_its_state_is_plain_and_is_restored_into_a_new_instance(host, build, run_dir):
+    first, second = build(), build()
+    checkpoint = host(run_dir, steps=4, callbacks=[first]).checkpoint
+    state = save_callbacks([first])
+    torch.save(state, file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == state
+    assert json.loads(json.dumps(state)) == state
+
+    probe = Probe(second)
+    host(run_dir, steps=6, callbacks=[probe, second], checkpoint=checkpoint)
+    assert probe.state_at_start == state
+    assert list(toy.series(run_dir, "train/loss")) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("crash_at", [None, 1, 3])
+def test_it_closes_twice_and_leaves_nothing_behind(host, build, run_dir, crash_at, monkeypatch):
+    host(run_dir, steps=1, defaults=False)  # Whatever the trainer itself installs for good.
+    at_exit = []
+    monkeypatch.setattr(atexit, "register", lambda function, *_, **__: at_exit.append(function))
+    monkeypatch.setattr(atexit, "unregister", lambda function: at_exit.remove(function))
+    model = host.model()
+    before = installed(model)
+    callback = build()
+    assert installed(model) == before
+
+    probe = Probe(callback, crash_at)
+    options = {"model": model, "steps": 4, "callbacks": [callback, probe], "sinks": [sw.Console()]}
+    if crash_at:
+        with pytest.raises(ZeroDivisionError):
+            host(run_dir, **options)
+    else:
+        host(run_dir, **options)
+    assert installed(model) == before
+    assert not [each for each in at_exit if "stepwatch" in each.__module__]
+
+    callback.on_close(probe.run)
+    assert installed(model) == before
+
+
+def test_it_pickles_before_and_after_a_run(host, build, run_dir):
+    callback = pickle.loads(pickle.dumps(build()))
+    host(run_dir, steps=2, callbacks=[callback])
+    assert save_callbacks([pickle.loads(pickle.dumps(callback))]) == save_callbacks([callback])
