@@ -27,13 +27,20 @@ if TYPE_CHECKING:
     from stepwatch.core.sink import RunInfo as RunInfo
     from stepwatch.core.sink import Sink as Sink
     from stepwatch.core.when import When as When
+    from stepwatch.hosts.attach import attach as attach
+    from stepwatch.hosts.lightning.standalone import (
+        PyTorchLightningCallback as PyTorchLightningCallback,
+    )
+    from stepwatch.hosts.lightning.unified import LightningCallback as LightningCallback
     from stepwatch.hosts.loop.watch import Watch as Watch
+    from stepwatch.hosts.trainer.handle import Handle as Handle
     from stepwatch.monitors.grad import GradMonitor as GradMonitor
     from stepwatch.monitors.lr import LRMonitor as LRMonitor
     from stepwatch.monitors.memory import MemoryMonitor as MemoryMonitor
     from stepwatch.monitors.speed import SpeedMonitor as SpeedMonitor
     from stepwatch.sinks.console import Console as Console
     from stepwatch.sinks.tensorboard import TensorBoard as TensorBoard
+    from stepwatch.sinks.trainer_loggers import TrainerLoggers as TrainerLoggers
 
 # Names are imported on first use, so that the command line and the readers do without torch.
 _EXPORTS = {
@@ -56,24 +63,35 @@ _EXPORTS = {
     ),
     "core.sink": ("RunInfo", "Sink"),
     "core.when": ("When",),
+    "hosts.attach": ("attach",),
+    "hosts.lightning.standalone": ("PyTorchLightningCallback",),
+    "hosts.lightning.unified": ("LightningCallback",),
     "hosts.loop.watch": ("Watch",),
+    "hosts.trainer.handle": ("Handle",),
     "monitors.grad": ("GradMonitor",),
     "monitors.lr": ("LRMonitor",),
     "monitors.memory": ("MemoryMonitor",),
     "monitors.speed": ("SpeedMonitor",),
     "sinks.console": ("Console",),
     "sinks.tensorboard": ("TensorBoard",),
+    "sinks.trainer_loggers": ("TrainerLoggers",),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+# These subclass a trainer's own callback, so `import *` leaves them out.
+_PACKAGE_OF = {"LightningCallback": "lightning", "PyTorchLightningCallback": "pytorch_lightning"}
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_MODULE_OF)
+    __all__ = sorted(_MODULE_OF.keys() - _PACKAGE_OF.keys())
 
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             return import_module("importlib.metadata").version(__name__)
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if package := _PACKAGE_OF.get(name):
+            import_module(f"{__name__}.core.imports").require_extra(
+                package, package.replace("_", "-")
+            )
         value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
         return value
 

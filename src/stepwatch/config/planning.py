@@ -12,6 +12,7 @@ from stepwatch.core.errors import ConfigError
 from stepwatch.core.plan import Plan
 from stepwatch.core.sink import Sink
 from stepwatch.sinks.console import Console
+from stepwatch.sinks.trainer_loggers import TrainerLoggers
 
 T = TypeVar("T")
 
@@ -25,11 +26,12 @@ def make_plan(
     run_dir: str | os.PathLike[str] | None,
     run_name: str | None,
     resume: bool,
+    has_loggers: bool = False,
 ) -> Plan:
     loaded = load_config(config)
     chosen = [*loaded.callbacks, *_instances("callbacks", callbacks, Callback)]
     if sinks is None and loaded.sinks is None:
-        sinks = [Console()]
+        sinks = [Console(), TrainerLoggers()] if has_loggers else [Console()]
     name = run_name or _script_name()
     return Plan(
         name=name,

@@ -16,6 +16,7 @@ from stepwatch.monitors.memory import MemoryMonitor
 from stepwatch.monitors.speed import SpeedMonitor
 from stepwatch.sinks.console import Console
 from stepwatch.sinks.tensorboard import TensorBoard
+from stepwatch.sinks.trainer_loggers import TrainerLoggers
 
 # The spelling that a strict snake_case of the class name gives.
 _ALIASES = {"tensor_board": "tensorboard"}
@@ -74,7 +75,11 @@ CALLBACKS = Registry(
         "memory_monitor": MemoryMonitor,
     },
 )
-SINKS = Registry("sinks", Sink, {"console": Console, "tensorboard": TensorBoard})
+SINKS = Registry(
+    "sinks",
+    Sink,
+    {"console": Console, "tensorboard": TensorBoard, "trainer_loggers": TrainerLoggers},
+)
 
 
 def defaults() -> list[Callback]:

@@ -154,10 +154,10 @@ def _explain(error: Exception, text: str) -> _Fault:
     assert isinstance(error, MarkedYAMLError)
     lines = [line.partition("#")[0] for line in text.split("\n")[: mark.line + 1]]
     # The parser often stumbles only on the line after the one at fault.
-    for number, line in list(enumerate(lines, start=1))[:-3:-1]:
-        if any(odd in line for odd in _ODD_INDENTS):
-            return _Fault(number, _odd_indent(line))
-        if line.lstrip().startswith("//"):
+    for number, source in list(enumerate(lines, start=1))[:-3:-1]:
+        if any(odd in source for odd in _ODD_INDENTS):
+            return _Fault(number, _odd_indent(source))
+        if source.lstrip().startswith("//"):
             return _Fault(number, "a comment starts with '#', not with '//'")
     source = lines[-1]
     return _Fault(

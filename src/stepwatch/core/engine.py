@@ -125,11 +125,21 @@ class Engine:
         self._drain()
         self.hooks.call("on_stage_end")
         with self.stopwatch.paused():
-            self.abandon_stage()
+            self._leave_stage()
             self._agree_between_steps()
 
-    def abandon_stage(self) -> None:
-        """Leave the stage with no hook and no collective, as an exception does."""
+    @contextmanager
+    def stage(self, stage: Stage) -> Iterator[None]:
+        """An exception leaves the stage with no hook and no collective."""
+        self.start_stage(stage)
+        try:
+            yield
+        except BaseException:
+            self._leave_stage()
+            raise
+        self.end_stage()
+
+    def _leave_stage(self) -> None:
         if self._stages.pop() != "train":
             self.stopwatch.resume()
         self._enter(self._stages[-1] if self._stages else "train")
@@ -383,11 +393,12 @@ class Engine:
 
     def _save(self) -> None:
         checkpoints = self._host.checkpoints
-        if checkpoints is None and not self.hooks.listens("on_save"):
-            self.run.warn("a save was requested, but no callback has an on_save hook to write it")
+        if checkpoints is not None:
+            checkpoints.save()
+            return
         with self.saving():
-            if checkpoints:
-                checkpoints.save()
+            if not self.hooks.listens("on_save"):
+                self.run.warn("a save was requested, but no callback has an on_save hook for it")
 
     def _drain(self) -> None:
         self._deliver(self.metrics.drain(self.clock.step))

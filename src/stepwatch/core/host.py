@@ -78,7 +78,7 @@ class LearningRates(Protocol):
 
 class Checkpoints(Protocol):
     def save(self) -> None:
-        """Store the run as it is at this update boundary. Called on every rank."""
+        """Have the run stored at this update boundary, within `Engine.saving`. On every rank."""
 
 
 class Snapshots(Protocol):

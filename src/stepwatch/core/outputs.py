@@ -41,7 +41,8 @@ class Outputs:
         continues = self._manifest is not None and self._manifest.continues
         self._writer = FolderWriter(plan.folder, self._rank, clock.step if continues else None)
         info = RunInfo(plan.name, plan.folder, clock.step, clock, host.draws_progress)
-        self._workers = [] if self._rank else [SinkWorker(sink, info) for sink in plan.sinks]
+        sinks = [sink for sink in plan.sinks if self._rank == 0 and not sink.fed_by_host]
+        self._workers = [SinkWorker(sink, info) for sink in sinks]
 
     def write(self, row: Row) -> None:
         if self._rank == 0:
@@ -91,5 +92,6 @@ def _take_folder(
         "world_size": host.ranks.world_size,
         "hostname": socket.gethostname(),
         "pid": os.getpid(),
+        "launch_id": plan.launch_id,
     }
-    return Manifest(plan.folder, run_id if plan.resume else None, about, start)
+    return Manifest(plan.folder, run_id, about, start, resume=plan.resume)

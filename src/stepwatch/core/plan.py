@@ -1,7 +1,8 @@
 """What the user asked for, resolved and checked, before any run has started."""
 
+import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,9 @@ class Plan:
     """The callbacks that the user named."""
     sinks: Sequence[Sink]
     describe: Callable[[Sequence[Callback], Sequence[Sink]], Mapping[str, Any]]
+
+    launch_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """The same in every start from this plan, and in the copies that spawned workers get."""
 
     @property
     def callbacks(self) -> list[Callback]:

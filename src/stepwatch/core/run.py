@@ -1,6 +1,5 @@
 """What a callback sees of a run, and what it can ask of it."""
 
-import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -85,7 +84,7 @@ class Run:
 
     def log_each(self, group: str, statistic: Statistic) -> None:
         """Record a statistic for every parameter, as `<group>/<parameter>`."""
-        self._buffer.record_each(self.step, _keys(group, statistic.names), statistic.values)
+        self._buffer.record_each(self.step, group, statistic.names, statistic.values)
 
     def report(
         self,
@@ -140,8 +139,3 @@ class Run:
     def _lacking(self, capability: Capability) -> UnsupportedError:
         reason = self.host.lacks.get(capability, "it does not supply them")
         return UnsupportedError(f"{self.host.name} offers no {capability} here: {reason}")
-
-
-@functools.lru_cache(maxsize=32)
-def _keys(group: str, names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(f"{group}/{name}" for name in names)

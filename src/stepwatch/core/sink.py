@@ -32,6 +32,9 @@ class Sink(Configurable):
     close_timeout_s: ClassVar[float] = 5.0
     """How long the end of the run waits for this sink."""
 
+    fed_by_host: ClassVar[bool] = False
+    """Marks a sink that only stands for something that the host does. It gets no thread."""
+
     def open(self, run: RunInfo) -> None:
         """Called first. If it raises, the sink gets nothing but `close`."""
 

@@ -20,32 +20,34 @@ from stepwatch.core.notices import warn
 class Manifest:
     """Rank 0's hold on a run folder.
 
-    The folder's records are continued if they are those of `run_id`, and moved aside otherwise.
+    The records of `run_id` are continued, and any others moved aside. Without `resume`, only
+    records that this very launch wrote are continued.
     """
 
     def __init__(
-        self, folder: Path, run_id: str | None, about: Mapping[str, Any], start: Mapping[str, Any]
+        self,
+        folder: Path,
+        run_id: str | None,
+        about: Mapping[str, Any],
+        start: Mapping[str, Any],
+        *,
+        resume: bool,
     ) -> None:
         self._folder = folder
+        self._start = {"time": time.time(), "status": "running", **start}
         with contextlib.ExitStack() as on_failure:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 self._lock = FolderLock(folder)
                 on_failure.callback(self._lock.release)
-                earlier = layout.read_manifest(folder) if run_id else None
-                self.continues = earlier is not None and earlier.get("run_id") == run_id
-                if not self.continues:
-                    _move_aside(folder)
-                self.run_id = run_id or uuid.uuid4().hex
-                self._start = {"time": time.time(), "status": "running", **start}
+                starts = self._make_room(run_id, resume)
+                self.continues = bool(starts)
+                self.run_id = run_id if run_id and (resume or starts) else uuid.uuid4().hex
                 self._content = {
                     "format_version": layout.FORMAT_VERSION,
                     "run_id": self.run_id,
                     **about,
-                    "starts": [
-                        *(earlier["starts"] if earlier and self.continues else []),
-                        self._start,
-                    ],
+                    "starts": [*starts, self._start],
                 }
                 self._write()
                 (folder / layout.METRICS).touch()
@@ -62,6 +64,26 @@ class Manifest:
             warn(f"cannot record the end of the run in {self._folder / layout.MANIFEST} ({error})")
         finally:
             self._lock.release()
+
+    def _make_room(self, run_id: str | None, resume: bool) -> list[Any]:
+        """Leave the folder with the records to continue, if any, and return their starts."""
+        folder = self._folder
+        found = layout.read_manifest(folder) if run_id else None
+        if found and found.get("run_id") == run_id:
+            starts = list(found["starts"])
+            if resume or starts[-1].get("launch_id") == self._start["launch_id"]:
+                return starts
+        _move_aside(folder)
+        # Something started here in between, perhaps only an evaluation before the resume.
+        for home in sorted(folder.glob(f"{layout.EARLIER}/*")) if run_id and resume else ():
+            with contextlib.suppress(RunFolderError):
+                found = layout.read_manifest(home)
+                if found and found.get("run_id") == run_id:
+                    _move_records(home, folder)
+                    with contextlib.suppress(OSError):
+                        home.rmdir()
+                    return list(found["starts"])
+        return []
 
     def _write(self) -> None:
         staged = self._folder / f".{layout.MANIFEST}.new"
@@ -87,7 +109,11 @@ def _move_aside(folder: Path) -> None:
     homes = (folder / layout.EARLIER / f"{number:03d}" for number in itertools.count(1))
     home = next(home for home in homes if not home.exists())
     home.mkdir(parents=True)
+    _move_records(folder, home)
+    warn(f"the records of an earlier run were moved to {home}")
+
+
+def _move_records(source: Path, target: Path) -> None:
     for name in layout.RECORDS:
-        if (folder / name).exists():
-            (folder / name).rename(home / name)
-    warn(f"starting afresh; the earlier run's records are now in {home}")
+        if (source / name).exists():
+            (source / name).rename(target / name)

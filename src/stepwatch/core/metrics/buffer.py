@@ -1,5 +1,6 @@
 """Keeps logged values as tensors until a flush."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,8 @@ class MetricsBuffer:
         self._open: dict[int, LocalRow] = {}
         self._copies: list[tuple[list[LocalRow], Callable[[], list[float]]]] = []
         self.reductions: dict[str, Reduce] = {}
+        self.vector_groups: set[str] = set()
+        """The groups that have a key for each parameter."""
 
     def record(self, step: int, metrics: Mapping[str, Scalar], reduce: Reduce) -> None:
         row = self._row(step)
@@ -49,8 +52,10 @@ class MetricsBuffer:
                 raise ConfigError(f"metric {key!r} must be one number, got {value!r}") from None
             row.held.pop((key,), None)
 
-    def record_each(self, step: int, keys: tuple[str, ...], values: Array) -> None:
-        """Record a vector that is the same on all ranks."""
+    def record_each(self, step: int, group: str, names: tuple[str, ...], values: Array) -> None:
+        """Record a vector that is the same on all ranks, as `<group>/<name>`."""
+        self.vector_groups.add(group)
+        keys = _keys(group, names)
         self._row(step).held[keys] = self._hold(keys[0], values, len(keys))
 
     def start_copy(self, through_step: int) -> None:
@@ -98,6 +103,11 @@ class MetricsBuffer:
             wanted = "one number" if size == 1 else f"{size} numbers"
             raise ConfigError(f"metric {key!r} must be {wanted}, got shape {tuple(value.shape)}")
         return held
+
+
+@functools.lru_cache(maxsize=32)
+def _keys(group: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{group}/{name}" for name in names)
 
 
 def _as_float(value: Scalar) -> float:

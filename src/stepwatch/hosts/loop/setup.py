@@ -12,11 +12,16 @@ from torch.optim import Optimizer
 from stepwatch.core.errors import ConfigError, UnsupportedError
 from stepwatch.hosts.pytorch import wrappers
 
-_FOREIGN_OPTIMIZERS = {
-    "Accelerate": ("accelerate.optimizer", "AcceleratedOptimizer"),
-    "Fabric": ("lightning.fabric.wrappers", "_FabricOptimizer"),
-    "Lightning Fabric": ("lightning_fabric.wrappers", "_FabricOptimizer"),
-}
+# These bring a scaler, accumulation and a backward call of their own, which Watch cannot see.
+_PREPARED = (
+    ("Accelerate", "accelerate.optimizer", "AcceleratedOptimizer"),
+    ("Accelerate", "accelerate.scheduler", "AcceleratedScheduler"),
+    *(
+        ("Fabric", f"{package}.wrappers", name)
+        for package in ("lightning.fabric", "lightning_fabric")
+        for name in ("_FabricModule", "_FabricOptimizer")
+    ),
+)
 
 
 class Setup:
@@ -36,6 +41,8 @@ class Setup:
                 f"model must be a torch.nn.Module, got {type(model).__name__}. "
                 "Put several models into an nn.ModuleDict."
             )
+        for part in [model, *_as_list(optimizer), *_as_list(scheduler)]:
+            _refuse_prepared(part)
         self.model = model
         self.optimizers = [_checked_optimizer(each) for each in _as_list(optimizer)]
         if not self.optimizers:
@@ -70,11 +77,18 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _refuse_prepared(part: Any) -> None:
+    for library, module, name in _PREPARED:
+        if wrappers.is_instance(part, module, name):
+            raise UnsupportedError(
+                f"Watch cannot drive what {library} has prepared ({type(part).__name__}). Give it "
+                "the plain optimizer and scheduler, and a model that is plain or wrapped by torch; "
+                "its accumulate=, scaler= and clip_norm= then do that part of the work."
+            )
+
+
 def _checked_optimizer(optimizer: Any) -> Optimizer:
     name = type(optimizer).__name__
-    for library, cls in _FOREIGN_OPTIMIZERS.items():
-        if wrappers.is_instance(optimizer, *cls):
-            raise UnsupportedError(f"Watch cannot step an optimizer that {library} has prepared")
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"optimizer must be a torch.optim.Optimizer, got {name}")
     if needed := _required_arguments(optimizer):

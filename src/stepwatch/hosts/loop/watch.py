@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar, get_args
 
@@ -106,7 +107,7 @@ class Watch:
         self._close(error)
 
     @property
-    def run_dir(self) -> os.PathLike[str]:
+    def run_dir(self) -> Path:
         return self._plan.folder
 
     @property
@@ -160,20 +161,12 @@ class Watch:
         """Record numbers or one-element tensors, for the step in progress or just completed."""
         self._running()[0].log(metrics, reduce)
 
-    @contextmanager
-    def evaluating(self, stage: Stage = "validation") -> Iterator[None]:
+    def evaluating(self, stage: Stage = "validation") -> AbstractContextManager[None]:
         """A pause that is not training time, entered by all ranks. It leaves the model's mode."""
         stages = [each for each in get_args(Stage) if each != "train"]
         if stage not in stages:
             raise ConfigError(unknown("stage", stage, stages))
-        engine, _ = self._running()
-        engine.start_stage(stage)
-        try:
-            yield
-        except BaseException:
-            engine.abandon_stage()
-            raise
-        engine.end_stage()
+        return self._running()[0].stage(stage)
 
     def saving(self) -> AbstractContextManager[None]:
         """A pause for writing your own checkpoint, entered by all ranks."""

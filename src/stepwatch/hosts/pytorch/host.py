@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from stepwatch.core.errors import UnsupportedError
 from stepwatch.core.exchange import gather_now
 from stepwatch.core.host import Capability, Checkpoints, Host
+from stepwatch.hosts.pytorch import wrappers
 from stepwatch.hosts.pytorch.arrays import TorchArrays
 from stepwatch.hosts.pytorch.device import TorchDevice
 from stepwatch.hosts.pytorch.flops import TorchFlops
@@ -64,7 +65,7 @@ class TorchParts:
         snapshots = TorchSnapshots(self.parameters, self.optimizers)
         return Host(
             name=name,
-            model=self.parameters.model,
+            model=wrappers.unwrap(self.parameters.model),
             optimizers=self.optimizers,
             arrays=TorchArrays(),
             ranks=self.ranks,

@@ -47,8 +47,5 @@ class Parameters:
         covered = optimized if self._optimized_only else in_model | optimized
         self.names = tuple(covered.values())
         self.tensors = list(covered)
+        self.are_the_models = list(map(id, covered)) == list(map(id, in_model))
         self.unoptimized = [tensor for tensor in covered if tensor not in optimized]
-
-    def clear_gradients(self) -> None:
-        for tensor in self.tensors:
-            tensor.grad = None

@@ -1,0 +1,1 @@
+"""The host for `transformers.Trainer`."""

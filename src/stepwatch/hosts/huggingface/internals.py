@@ -1,0 +1,20 @@
+"""All that this host needs of the `Trainer`'s private parts."""
+
+from typing import Any
+
+CLIP = "_clip_grad_norm"
+"""Unscales and clips. No hook lies between the last backward pass and this."""
+
+MEASURE = "_get_grad_norm"
+"""Takes the norm for the trainer's log, also where nothing is clipped."""
+
+SAVE = "_save_checkpoint"
+"""`on_save` comes only after the checkpoint is written."""
+
+IS_NEW_BEST = "_determine_best_metric"
+"""With `save_strategy="best"`, its result overrules a request to save."""
+
+
+def data_parallel_size(trainer: Any) -> int:
+    per_rank = trainer._train_batch_size * trainer.args.gradient_accumulation_steps
+    return max(1, int(trainer.get_total_train_batch_size(trainer.args) // per_rank))

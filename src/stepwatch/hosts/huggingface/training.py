@@ -1,0 +1,132 @@
+"""Translates one `Trainer.train()` into the engine's events."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer
+
+from stepwatch.core.engine import Engine
+from stepwatch.hosts.huggingface import internals
+from stepwatch.hosts.pytorch import scaler
+from stepwatch.hosts.pytorch.host import TorchParts
+from stepwatch.hosts.trainer.patches import Patches
+
+
+class Steps:
+    """Wraps the trainer where it has no hook: for batch, loss, and gradients before clipping."""
+
+    def __init__(self, trainer: Any, engine: Engine, parts: TorchParts, patches: Patches) -> None:
+        self._trainer = trainer
+        self._engine = engine
+        self._parts = parts
+        self._sees_updates = "updates" not in engine.run.host.lacks
+        self._micro_batches = 1
+        self._losses: list[Tensor] = []
+        self._was_replaced = False
+        self._applies: bool | None = None
+        """`None` until this step's gradients are ready."""
+
+        patches.wrap(trainer, "get_batch_samples", self._around_fetch)
+        patches.wrap(trainer, "training_step", self._around_training_step)
+        if self._sees_updates:
+            patches.wrap(trainer.accelerator, "backward", self._around_backward)
+            patches.wrap(trainer.accelerator, "unscale_gradients", self._around_unscale)
+            patches.wrap(trainer, internals.CLIP, self._around_clip)
+            patches.wrap(trainer, internals.MEASURE, self._around_measure)
+        self._takes_norm_as_usual = all(
+            getattr(type(trainer), name) is getattr(Trainer, name)
+            for name in (internals.CLIP, internals.MEASURE)
+        ) and "clip_grad_norm_" not in vars(trainer.accelerator)
+
+    @property
+    def _can_share_norm(self) -> bool:
+        return self._takes_norm_as_usual and self._parts.parameters.are_the_models
+
+    def before_optimizer(self) -> None:
+        self._gradients_ready()
+        if not self._sees_updates:
+            return
+        if not self._applies:
+            scaler.drop_gradients(self._trainer.accelerator.scaler, self._parts.optimizers[0])
+        self._parts.learning_rates.apply_factor()
+
+    def after_optimizer(self) -> None:
+        self._parts.learning_rates.remove_factor()
+        self._engine.updated()
+
+    def end(self) -> None:
+        self._gradients_ready()
+        self._applies = None
+        self._engine.end_step()
+
+    def _around_fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        started = time.perf_counter()
+        fetched = fetch(*args, **kwargs)
+        self._engine.waited_for_data(time.perf_counter() - started)
+        self._micro_batches = len(fetched[0])
+        return fetched
+
+    def _around_training_step(
+        self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        engine = self._engine
+        self._losses, self._was_replaced = [], False
+        engine.start_batch(inputs)
+        returned = training_step(model, inputs, *args, **kwargs)
+        if self._sees_updates and not self._losses and engine.hooks.listens("on_loss"):
+            engine.run.warn("on_loss is not called: training_step bypasses accelerator.backward")
+        for loss in self._losses or [returned]:
+            engine.add_loss(loss)
+        engine.end_batch()
+        return sum(self._losses) if self._was_replaced else returned
+
+    def _around_backward(self, backward: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
+        """Here a loss is the micro-batch's share of the update, however the model computes it."""
+        divisor = self._trainer.accelerator.gradient_accumulation_steps
+        if self._engine.hooks.listens("on_loss"):
+            whole = loss * (self._micro_batches / divisor)
+            replacement = self._engine.adjust_loss(whole)
+            if replacement is not whole:
+                loss, self._was_replaced = replacement * (divisor / self._micro_batches), True
+        self._losses.append(loss.detach() if divisor == 1 else loss.detach() / divisor)
+        return backward(loss, **kwargs)
+
+    def _around_unscale(self, unscale: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """We unscale before the trainer does, and a scaler refuses a second time."""
+        if self._applies is None:
+            unscale(*args, **kwargs)
+
+    def _around_clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        total = self._gradients_ready()
+        if total is None:
+            return clip(*args, **kwargs)
+        limit = self._trainer.args.max_grad_norm
+        torch.nn.utils.clip_grads_with_norm_(self._parts.parameters.tensors, limit, total)
+        return total
+
+    def _around_measure(
+        self, measure: Callable[..., Any], model: Any, grad_norm: Any = None
+    ) -> Any:
+        total = self._gradients_ready()
+        return measure(model, grad_norm=total if grad_norm is None else grad_norm)
+
+    def _gradients_ready(self) -> Tensor | None:
+        """Tell the engine, once a step. Returns the total norm if the trainer can use ours."""
+        trainer, statistics, clock = self._trainer, self._parts.statistics, self._engine.clock
+        if self._applies is None:
+            if self._sees_updates:
+                optimizer, loss_scaler = self._parts.optimizers[0], trainer.accelerator.scaler
+                if scaler.pending_scale(loss_scaler, optimizer) is not None:
+                    trainer.accelerator.unscale_gradients()
+                statistics.loss_scale = scaler.pending_scale(loss_scaler, optimizer)
+                statistics.host_takes_norm = self._can_share_norm
+                limit = trainer.args.max_grad_norm
+                is_known = self._takes_norm_as_usual and statistics.loss_scale is None
+                statistics.clip_norm = math.inf if limit <= 0 else limit if is_known else None
+            ends_epoch = clock.batch_in_epoch == clock.batches_per_epoch
+            self._applies = self._engine.gradients_ready(ends_epoch=ends_epoch)
+        return statistics.exact_total() if self._can_share_norm else None

@@ -1,0 +1,1 @@
+"""The host for Lightning, under both of its package names."""

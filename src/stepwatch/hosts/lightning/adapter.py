@@ -1,0 +1,253 @@
+"""Lightning's hooks, for either of its packages."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from stepwatch.config.planning import make_plan
+from stepwatch.core.callback import Callback
+from stepwatch.core.clock import Clock
+from stepwatch.core.engine import Engine, evaluation_key
+from stepwatch.core.errors import ConfigError
+from stepwatch.core.host import Host, Scalar
+from stepwatch.core.metrics.buffer import Reduce
+from stepwatch.core.run import Stage
+from stepwatch.core.sink import Sink
+from stepwatch.hosts.lightning import internals, support
+from stepwatch.hosts.lightning.checkpoints import LightningCheckpoints
+from stepwatch.hosts.lightning.loggers import Loggers
+from stepwatch.hosts.lightning.training import Steps
+from stepwatch.hosts.pytorch import scaler
+from stepwatch.hosts.pytorch.host import TorchParts
+from stepwatch.hosts.trainer.patches import Patches
+from stepwatch.hosts.trainer.session import Session
+
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_ATTACHED_TWICE = "stepwatch is already among this trainer's callbacks"
+
+
+class Adapter:
+    """Holds nothing but its plan between runs, so that it pickles for `ddp_spawn`."""
+
+    def __init__(
+        self,
+        *,
+        callbacks: Sequence[Callback] | None = None,
+        # The dict stands first, or LightningCLI would turn a mapping into text.
+        config: dict[str, Any] | str | os.PathLike[str] | None = None,
+        defaults: bool = True,
+        sinks: Sequence[Sink] | None = None,
+        run_dir: str | os.PathLike[str] | None = None,
+        run_name: str | None = None,
+        resume: bool = True,
+    ) -> None:
+        plan = make_plan(
+            callbacks=callbacks,
+            config=config,
+            defaults=defaults,
+            sinks=sinks,
+            run_dir=run_dir,
+            run_name=run_name,
+            resume=resume,
+            has_loggers=True,
+        )
+        self._bind(Session(plan))
+
+    @classmethod
+    def _attach(cls, trainer: Any, session: Session) -> Callable[[], None]:
+        if any(isinstance(each, Adapter) for each in trainer.callbacks):
+            raise ConfigError(f"{_ATTACHED_TWICE}; detach() that first")
+        session.check(support.NAME, support.lacks(trainer, trainer.lightning_module))
+        adapter = cls.__new__(cls)
+        adapter._bind(session)
+        # Last but for the checkpoint callbacks, so that a save comes after all have had the step.
+        savers = trainer.checkpoint_callbacks
+        place = trainer.callbacks.index(savers[0]) if savers else len(trainer.callbacks)
+        trainer.callbacks.insert(place, adapter)
+        return functools.partial(_detach, trainer)
+
+    def _bind(self, session: Session) -> None:
+        self._session = session
+        self._patches = Patches()
+        self._restored: dict[str, Any] | None = None
+        self._trainer: Any = None
+        self._steps: Steps | None = None
+        self._loggers: Loggers | None = None
+
+    def log_metrics(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
+        """Record your own metrics in stepwatch. Lightning takes the name `log` for itself."""
+        self._session.log(metrics, reduce)
+
+    @property
+    def state_key(self) -> str:
+        return "stepwatch"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._session.state(self._trainer.global_step if self._trainer else 0) or {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._restored = state_dict
+
+    # A run
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if sum(isinstance(each, Adapter) for each in trainer.callbacks) > 1:
+            raise ConfigError(_ATTACHED_TWICE)
+        self._session.check(support.NAME, support.lacks(trainer, pl_module))
+        self._trainer = trainer
+        self._patches.wrap(trainer, internals.RUN_STAGE, self._around_run)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        clock = Clock()
+        clock.total_steps = trainer.max_steps if trainer.max_steps > 0 else None
+        clock.total_epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
+        parts, host = self._host(clock)
+        restored, self._restored = self._restored, None
+        engine = self._session.start_training(host, clock, trainer.global_step, restored)
+        self._steps = Steps(trainer, engine, parts, self._patches)
+        self._loggers = Loggers(trainer, engine, enabled=self._session.feeds_loggers)
+        self._patches.wrap(trainer, "save_checkpoint", self._around_save)
+        engine.start_stage("train")
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._steps and self._loggers:
+            self._loggers.batch_starts()
+            self._steps.start_batch(batch, batch_idx)
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._steps:
+            self._steps.end_backward()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+        if self._steps and self._loggers and self._steps.end_batch():
+            self._pass_on_stop()
+            self._loggers.step_ended()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._steps and self._loggers:
+            self._steps.end_epoch()
+            self._pass_on_stop()
+            self._loggers.relay.catch_up()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close(exception)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close(None)
+
+    # Evaluation
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._start_stage("validation")
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start_stage("test")
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start_stage("predict")
+
+    def _start_batch(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
+        if engine := self._evaluating():
+            engine.start_batch(batch)
+
+    def _end_batch(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        if engine := self._evaluating():
+            engine.end_batch()
+
+    def _end_stage(self, trainer: Any, pl_module: Any) -> None:
+        engine = self._evaluating()
+        if engine is None:
+            return
+        if engine.run.stage != "predict":
+            metrics = internals.evaluation_metrics(trainer)
+            scores = {
+                evaluation_key(key, engine.run.stage): value for key, value in metrics.items()
+            }
+            if self._loggers:
+                self._loggers.relay.logged_by_trainer.update(scores)
+            engine.run.log(scores)
+        engine.end_stage()
+        self._pass_on_stop()
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
+    on_validation_end = on_test_end = on_predict_end = _end_stage
+
+    # The parts
+
+    def _evaluating(self) -> Engine | None:
+        engine = self._session.engine
+        return engine if engine is not None and engine.is_evaluating else None
+
+    def _start_stage(self, stage: Stage) -> None:
+        engine = self._session.engine
+        if engine is None:
+            engine = self._session.start_evaluation(self._host(None)[1], self._trainer.global_step)
+            self._loggers = Loggers(self._trainer, engine, enabled=self._session.feeds_loggers)
+        engine.start_stage(stage)
+
+    def _around_run(self, run: Callable[[], Any]) -> Any:
+        try:
+            result = run()
+        except BaseException as error:
+            self._close(error)
+            raise
+        self._close(None)
+        return result
+
+    def _around_save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        assert self._session.engine is not None
+        with self._session.engine.saving():
+            return save(*args, **kwargs)
+
+    def _pass_on_stop(self) -> None:
+        trainer, engine = self._trainer, self._session.engine
+        if self._steps and engine and engine.should_stop:
+            trainer.should_stop = True
+            # Lightning would put the stop off until these are reached.
+            self._patches.set(trainer.fit_loop, "min_epochs", None)
+            self._patches.set(trainer.fit_loop.epoch_loop, "min_steps", None)
+
+    def _close(self, error: BaseException | None) -> None:
+        loggers = self._loggers
+        try:
+            self._session.close(self._trainer.global_step if self._trainer else 0, error)
+        finally:
+            self._patches.undo()
+            self._bind(self._session)
+        if loggers:
+            loggers.relay.flush()
+
+    def _host(self, clock: Clock | None) -> tuple[TorchParts, Host]:
+        """`clock` is that of a training run."""
+        trainer, plugin = self._trainer, self._trainer.precision_plugin
+        lacks = support.lacks(trainer, trainer.lightning_module)
+        folder = self._session.plan.folder
+        sees_updates = clock is not None and not lacks
+        parts = TorchParts(
+            trainer.strategy.model,
+            trainer.optimizers if sees_updates else [],
+            scales_loss=scaler.is_active(getattr(plugin, "scaler", None)),
+            autocast=_AUTOCAST.get(plugin.precision) or trainer.lightning_module.dtype,
+            optimized_only=sees_updates,
+            device=trainer.strategy.root_device,
+            local_rank=trainer.local_rank,
+        )
+        host = parts.host(
+            support.NAME,
+            lacks=lacks,
+            checkpoints=None if clock is None else LightningCheckpoints(trainer, folder, clock),
+            packages=("lightning", "pytorch-lightning"),
+            draws_progress=trainer.progress_bar_callback is not None,
+        )
+        return parts, host
+
+
+def _detach(trainer: Any) -> None:
+    trainer.callbacks[:] = [each for each in trainer.callbacks if not isinstance(each, Adapter)]

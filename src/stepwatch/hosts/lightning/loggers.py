@@ -1,0 +1,39 @@
+"""Brings our metrics to Lightning's loggers."""
+
+from typing import Any
+
+from stepwatch.core.engine import Engine
+from stepwatch.hosts.trainer.relay import Relay
+
+
+class Loggers:
+    """Calls each logger itself: `self.log` would repeat stale values and drop others.
+
+    Lightning files update n under step n - 1, and we under n. So that steps never go back, our row
+    for an update goes out after all of Lightning's for it, as the next batch starts.
+    """
+
+    def __init__(self, trainer: Any, engine: Engine, *, enabled: bool) -> None:
+        self._trainer = trainer
+        self._engine = engine
+        self._is_due = False
+        enabled = enabled and bool(trainer.loggers and trainer.log_every_n_steps)
+        self.relay = Relay(engine, self._send if enabled else None)
+
+    def step_ended(self) -> None:
+        every = self._trainer.log_every_n_steps
+        self._is_due = bool(every) and self._engine.clock.step % every == 0
+        if self._is_due or self._trainer.should_stop:
+            self.relay.catch_up()
+
+    def batch_starts(self) -> None:
+        if self._is_due:
+            self._is_due = False
+            self.relay.flush()
+
+    def _send(self, step: int, metrics: dict[str, float]) -> None:
+        for logger in self._trainer.loggers:
+            try:
+                logger.log_metrics(dict(metrics), step=step)
+            except Exception as error:
+                self.relay.report(error)

@@ -1,0 +1,12 @@
+"""The adapter for `lightning.pytorch`."""
+
+from lightning.pytorch import Callback
+
+from stepwatch.hosts.lightning.adapter import Adapter
+
+
+class LightningCallback(Adapter, Callback):
+    """For `lightning.pytorch.Trainer(callbacks=[...])`, with the arguments of `attach`."""
+
+
+attach_to = LightningCallback._attach

@@ -1,0 +1,30 @@
+"""Gradients under a `GradScaler` that someone else drives."""
+
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import OptState
+
+
+def is_active(scaler: Any) -> bool:
+    return scaler is not None and bool(scaler.is_enabled())
+
+
+def pending_scale(scaler: Any, optimizer: torch.optim.Optimizer) -> torch.Tensor | None:
+    """What the optimizer's gradients are still multiplied by. Reads the scaler's private state."""
+    if not is_active(scaler):
+        return None
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    is_unscaled = state is not None and state["stage"] is not OptState.READY
+    scale: torch.Tensor | None = None if is_unscaled else scaler._scale
+    return scale
+
+
+def drop_gradients(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Make the optimizer's next step change nothing. Zeros would still move momentum and decay."""
+    if pending_scale(scaler, optimizer) is not None:
+        # A scaler refuses to step an optimizer whose gradients it has never checked.
+        scaler.unscale_(optimizer)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None

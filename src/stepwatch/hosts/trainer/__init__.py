@@ -1,0 +1,1 @@
+"""What the adapters for all trainers share."""

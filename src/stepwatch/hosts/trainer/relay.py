@@ -1,0 +1,64 @@
+"""Feeds a trainer's own loggers, at the trainer's own pace."""
+
+from collections.abc import Callable
+
+from stepwatch.core.engine import Engine
+from stepwatch.core.errors import describe
+from stepwatch.core.notices import warn
+from stepwatch.core.records import Row
+
+
+class Relay:
+    """Sends a whole row on the steps on which the trainer logs.
+
+    Of the steps between, it sends only what the next step does not log again. So a series is
+    thinned as the user asked, and a value logged once is neither lost nor repeated.
+
+    The values are rank 0's, taken before ranks average theirs: waiting for that would bring them
+    to a logger after the trainer's later steps, which some loggers refuse.
+    """
+
+    def __init__(
+        self, engine: Engine, send: Callable[[int, dict[str, float]], None] | None
+    ) -> None:
+        self.logged_by_trainer: set[str] = set()
+        self._engine = engine
+        self._send = send if engine.run.rank == 0 else None
+        self._step = 0
+        self._held: dict[str, float] = {}
+        self._has_failed = False
+        if self._send:
+            engine.metrics.taps.append(self._take)
+
+    def catch_up(self) -> None:
+        """Send what is due for all steps but the latest."""
+        if self._send:
+            self._engine.metrics.land(self._engine.clock.step)
+
+    def flush(self) -> dict[str, float]:
+        """Send everything, and return what the latest step still had."""
+        self.catch_up()
+        sent, self._held = self._held, {}
+        self._attempt(sent)
+        return sent
+
+    def _take(self, row: Row) -> None:
+        metrics = {k: v for k, v in row.metrics.items() if k not in self.logged_by_trainer}
+        if row.step == self._step:
+            self._held |= metrics
+        else:
+            self._attempt({key: value for key, value in self._held.items() if key not in metrics})
+            self._step, self._held = row.step, metrics
+
+    def _attempt(self, metrics: dict[str, float]) -> None:
+        if not metrics or not self._send:
+            return
+        try:
+            self._send(self._step, dict(metrics))
+        except Exception as error:
+            self.report(error)
+
+    def report(self, error: Exception) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            warn(f"a logger of the trainer refused our metrics ({describe(error)})", error)

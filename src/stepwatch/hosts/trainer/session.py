@@ -1,0 +1,141 @@
+"""One attachment to a trainer, over all the times that it trains or evaluates."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from stepwatch.core import saved_state
+from stepwatch.core.clock import Clock
+from stepwatch.core.engine import Engine
+from stepwatch.core.errors import RunFolderError
+from stepwatch.core.folder import layout
+from stepwatch.core.folder.writer import FolderWriter
+from stepwatch.core.host import Capability, Host, Scalar
+from stepwatch.core.metrics.buffer import MetricsBuffer, Reduce
+from stepwatch.core.notices import warn
+from stepwatch.core.plan import Plan
+from stepwatch.core.records import Row
+from stepwatch.hosts.pytorch.arrays import TorchArrays
+from stepwatch.sinks.trainer_loggers import TrainerLoggers
+
+State = dict[str, Any]
+
+INSIDE_THE_UPDATE: tuple[Capability, ...] = (
+    "statistics",
+    "learning_rates",
+    "updates",
+    "snapshots",
+    "flops",
+)
+"""What a host lacks in a set-up whose updates it cannot see into."""
+
+
+class Session:
+    """Starts an engine for each `train`, `fit` or lone evaluation, and carries state between them.
+
+    A start goes on with the run before it if the trainer does, and is a new run otherwise.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.engine: Engine | None = None
+        self._untouched = saved_state.save_callbacks(plan.callbacks)
+        self._last: State | None = None
+        self._rank = 0
+        self._early_logs: list[tuple[Mapping[str, Scalar], Reduce]] = []
+
+    @property
+    def feeds_loggers(self) -> bool:
+        return any(isinstance(sink, TrainerLoggers) for sink in self.plan.sinks)
+
+    def check(self, host: str, lacks: Mapping[Capability, str]) -> None:
+        self.plan = self.plan.served_by(host, lacks)
+
+    def start_training(
+        self, host: Host, clock: Clock, trainer_step: int, restored: State | None
+    ) -> Engine:
+        """`restored` is what the trainer found of ours in the checkpoint it resumes from."""
+        if restored is not None:
+            saved_state.check_version(restored)
+        candidates = (each for each in (restored, self._last) if each is not None)
+        state = next((each for each in candidates if each["trainer_step"] == trainer_step), None)
+        if state is None and trainer_step and host.ranks.rank == 0:
+            warn(
+                f"the trainer starts at step {trainer_step} with no stepwatch state, so samples, "
+                "tokens and elapsed time are counted from here"
+            )
+        return self._start(host, clock, trainer_step, state)
+
+    def start_evaluation(self, host: Host, trainer_step: int) -> Engine:
+        """An evaluation outside training belongs to the run before it."""
+        return self._start(host, Clock(), trainer_step, self._last or self._state_left_by_workers())
+
+    def state(self, trainer_step: int) -> State | None:
+        """For a checkpoint. The trainer's count is kept too, since it need not be ours."""
+        if self.engine is None:
+            return self._last
+        return {**self.engine.state_dict(), "trainer_step": trainer_step}
+
+    def close(self, trainer_step: int, error: BaseException | None) -> None:
+        if self.engine is None:
+            return
+        try:
+            self.engine.close(error)
+        finally:
+            try:
+                self._last = self.state(trainer_step)
+            except Exception:
+                self._last = None  # A callback's fault must not hide the exception under way.
+            self.engine = None
+
+    def log(self, metrics: Mapping[str, Scalar], reduce: Reduce) -> None:
+        if self.engine is not None:
+            self.engine.log(metrics, reduce)
+            return
+        buffer = MetricsBuffer(TorchArrays())
+        buffer.record(0, metrics, reduce)
+        buffer.start_copy(0)
+        values = buffer.collect()[0].values
+        state = self._last or self._state_left_by_workers()
+        if state is None:
+            self._early_logs.append((values, reduce))
+        elif self._rank == 0:
+            self._append(state, values)
+
+    def _append(self, state: State, values: Mapping[str, float]) -> None:
+        manifest = layout.read_manifest(self.plan.folder)
+        if manifest is None or manifest["run_id"] != state["run_id"]:
+            raise RunFolderError(f"{self.plan.folder} no longer holds this trainer's run")
+        step = state["clock"]["step"]
+        writer = FolderWriter(self.plan.folder, 0, step)
+        writer.write(Row(step, time.time(), values))
+        writer.close()
+
+    def _start(self, host: Host, clock: Clock, trainer_step: int, state: State | None) -> Engine:
+        self.check(host.name, host.lacks)
+        if state is None:
+            clock.step = trainer_step
+            if self._last is not None:
+                saved_state.load_callbacks(self.plan.callbacks, self._untouched)
+        self._rank = host.ranks.rank
+        self.engine = Engine(self.plan, host, clock, state)
+        while self._early_logs:
+            self.engine.log(*self._early_logs.pop(0))
+        return self.engine
+
+    def _state_left_by_workers(self) -> State | None:
+        """Spawned workers train on copies of this session, and only the folder tells of them."""
+        try:
+            manifest = layout.read_manifest(self.plan.folder)
+        except RunFolderError:
+            return None
+        if manifest is None or manifest["starts"][-1].get("launch_id") != self.plan.launch_id:
+            return None
+        clock = Clock()
+        clock.step = manifest["starts"][-1].get("end_step", 0)
+        return {
+            "format_version": saved_state.STATE_VERSION,
+            "run_id": manifest["run_id"],
+            "clock": clock.state_dict(),
+            "callbacks": {},
+        }

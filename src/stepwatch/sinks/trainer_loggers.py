@@ -1,0 +1,10 @@
+"""The loggers that a trainer already has."""
+
+from stepwatch.core.sink import Sink
+
+
+class TrainerLoggers(Sink):
+    """Hands metrics to the trainer's own loggers, as often as the trainer logs."""
+
+    # A trainer's loggers are not thread-safe, so its adapter feeds them on the training thread.
+    fed_by_host = True
