@@ -20,6 +20,7 @@ from stepwatch.config.registry import CALLBACKS
 from stepwatch.core.saved_state import save_callbacks
 from tests.support import toy
 from tests.support.hosts import HOSTS
+from tests.support.hosts.job import Job
 
 # Arguments that make a callback install and remember all that it can.
 ARGUMENTS = {
@@ -31,7 +32,13 @@ CASES = [(name, "") for name in CALLBACKS.built_in] + list(ARGUMENTS.items())
 
 @pytest.fixture(params=HOSTS)
 def host(request):
-    return HOSTS[request.param]
+    host = HOSTS[request.param]
+
+    def run(run_dir, *, steps, **options):
+        return host.run(Job(steps=steps, accumulate=2), run_dir, **options)
+
+    run.model = host.Model
+    return run
 
 
 @pytest.fixture(params=CASES, ids=" ".join)
@@ -88,7 +95,7 @@ def test_it_builds_from_yaml_and_runs_without_failing(host, build, run_dir):
 
 def test_its_state_is_plain_and_is_restored_into_a_new_instance(host, build, run_dir):
     first, second = build(), build()
-    checkpoint = host(run_dir, steps=4, callbacks=[first]).checkpoint
+    checkpoint = host(run_dir, steps=4, callbacks=[first], saves=True).checkpoint()
     state = save_callbacks([first])
     torch.save(state, file := io.BytesIO())
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == state

@@ -56,14 +56,22 @@ def test_a_resumed_run_does_not_glue_its_first_row_to_a_torn_one(run_dir, said):
 
 
 def test_a_fresh_start_moves_earlier_records_aside_and_leaves_the_users_files(run_dir):
-    state = toy.train(run_dir, 3).state_dict()
+    toy.train(run_dir, 3)
     (run_dir / "notes.txt").write_text("mine")
     toy.train(run_dir, 2)
-    toy.train(run_dir, 4, state=state)  # Its records are no longer those in the folder.
+    toy.train(run_dir, 4, state=toy.train(run_dir.with_name("elsewhere"), 3).state_dict())
     steps = [list(toy.series(each, "train/loss")) for each in sorted(run_dir.glob("earlier/*"))]
     assert steps == [[1, 2, 3], [1, 2]]
     assert list(toy.series(run_dir, "train/loss")) == [4]
     assert (run_dir / "notes.txt").read_text() == "mine"
+
+
+def test_a_run_that_was_moved_aside_comes_back_when_it_resumes(run_dir):
+    state = toy.train(run_dir, 3).state_dict()
+    toy.train(run_dir, 1)
+    toy.train(run_dir, 4, state=state)
+    assert list(toy.series(run_dir, "train/loss")) == [1, 2, 3, 4]
+    assert [len(sw.read_metrics(each)) for each in run_dir.glob("earlier/*")] == [1]
 
 
 def test_resume_false_never_continues_the_records(run_dir):

@@ -1,0 +1,34 @@
+"""Runs a module's scenarios on real gloo ranks, in one launch since starting them is slow."""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import torch.distributed as dist
+
+from tests.support.processes import torchrun
+
+
+def serve(scenarios):
+    """In a worker: run each `scenario(run_dir)`, and store what it returns on this rank."""
+    folder = Path(sys.argv[1])
+    dist.init_process_group("gloo")
+    for name, scenario in scenarios.items():
+        try:
+            result = scenario(folder / name)
+        except Exception:
+            sys.exit(f"{name} failed on rank {dist.get_rank()}:\n{traceback.format_exc()}")
+        (folder / f"{name}.{dist.get_rank()}.json").write_text(json.dumps(result))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+class Launch:
+    def __init__(self, folder, module, *arguments, ranks=2):
+        self.folder, self._ranks = folder, ranks
+        torchrun("-m", f"tests.hosts.ranks.{module}", folder, *arguments, ranks=ranks, cwd=folder)
+
+    def results(self, name):
+        paths = (self.folder / f"{name}.{rank}.json" for rank in range(self._ranks))
+        return [json.loads(path.read_text()) for path in paths]

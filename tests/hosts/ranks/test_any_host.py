@@ -1,0 +1,67 @@
+import pytest
+
+import stepwatch as sw
+from tests.hosts.ranks.launch import Launch
+from tests.support import toy
+from tests.support.hosts import HOSTS, loop
+from tests.support.hosts.job import Job
+from tests.support.hosts.reference import assert_rows, expected_rows
+
+parallel = pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
+
+
+@pytest.fixture(scope="module", params=HOSTS)
+def launch(request, tmp_path_factory):
+    launched = Launch(tmp_path_factory.mktemp(request.param), "any_host", request.param)
+    launched.host = request.param
+    return launched
+
+
+@parallel
+def test_two_ranks_give_the_numbers_of_one_process_with_the_whole_batch(launch, parallel):
+    assert_rows(launch.folder / f"parity-{parallel}", expected_rows(Job()))
+
+
+@parallel
+def test_watching_adds_one_collective_a_step_and_changes_no_weight(launch, parallel):
+    for result in launch.results(f"cost-{parallel}"):
+        assert result["added"] == [1] * 21
+        assert result["same"]
+
+
+@parallel
+def test_every_rank_hears_the_same_reduced_metrics_at_the_same_step(launch, parallel):
+    first, second = (result["heard"] for result in launch.results(f"cost-{parallel}"))
+    assert first == second
+    assert [step for step, _, _ in first] == list(range(1, 23))
+    assert max(heard_at - step for step, heard_at, _ in first) == 8
+    for (step, _, metrics), row in zip(
+        first, sw.read_metrics(launch.folder / f"cost-{parallel}"), strict=True
+    ):
+        expected = {"mean": 1.5, "sum": 3, "max": -1, "only/0": step, "only/1": step}
+        assert metrics.items() >= expected.items()
+        assert [key for key in metrics if key.startswith("new/")] == [f"new/{step}"] * (step >= 9)
+        assert row.items() >= metrics.items()
+
+
+@parallel
+def test_a_request_on_one_rank_is_carried_out_by_all_on_the_same_step(launch, parallel):
+    saves = [] if (launch.host, parallel) == ("huggingface", "fsdp2") else [5]
+    expected = {"unchanged": [2, 4], "rollback": [3], "save": saves, "last": 6}
+    assert launch.results(f"requests-{parallel}") == [expected] * 2
+    assert toy.values(launch.folder / f"requests-{parallel}", "guard/skipped") == [0, 1, 0, 1, 0, 0]
+
+
+def test_evaluation_is_averaged_and_one_ranks_stop_holds_at_its_end(launch, run_dir):
+    first, second = launch.results("evaluation")
+    assert first == second
+    loop.run(Job(steps=4, evaluate_every=2), run_dir)
+    for key in ("eval/loss", "train/loss"):
+        assert toy.series(launch.folder / "evaluation", key) == pytest.approx(
+            toy.series(run_dir, key), rel=1e-5
+        )
+
+
+def test_wall_clock_schedules_follow_rank_zeros_clock(launch):
+    shared = [[3, 5, 8], [1, 4, 7]]
+    assert launch.results("wall_clock") == [[*shared, []], [*shared, [4, 8]]]

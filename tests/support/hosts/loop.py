@@ -1,0 +1,78 @@
+import itertools
+from types import SimpleNamespace
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+import stepwatch as sw
+from tests.support.hosts.job import DTYPES, TinyLM, dataset, shard, world_size
+
+Model = TinyLM
+
+
+def prepare(job, model):
+    wrapped = model
+    if job.parallel:
+        wrapped = (
+            shard(model)
+            if job.parallel == "fsdp2"
+            else torch.nn.parallel.DistributedDataParallel(model)
+        )
+    if job.compiled:
+        wrapped = torch.compile(wrapped, backend="aot_eager")
+    sampler = DistributedSampler(dataset(), shuffle=False) if world_size() > 1 else None
+    return wrapped, *job.optimizer(model), DataLoader(dataset(), job.batch_size, sampler=sampler)
+
+
+def run_by_hand(job):
+    """In full precision, with the reduction held back as a careful user would."""
+    model = Model(job.dropout)
+    wrapped, optimizer, scheduler, loader = prepare(job, model)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for _ in range(job.steps):
+        for index in range(1, job.accumulate + 1):
+            if job.parallel == "fsdp2":
+                wrapped.set_requires_gradient_sync(index == job.accumulate)
+            else:
+                wrapped.require_backward_grad_sync = index == job.accumulate
+            (wrapped(**next(batches))["loss"] / job.accumulate).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), job.clip)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    return SimpleNamespace(model=model)
+
+
+def run(job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, **options):
+    if not attach:
+        return run_by_hand(job)
+    model = model or Model(job.dropout)
+    if checkpoint:
+        model.load_state_dict(checkpoint["model"])
+    wrapped, optimizer, scheduler, loader = prepare(job, model)
+    watch = sw.Watch(
+        wrapped,
+        optimizer,
+        scheduler=scheduler,
+        scaler=job.scaler(),
+        clip_norm=job.clip,
+        accumulate=job.accumulate,
+        run_dir=run_dir,
+        **{"sinks": [], **options},
+    )
+    if checkpoint:
+        watch.load_state_dict(checkpoint["watch"])
+    dtype, evaluated = DTYPES[job.precision], watch.clock.step
+    with watch:
+        for batch in watch.batches(loader, steps=job.steps):
+            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                loss = wrapped(**batch)["loss"]
+            watch.backward(loss)
+            watch.step()
+            if job.evaluate_every and watch.clock.step == evaluated + job.evaluate_every:
+                evaluated = watch.clock.step
+                with watch.evaluating(), torch.no_grad():
+                    losses = [wrapped(**each)["loss"] for each in watch.batches(loader)]
+                    watch.log({"loss": sum(losses) / len(losses)})
+    saved = {"model": model.state_dict(), "watch": watch.state_dict()}
+    return SimpleNamespace(model=model, checkpoint=lambda: saved)
