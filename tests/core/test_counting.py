@@ -37,6 +37,9 @@ class Encoded:
         (np.zeros((6, 2)), (6, None, None)),
         (["one", "two"], (2, None, None)),
         (([torch.zeros(3, 8, 8)], [{"boxes": torch.zeros(5, 4)}]), (None, None, None)),
+        ((tuple(IMAGES), (0, 1, 2)), (None, None, None)),
+        ([IMAGES] * 8, (None, None, None)),
+        (((IMAGES, IMAGES), torch.ones(3)), (3, None, None)),
         (object(), (None, None, None)),
     ],
 )

@@ -151,15 +151,14 @@ def test_parameters_outside_the_model_or_added_later_count(run_dir):
     assert toy.values(run_dir, "grad/norm") == [3, 5]
 
 
-def test_a_parameter_that_no_optimizer_holds_is_unscaled_and_cleared(run_dir):
+def test_a_parameter_that_no_optimizer_holds_is_left_alone(run_dir, said):
     model, loss, _ = weighted(a=torch.tensor([3.0]), b=torch.tensor([4.0]))
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
-    _, watch = toy.watch(run_dir, model, torch.optim.SGD([model["a"]]), scaler=scaler)
+    _, watch = toy.watch(run_dir, model, torch.optim.SGD([model["a"]]), clip_norm=1.0)
     with watch:
-        for _ in range(2):
-            watch.backward(loss())
-            watch.step()
-    assert toy.values(run_dir, "grad/norm") == [5, 5]
+        watch.backward(loss())
+        watch.step()
+    assert (toy.values(run_dir, "grad/norm"), model["b"].grad.item()) == ([3], 4)
+    assert len(said("in none of Watch's optimizers")) == 1
 
 
 @pytest.mark.parametrize("fused", [False, True])

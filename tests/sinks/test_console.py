@@ -42,11 +42,17 @@ def test_chosen_keys_evaluations_and_incidents_are_shown(run_dir, capsys):
 
 def test_a_terminal_gets_a_bar_with_an_eta(run_dir):
     script = f"""
-import sys
+import logging, sys, time
+import stepwatch as sw
 from tests.support import toy
+logging.basicConfig(stream=sys.stdout)
+class Talker(sw.Callback):
+    def on_step_end(self, run):
+        time.sleep(0.02)
+        logging.warning("said at %d", run.step)
 stdout = sys.stdout
-toy.train({str(run_dir)!r}, 30, sinks=None)
-assert sys.stdout is stdout
+toy.train({str(run_dir)!r}, 30, sinks=None, callbacks=[Talker()])
+assert sys.stdout is stdout is logging.root.handlers[0].stream
 """
     ours, theirs = pty.openpty()
     env = {**environment(), "TERM": "xterm", "COLUMNS": "100", "LANG": "C.UTF-8"}
@@ -63,4 +69,6 @@ assert sys.stdout is stdout
     assert job.returncode == 0
     text = re.sub(r"\x1b\[[?0-9;]*[A-Za-z]", "", screen.decode())
     assert re.search(r"step 30/30 ━+ 100%  ETA 0 s\s+loss ", text)
+    assert b"\x1b[2KWARNING:root:said at 29\r\n" in screen  # On a line of its own.
+    assert b"\x1b[1A" not in screen  # No line above the bar is ever erased.
     assert screen.endswith(b"\x1b[?25h")  # The cursor is back.

@@ -67,13 +67,25 @@ def count_by_shape(batch: Any) -> Counts:
             return _count_tokens(shape[:-1] if key == "inputs_embeds" else shape, by_name)
 
     first = named[0][1]
-    if any(array.shape[0] != first.shape[0] for _, array in named):
+    if _may_be_separate_samples(batch) or any(
+        array.shape[0] != first.shape[0] for _, array in named
+    ):
         return Counts()
     if first.ndim == 2 and str(first.dtype).lower().endswith(_ID_DTYPES):
         return _count_tokens(tuple(first.shape), by_name)
     if "attention_mask" in by_name and by_name["attention_mask"].ndim == 2:
         return _count_tokens(tuple(by_name["attention_mask"].shape), by_name)
     return Counts(first.shape[0])
+
+
+def _may_be_separate_samples(batch: Any) -> bool:
+    """As a collate function that stacks nothing leaves them. Their first dimension is no count."""
+    fields = [item for _, item in _items(batch)]
+    if all(isinstance(field, list | tuple) for field in fields):
+        return bool(fields)
+    kinds = {(getattr(field, "ndim", 0), str(getattr(field, "dtype", ""))) for field in fields}
+    is_uniform = len(kinds) == 1 and not any(dtype.endswith(_ID_DTYPES) for _, dtype in kinds)
+    return isinstance(batch, list) and len(fields) > 3 and is_uniform
 
 
 def _count_tokens(shape: tuple[int, ...], by_name: Mapping[str, Array]) -> Counts:

@@ -61,6 +61,7 @@ class Engine:
             clock.load_state_dict(state["clock"])
             saved_state.load_callbacks(plan.callbacks, state["callbacks"])
         self.clock = clock
+        self.first_step = clock.step
         self.in_step = False
         self.closed = False
         self.metrics = MetricsPipeline(host.arrays, host.ranks, clock.step)
@@ -181,9 +182,17 @@ class Engine:
         self._tally.add_loss(loss)
 
     @_metered
-    def end_batch(self) -> None:
+    def end_batch(self, *, was_trained_on: bool = True) -> None:
+        if not was_trained_on:
+            self._tally.drop_last_counts()
         with self._batch_hook():
             self.hooks.call("on_batch_end")
+
+    def cancel_empty_step(self) -> None:
+        """The loop went on to something else before training on any of this step's batches."""
+        if self.in_step and self._tally.is_empty:
+            self.in_step = False
+            self.run.step = self.clock.step
 
     @_metered
     def gradients_ready(self, *, loss_divisor: int = 1, ends_epoch: bool = False) -> bool:
@@ -258,9 +267,16 @@ class Engine:
             warn(f"closing after an error failed too ({describe(failure)})", failure)
 
     def _wind_down(self) -> None:
+        if not self._host.ranks.is_connected:
+            self.run.warn(
+                "the process group was destroyed before the run was closed, so its last rows "
+                "hold rank 0's values. Destroy it after the `with` block."
+            )
+            return
         while self._stages:
             self.end_stage()
-        self._drain()
+        # One step further, for what was logged in a step that was never completed.
+        self._deliver(self.metrics.drain(self.clock.step + 1))
 
     def _noting_errors(self, part: Callable[[], None]) -> None:
         try:

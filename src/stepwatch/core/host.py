@@ -37,6 +37,10 @@ class Ranks(Protocol):
     data_parallel_size: int
     """How many ranks see different data."""
 
+    @property
+    def is_connected(self) -> bool:
+        """False once the user has torn down what `sum` needs."""
+
     def sum(self, numbers: Sequence[float], held: Sequence[Array] = ()) -> list[float]:
         """One collective: the float64 sums over ranks of `numbers`, then of all in `held`."""
 

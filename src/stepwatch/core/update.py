@@ -44,6 +44,14 @@ class Tally:
             # Started before the forward pass is queued, so waiting for it later idles no device.
             column.append(arrays.fetch([arrays.hold(count)]) if arrays.is_array(count) else count)
 
+    def drop_last_counts(self) -> None:
+        for column in self._counts:
+            column.pop()
+
+    @property
+    def is_empty(self) -> bool:
+        return self._loss is None and not self._counts[0]
+
     def add_loss(self, loss: Array) -> None:
         held = self._host.arrays.hold(loss)
         self._loss = held if self._loss is None else self._loss + held

@@ -1,7 +1,9 @@
 """Progress for the person who is watching."""
 
+import logging
 import math
 import sys
+from typing import Any
 
 from rich.console import Console as Terminal
 from rich.live import Live
@@ -15,6 +17,7 @@ from stepwatch.core.sink import RunInfo, Sink
 from stepwatch.sinks.formatting import headline_keys, labelled
 
 _ETA = "time/eta_s"
+_BAR_WIDTH = 16
 
 
 class Console(Sink):
@@ -43,7 +46,12 @@ class Console(Sink):
                 refresh_per_second=4,
                 redirect_stderr=sys.stderr.isatty(),
             )
+            streams = sys.stdout, sys.stderr
             self._live.start()
+            self._terminal.show_cursor()  # Or a killed job would leave it hidden.
+            self._streams = list(zip(streams, (sys.stdout, sys.stderr), strict=True))
+            for stream, proxy in self._streams:
+                _redirect_logging(stream, proxy)
 
     def write(self, row: Row) -> None:
         self._latest = {**self._latest, **row.metrics}
@@ -62,6 +70,8 @@ class Console(Sink):
     def close(self) -> None:
         live, self._live = self._live, None
         if live:
+            while self._streams:
+                _redirect_logging(*reversed(self._streams.pop()))
             live.stop()
         elif self._prints_lines and self._step != self._printed_step:
             self._print_progress()
@@ -95,13 +105,26 @@ class Console(Sink):
     def _bar(self) -> Table:
         clock = self._run.clock
         done = clock.progress
-        bar = ProgressBar(total=None if done is None else 1.0, completed=done or 0.0, width=24)
+        bar = ProgressBar(
+            total=None if done is None else 1.0, completed=done or 0.0, width=_BAR_WIDTH
+        )
         share = [] if done is None else [f"{done:.0%}"]
+        figures = "  ".join([*share, *self._eta(), *self._figures()])
+        # One line: redrawing several would erase what others print in between.
         line = Table.grid(padding=(0, 1))
         line.add_row(
-            Text(self._position(clock.step), "bold"), bar, Text("  ".join(share + self._eta()))
+            Text(self._position(clock.step), "bold"), bar, Text(self._fit(figures), no_wrap=True)
         )
-        lines = Table.grid()
-        lines.add_row(line)
-        lines.add_row(Text("  ".join(self._figures())))
-        return lines
+        return line
+
+    def _fit(self, figures: str) -> str:
+        room = self._terminal.width - len(self._position(self._run.clock.step)) - _BAR_WIDTH - 3
+        return figures if len(figures) <= room else figures[: max(room, 0)].rpartition("  ")[0]
+
+
+def _redirect_logging(old: Any, new: Any) -> None:
+    """Handlers hold on to their stream, and would write across the bar."""
+    for logger in [logging.root, *logging.root.manager.loggerDict.copy().values()]:
+        for handler in getattr(logger, "handlers", ()):
+            if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:
+                handler.setStream(new)

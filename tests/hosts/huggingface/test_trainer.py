@@ -14,6 +14,7 @@ from transformers import (
     Trainer,
     TrainerCallback,
 )
+from transformers.integrations import TensorBoardCallback
 
 import stepwatch as sw
 from stepwatch.hosts.huggingface import internals
@@ -24,10 +25,11 @@ from tests.support.hosts.job import VOCABULARY, Job, dataset
 from tests.support.hosts.reference import expected_rows
 
 
-class Reporter(TrainerCallback):
-    """Like W&B, it discards what comes with a lower step than it has seen."""
+class Reporter(TensorBoardCallback):
+    """An integration that, like W&B, discards what comes with a lower step than it has seen."""
 
     def __init__(self):
+        super().__init__()
         self.logs, self.highest = [], 0
 
     def on_log(self, args, state, control, logs, **kwargs):
@@ -136,16 +138,48 @@ def test_report_to_tensorboard(run_dir, tmp_path):
     )
 
 
-def test_a_logger_that_refuses_our_metrics_stops_neither_training_nor_the_others(run_dir, said):
-    class Picky(TrainerCallback):
+def test_a_users_on_log_gets_our_metrics_and_runs_no_more_often(run_dir):
+    class Sampler(TrainerCallback):
         def on_log(self, args, state, control, logs, **kwargs):
-            assert "grad/norm" not in logs
+            torch.rand(1)
+            seen.append(logs.get("grad/norm"))
 
-    reporter = Reporter()
-    trainer = trainer_for(Job(), "out", trainer_callbacks=[Picky(), reporter])
+    seen, job = [], Job(dropout=0.2, log_every=3)
+    bare = trainer_for(job, "out", trainer_callbacks=[Sampler()])
+    bare.train()
+    trainer = trainer_for(job, "out", trainer_callbacks=[Sampler()])
+    sw.attach(trainer, callbacks=[Once()], run_dir=run_dir)
+    trainer.train()
+    assert toy.same_weights(trainer.model, bare.model)
+    assert seen == [None] * 3 + toy.values(run_dir, "grad/norm")[2::3] + [None]
+
+
+def test_an_evaluation_from_a_users_callback_is_filed_at_its_step(run_dir):
+    class Evaluator(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 4:
+                trainer.evaluate()
+
+    trainer = trainer_for(Job(), "out", trainer_callbacks=[Evaluator()])
     sw.attach(trainer, run_dir=run_dir)
     trainer.train()
-    assert (len(reporter.series("grad/norm")), len(said("refused our metrics"))) == (6, 1)
+    assert list(toy.series(run_dir, "eval/loss")) == [4]
+
+
+def test_later_evaluations_overwrite_no_score_and_displace_no_run(run_dir):
+    trainer = trainer_for(Job(evaluate_every=6), "out")
+    sw.attach(trainer, run_dir=run_dir)
+    trainer.train()
+    trained = toy.series(run_dir, "eval/loss")
+    trainer.model.gain.data.zero_()
+    again = trainer.evaluate()["eval_loss"]
+    other = trainer_for(Job(), "out")
+    sw.attach(other, run_dir=run_dir)
+    untrained = other.evaluate()["eval_loss"]
+
+    assert toy.series(run_dir, "eval/loss") == trained != {6: again}
+    assert toy.series(run_dir, "eval/again/loss") == {6: again}
+    assert toy.series(run_dir / "evaluations" / "001", "eval/loss") == {0: untrained}
 
 
 @pytest.mark.parametrize("restores_callbacks", [False, True])
@@ -238,7 +272,7 @@ def test_the_trainer_is_left_as_it_was_found_and_trains_again(run_dir, fails):
     trainer.train()
     assert due.steps == [2, 4]
     assert toy.values(run_dir, "train/samples") == [8, 16, 24, 32]
-    assert len(toy.values(run_dir / "earlier" / "001", "train/loss")) == (2 if fails else 4)
+    assert len(toy.values(run_dir / "earlier" / "001", "train/loss")) == (3 if fails else 4)
 
     handle.detach()
     handle.detach()

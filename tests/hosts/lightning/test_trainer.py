@@ -151,6 +151,26 @@ def test_all_stages_raise_their_events_and_the_sanity_check_is_left_out(run_dir)
     assert (first["step"], last["late"]) == (1, 1)
 
 
+def test_several_validation_loaders_that_are_slow_to_start(run_dir, fake_time):
+    class Twice(Model):
+        def val_dataloader(self):
+            return [self.train_dataloader()] * 2
+
+        def validation_step(self, batch, index, dataloader_idx):
+            self.log("score", dataloader_idx + 0.5)
+
+        def on_validation_model_eval(self):
+            fake_time.sleep(100)
+
+    job = Job(evaluate_every=2)
+    trainer = trainer_for(job, ".")
+    sw.attach(trainer, run_dir=run_dir)
+    trainer.fit(model_for(job, Twice))
+    for loader in range(2):
+        assert toy.values(run_dir, f"eval/score/dataloader_idx_{loader}") == [loader + 0.5] * 3
+    assert toy.values(run_dir, "speed/step_s") == [0] * 6
+
+
 def test_a_requested_save_is_at_the_boundary_and_overwrites_nothing(run_dir):
     job = Job(accumulate=4)
     for _ in range(2):

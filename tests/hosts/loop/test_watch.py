@@ -159,7 +159,7 @@ def test_training_goes_on_after_an_evaluation_that_raised(run_dir):
     assert list(toy.series(run_dir, "train/loss")) == [1, 2]
 
 
-def test_totals_are_the_runs_and_a_bare_call_is_one_pass(run_dir):
+def test_totals_are_the_runs_and_a_bare_call_is_one_pass(run_dir, said):
     model, watch = toy.watch(run_dir)
 
     def updates(**totals):
@@ -172,6 +172,40 @@ def test_totals_are_the_runs_and_a_bare_call_is_one_pass(run_dir):
     with watch:
         assert [updates(), updates(), updates(epochs=3), updates(epochs=3)] == [3, 3, 3, 0]
         assert [updates(steps=16), updates(epochs=50, steps=17)] == [7, 1]
+    assert len(said("are the run's totals")) == 1
+
+
+@pytest.mark.parametrize("leave", ["break", "continue"])
+def test_a_batch_that_is_not_trained_on_leaves_no_step_and_no_count(run_dir, leave):
+    model, watch = toy.watch(run_dir)
+    with watch:
+        for epoch in range(2):
+            for index, batch in enumerate(watch.batches(toy.batches(3))):
+                if index == 2 and leave == "break":
+                    break
+                if index < 2:
+                    watch.backward(model(*batch))
+                    watch.step()
+            watch.log({"epoch": epoch})
+    assert toy.series(run_dir, "epoch") == {2: 0, 4: 1}
+    assert [row["train/samples"] for row in sw.read_metrics(run_dir)] == [4, 8, 12, 16]
+
+
+def test_totals_hold_in_a_single_pass_and_in_an_evaluation(run_dir):
+    model, watch = toy.watch(run_dir, total_steps=4)
+    with watch:
+        for batch in watch.batches(toy.batches(6)):
+            watch.backward(model(*batch))
+            watch.step()
+        with watch.evaluating():
+            assert len(list(watch.batches(toy.batches(6), steps=2))) == 2
+    assert watch.clock.step == 4
+
+
+def test_a_loop_that_never_steps_does_not_run_for_ever(run_dir):
+    _, watch = toy.watch(run_dir)
+    with pytest.raises(sw.StepwatchError, match=r"without watch\.step"), watch:
+        list(watch.batches(toy.batches(2), steps=3))
 
 
 def test_a_used_up_generator_ends_the_run_with_a_warning(run_dir, said):

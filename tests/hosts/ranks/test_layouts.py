@@ -89,6 +89,19 @@ with watch:
     assert "bad shard" in first["message"]
 
 
+def test_a_process_group_destroyed_too_early_is_no_crash(run_dir, tmp_path):
+    (tmp_path / "job.py").write_text(f"""
+import torch
+from tests.support import toy
+torch.distributed.init_process_group("gloo")
+with toy.watch({str(run_dir)!r})[1] as watch:
+    watch.log({{"a": 1}})
+    torch.distributed.destroy_process_group()
+""")
+    assert "Destroy it after" in torchrun("job.py").stderr
+    assert (toy.values(run_dir, "a"), sw.read_incidents(run_dir)) == ([1], [])
+
+
 def test_ddp_spawn_fits_tests_and_records_a_workers_crash(tmp_path):
     python("-m", "tests.hosts.ranks.spawn", tmp_path)
     expected = expected_rows(Job())

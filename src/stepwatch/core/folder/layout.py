@@ -1,5 +1,6 @@
 """The names and the format version of a run folder."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ INCIDENTS = "incidents.jsonl"
 RANKS = "ranks"
 TENSORBOARD = "tensorboard"
 EARLIER = "earlier"
+EVALUATIONS = "evaluations"
 LOCK = ".lock"
 
 RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, "artifacts", "report.html", MANIFEST)
@@ -22,6 +24,16 @@ RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, "artifacts", "report.html", M
 
 def incidents_path(folder: Path, rank: int) -> Path:
     return folder / RANKS / str(rank) / INCIDENTS if rank else folder / INCIDENTS
+
+
+def holds_run(folder: Path) -> bool:
+    """Without a file of ours, folders such as artifacts/ are the user's own."""
+    return (folder / MANIFEST).exists() or (folder / METRICS).exists()
+
+
+def next_numbered(parent: Path) -> Path:
+    homes = (parent / f"{number:03d}" for number in itertools.count(1))
+    return next(home for home in homes if not home.exists())
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:

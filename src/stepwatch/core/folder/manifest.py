@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import itertools
 import os
 import platform
 import time
@@ -103,11 +102,9 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
 
 
 def _move_aside(folder: Path) -> None:
-    # Without a file of ours, folders such as artifacts/ are the user's own.
-    if not any((folder / name).exists() for name in (layout.MANIFEST, layout.METRICS)):
+    if not layout.holds_run(folder):
         return
-    homes = (folder / layout.EARLIER / f"{number:03d}" for number in itertools.count(1))
-    home = next(home for home in homes if not home.exists())
+    home = layout.next_numbered(folder / layout.EARLIER)
     home.mkdir(parents=True)
     _move_records(folder, home)
     warn(f"the records of an earlier run were moved to {home}")

@@ -88,7 +88,7 @@ class MetricsPipeline:
         steps = range(self._taken_through, through_step + 1)
         now = time.time()
         rows = [self._landed.pop(step, LocalRow(step, now)) for step in steps]
-        self._taken_through = through_step
+        self._taken_through = max(self._taken_through, through_step)
         if self._ranks.world_size == 1:
             return _unreduced(rows)
         self._riding, self._rider = rows, Rider(self._reducer.reduce(rows))

@@ -82,6 +82,7 @@ class StepwatchCallback(TrainerCallback):
 
         self._steps = Steps(self._trainer, engine, parts, self._running)
         self._watch_logs_and_evaluation(engine)
+        self._running.wrap(self._trainer.callback_handler, "on_step_end", self._around_step_end)
         self._running.wrap(self._trainer, internals.SAVE, self._around_save)
         self._running.wrap(self._trainer, internals.IS_NEW_BEST, self._around_is_new_best)
         engine.start_stage("train")
@@ -96,7 +97,6 @@ class StepwatchCallback(TrainerCallback):
         self._training.after_optimizer()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._training.end()
         self._pass_on_requests(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -114,6 +114,10 @@ class StepwatchCallback(TrainerCallback):
         if not self._has_begun:
             warn(f"{type(self._trainer).__name__}.train() called no hook, so nothing was watched")
         return result
+
+    def _around_step_end(self, on_step_end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._training.end()  # Before any other callback, which may evaluate or log.
+        return on_step_end(*args, **kwargs)
 
     def _around_evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._session.engine and self._engine.is_evaluating:
@@ -207,12 +211,14 @@ class StepwatchCallback(TrainerCallback):
         optimizers = [] if optimizer is None or "updates" in lacks else [optimizer]
         scales_loss = scaler.is_active(accelerator.scaler)
         # The scaler never unscales the gradient of a parameter that the optimizer does not hold.
-        strays = Parameters(trainer.model, optimizers).unoptimized if scales_loss else []
+        strays = Parameters(trainer.model, optimizers, "model").unoptimized if scales_loss else []
         parts = TorchParts(
             trainer.model,
             optimizers,
             scales_loss=scales_loss,
-            optimized_only=bool(optimizers) and any(each.requires_grad for each in strays),
+            cover="optimized"
+            if optimizers and any(each.requires_grad for each in strays)
+            else "model",
             autocast=_AUTOCAST.get(accelerator.mixed_precision),
             device=trainer.args.device,
             data_parallel_size=internals.data_parallel_size(trainer),
@@ -229,7 +235,7 @@ class StepwatchCallback(TrainerCallback):
 
     def _watch_logs_and_evaluation(self, engine: Engine) -> None:
         self._loggers = Loggers(self._trainer, engine, enabled=self._session.feeds_loggers)
-        self._running.wrap(self._trainer, "log", self._loggers.around_log)
+        self._running.wrap(self._trainer.callback_handler, "on_log", self._loggers.around_on_log)
         self._running.wrap(self._trainer, "prediction_step", self._around_prediction_step)
 
     def _log_scores(self, metrics: Any) -> None:

@@ -15,10 +15,17 @@ def prints(callback: Any) -> bool:
     return any(cls.__name__ in _PRINTERS for cls in type(callback).__mro__)
 
 
-class Loggers:
-    """Calls each callback's `on_log` itself.
+def _is_integration(callback: Any) -> bool:
+    return any(
+        cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__
+    )
 
-    `Trainer.log` would use the current step, add a history entry, and cancel the trainer's own log.
+
+class Loggers:
+    """Our metrics join the trainer's own log calls, so no user's `on_log` runs more often.
+
+    Values of the steps between go to the integrations alone, in calls of their own. Not through
+    `Trainer.log`: that would use the current step and cancel the trainer's own log.
     """
 
     def __init__(self, trainer: Any, engine: Engine, *, enabled: bool) -> None:
@@ -26,31 +33,42 @@ class Loggers:
         self._engine = engine
         self.relay = Relay(engine, self._send if enabled else None)
 
-    def around_log(
-        self, log: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any
+    def around_on_log(
+        self, on_log: Callable[..., Any], args: Any, state: Any, control: Any, logs: dict[str, Any]
     ) -> Any:
-        ours = self.relay.flush()
-        state = self._trainer.state
-        entries = len(state.log_history)
-        is_training_log = "loss" in logs
-        result = log(logs, *args, **kwargs)
-        if is_training_log and len(state.log_history) > entries:
+        """Wraps the callback handler's `on_log`."""
+        ours = {
+            key: value
+            for key, value in self.relay.take(state.global_step).items()
+            if key not in logs
+        }
+        if not ours:
+            return on_log(args, state, control, logs)
+        if "loss" in logs and state.log_history:
             per_parameter = self._engine.metrics.buffer.vector_groups
-            for key, value in ours.items():
-                if key.partition("/")[0] not in per_parameter:
-                    state.log_history[entries].setdefault(key, value)
-        return result
+            summary = {k: v for k, v in ours.items() if k.partition("/")[0] not in per_parameter}
+            state.log_history[-1].update(summary)
+        for callback in list(self._trainer.callback_handler.callbacks):
+            logs.update({} if prints(callback) else ours)
+            try:
+                control = self._handler_for(callback).on_log(args, state, control, logs)
+            finally:
+                for key in ours:
+                    logs.pop(key, None)
+        return control
 
     def _send(self, step: int, metrics: dict[str, float]) -> None:
         trainer = self._trainer
-        handler = copy.copy(trainer.callback_handler)
-        state = copy.copy(trainer.state)
+        state, control = copy.copy(trainer.state), copy.copy(trainer.control)
         state.global_step = step
-        for callback in trainer.callback_handler.callbacks:
-            if prints(callback):
-                continue
-            handler.callbacks = [callback]
+        for callback in filter(_is_integration, trainer.callback_handler.callbacks):
             try:
-                handler.on_log(trainer.args, state, copy.copy(trainer.control), dict(metrics))
+                self._handler_for(callback).on_log(trainer.args, state, control, dict(metrics))
             except Exception as error:
                 self.relay.report(error)
+
+    def _handler_for(self, callback: Any) -> Any:
+        handler = copy.copy(self._trainer.callback_handler)
+        vars(handler).pop("on_log", None)
+        handler.callbacks = [callback]
+        return handler

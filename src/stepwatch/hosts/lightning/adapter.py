@@ -235,7 +235,7 @@ class Adapter:
             trainer.optimizers if sees_updates else [],
             scales_loss=scaler.is_active(getattr(plugin, "scaler", None)),
             autocast=_AUTOCAST.get(plugin.precision) or trainer.lightning_module.dtype,
-            optimized_only=sees_updates,
+            cover="groups" if sees_updates else "model",
             device=trainer.strategy.root_device,
             local_rank=trainer.local_rank,
         )

@@ -14,4 +14,11 @@ BEFORE_FETCH, AFTER_FETCH = "_on_before_fetch", "_on_after_fetch"
 
 def evaluation_metrics(trainer: Any) -> dict[str, Any]:
     """What this evaluation logged. `callback_metrics` mixes in training's and earlier values."""
-    return dict(trainer._results.metrics(on_step=False)["callback"])
+    metrics: dict[str, Any] = {}
+    results = trainer._results
+    current = results.dataloader_idx
+    for loader in dict.fromkeys(each.meta.dataloader_idx for each in results.values()):
+        results.dataloader_idx = loader
+        metrics |= results.metrics(on_step=False)["callback"]
+    results.dataloader_idx = current
+    return metrics

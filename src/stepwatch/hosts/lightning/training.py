@@ -30,6 +30,8 @@ class Steps:
         module, plugin = trainer.lightning_module, trainer.precision_plugin
         patches.wrap(trainer.fit_loop.epoch_loop, internals.BEFORE_FETCH, self._before_fetch)
         patches.wrap(trainer.fit_loop.epoch_loop, internals.AFTER_FETCH, self._after_fetch)
+        # Lightning's validation hooks leave out setting up the loader, and other callbacks' work.
+        patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._around_validation)
         if module.automatic_optimization:
             patches.wrap(trainer.strategy, "training_step", self._around_training_step)
         self._clips_as_usual = not _overrides(module, "configure_gradient_clipping")
@@ -95,6 +97,10 @@ class Steps:
     def _after_fetch(self, original: Callable[[], None]) -> None:
         self._engine.waited_for_data(time.perf_counter() - self._fetch_started)
         original()
+
+    def _around_validation(self, validate: Callable[[], Any]) -> Any:
+        with self._engine.stopwatch.paused():
+            return validate()
 
     def _around_training_step(
         self, training_step: Callable[..., Any], *args: Any, **kwargs: Any

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch.utils.data import IterableDataset
 
 from stepwatch.core.engine import Engine
+from stepwatch.core.errors import StepwatchError
 from stepwatch.hosts.loop.stepper import Stepper
 
 T = TypeVar("T")
@@ -33,25 +34,44 @@ class TrainingBatches:
         self._steps = steps
         self._length = _exact_length(loader)
 
-    def passes(self, epochs: int | None, skip: int) -> Iterator[Any]:
+    def passes(self, epochs: int | None, total_steps: int | None, skip: int) -> Iterator[Any]:
         """`skip` batches of the first pass were trained on before a resume."""
         engine, clock = self._engine, self._engine.clock
         is_single_pass = epochs is None and self._steps is None
-        if not is_single_pass:
-            clock.total_epochs, clock.total_steps = epochs, self._steps
+        if is_single_pass:
+            clock.total_epochs, clock.total_steps = None, total_steps
+        else:
+            clock.total_epochs, clock.total_steps = (
+                epochs,
+                total_steps if self._steps is None else self._steps,
+            )
+            has_trained = clock.step > engine.first_step
+            if has_trained and not engine.should_stop and self._is_done():
+                engine.run.warn("batches() yields nothing: epochs= and steps= are the run's totals")
         clock.batches_per_epoch = self._length
         if not clock.step:
             engine.stopwatch.lap()
-        while not self._is_done() and (epochs is None or clock.epoch < epochs):
+        while not self._is_done():
             if not is_single_pass:
                 _set_epoch(self._loader, clock.epoch)
+            step_before = clock.step
             had_batches = yield from self._one_pass(skip)
             if is_single_pass or not had_batches:
                 return
+            if (
+                epochs is None
+                and clock.step == step_before
+                and not (skip or engine.in_step or self._is_done())
+            ):
+                raise StepwatchError(
+                    f"an epoch passed without watch.step(), so step {self._steps} would never come"
+                )
             skip = 0
 
     def _is_done(self) -> bool:
-        reached = self._steps is not None and self._engine.clock.step >= self._steps
+        clock = self._engine.clock
+        reached = clock.total_steps is not None and clock.step >= clock.total_steps
+        reached |= clock.total_epochs is not None and clock.epoch >= clock.total_epochs
         return reached or self._engine.should_stop
 
     def _one_pass(self, skip: int) -> Any:
@@ -80,7 +100,11 @@ class TrainingBatches:
                 ahead.append(self._fetch(batches))
             is_last = position == self._length or any(each is _END for each in ahead)
             stepper.start_batch(batch, ends_epoch=is_last)
-            yield batch
+            try:
+                yield batch
+            except GeneratorExit:
+                stepper.has_left_loop = True
+                raise
             stepper.end_batch()
             if not is_last and self._is_done():
                 return True

@@ -26,7 +26,7 @@ class Stepper:
         self.reduction = Reduction(setup.model)
         self.accumulated = 0
         """Calls of `step` since the last update."""
-        self.in_batch = False
+        self.in_batch = self._was_trained_on = self.has_left_loop = False
         self._ends_epoch = False
         self._has_unreduced_gradients = False
         parts.statistics.clip_norm = setup.clip_norm or math.inf
@@ -39,7 +39,7 @@ class Stepper:
 
     def start_batch(self, batch: Any, *, ends_epoch: bool = False) -> None:
         self.end_batch()
-        self.in_batch = True
+        self.in_batch, self._was_trained_on = True, False
         self._ends_epoch = ends_epoch
         self._prepare_next()
         self._engine.start_batch(batch)
@@ -47,9 +47,19 @@ class Stepper:
     def end_batch(self) -> None:
         if self.in_batch:
             self.in_batch = False
-            self._engine.end_batch()
+            self._engine.end_batch(was_trained_on=self._was_trained_on)
+
+    def tidy_after_break(self) -> None:
+        """Put off until the next call, since an exception leaves the loop just as `break` does."""
+        if self.has_left_loop:
+            self.has_left_loop = False
+            if self.in_batch and not self._was_trained_on:
+                self._engine.clock.batch_in_epoch -= 1
+            self.end_batch()
+            self._engine.cancel_empty_step()
 
     def backward(self, loss: Tensor, options: dict[str, Any]) -> None:
+        self._was_trained_on = True
         loss = self._engine.adjust_loss(loss)
         self._engine.add_loss(loss)
         if self._setup.accumulate > 1:
@@ -58,6 +68,7 @@ class Stepper:
         self._has_unreduced_gradients = self.reduction.is_held
 
     def step(self) -> None:
+        self._was_trained_on = True
         self.end_batch()
         updates = self.next_step_updates
         self.accumulated += 1
@@ -71,6 +82,7 @@ class Stepper:
         if self.accumulated:
             self._ends_epoch = True
             self.update()
+        self._engine.cancel_empty_step()
         self._ends_epoch = False
         self._prepare_next()
 
@@ -94,8 +106,13 @@ class Stepper:
             setup.scaler.update()
         for optimizer in setup.optimizers:
             optimizer.zero_grad()
-        for parameter in self._parts.parameters.unoptimized:
-            parameter.grad = None
+        if not engine.clock.step and any(
+            p.grad is not None for p in self._parts.parameters.unoptimized
+        ):
+            engine.run.warn(
+                "some parameters have gradients but are in none of Watch's optimizers, "
+                "so it does not measure, clip or clear those"
+            )
         self.accumulated = 0
         self._ends_epoch = False
         engine.end_step()
@@ -112,10 +129,6 @@ class Stepper:
         ]
         for optimizer in scaled:
             scaler.unscale_(optimizer)
-        self._parts.parameters.refresh()
-        for parameter in self._parts.parameters.unoptimized:
-            if parameter.grad is not None:
-                parameter.grad /= scaler.scale(torch.ones((), device=parameter.device))
         return scaled
 
     def _apply(self, scaled: Sequence[torch.optim.Optimizer]) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import islice
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar, get_args
@@ -87,6 +88,7 @@ class Watch:
         self.clock = Clock()
         if total_steps is not None:
             self.clock.total_steps = checked_count("total_steps", total_steps)
+        self._total_steps = self.clock.total_steps
         if data_parallel_size is not None:
             checked_count("data_parallel_size", data_parallel_size)
         self._data_parallel_size = data_parallel_size
@@ -122,17 +124,19 @@ class Watch:
     ) -> Iterator[T]:
         """The loader's batches, until the run has `epochs` epochs or `steps` updates in all.
 
-        With neither, one pass. Inside `evaluating()`, one pass that counts for nothing.
+        With neither, one pass. Inside `evaluating()`, a pass of at most `steps` batches.
         """
         engine, stepper = self._running()
         if engine.is_evaluating:
-            return evaluation_batches(engine, loader)
+            return evaluation_batches(engine, islice(loader, steps))
         if epochs is not None:
             epochs = checked_count("epochs", epochs, 0)
         if steps is not None:
             steps = checked_count("steps", steps, 0)
         skip, self._batches_to_skip = self._batches_to_skip, 0
-        return TrainingBatches(engine, stepper, loader, steps=steps).passes(epochs, skip)
+        return TrainingBatches(engine, stepper, loader, steps=steps).passes(
+            epochs, self._total_steps, skip
+        )
 
     def backward(self, loss: Tensor, *, batch: Any = None, **options: Any) -> None:
         """Run backward on one micro-batch's loss. `options` go to `Tensor.backward`.
@@ -200,6 +204,8 @@ class Watch:
         if self._started is not None:
             engine, stepper = self._started
             try:
+                if error is None and not engine.closed:
+                    stepper.tidy_after_break()
                 engine.close(error)
             finally:
                 stepper.reduction.hold(False)
@@ -217,6 +223,7 @@ class Watch:
                 setup.model,
                 setup.optimizers,
                 scales_loss=setup.scaler is not None,
+                cover="optimized",
                 data_parallel_size=self._data_parallel_size,
             )
             engine = Engine(self._plan, parts.host(_HOST, lacks=_LACKS), self.clock, self._loaded)
@@ -228,4 +235,5 @@ class Watch:
                 raise
         if self._started[0].closed:
             raise StepwatchError("this Watch is closed; make a new one for another run")
+        self._started[1].tidy_after_break()
         return self._started

@@ -15,7 +15,7 @@ from stepwatch.hosts.pytorch.arrays import TorchArrays
 from stepwatch.hosts.pytorch.device import TorchDevice
 from stepwatch.hosts.pytorch.flops import TorchFlops
 from stepwatch.hosts.pytorch.learning_rates import TorchLearningRates
-from stepwatch.hosts.pytorch.parameters import Parameters
+from stepwatch.hosts.pytorch.parameters import Cover, Parameters
 from stepwatch.hosts.pytorch.precision import TorchPrecision
 from stepwatch.hosts.pytorch.ranks import TorchRanks
 from stepwatch.hosts.pytorch.snapshots import TorchSnapshots
@@ -32,13 +32,13 @@ class TorchParts:
         *,
         scales_loss: bool,
         autocast: torch.dtype | None = None,
-        optimized_only: bool = False,
+        cover: Cover,
         device: torch.device | None = None,
         data_parallel_size: int | None = None,
         local_rank: int | None = None,
     ) -> None:
         self.optimizers = optimizers
-        self.parameters = Parameters(model, optimizers, optimized_only=optimized_only)
+        self.parameters = Parameters(model, optimizers, cover)
         devices = [tensor.device for tensor in self.parameters.tensors] or [torch.device("cpu")]
         self.device = device or next((each for each in devices if each.type != "cpu"), devices[0])
         self.ranks = TorchRanks(

@@ -1,26 +1,25 @@
 """The parameters that a run's statistics cover."""
 
 from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.hosts.pytorch import wrappers
 
+Cover: TypeAlias = Literal["model", "optimized", "groups"]
+"""What the host clips: the whole model, or only what the optimizers hold, in the model's order
+(`optimized`) or in their own (`groups`). Parameters outside the model follow those in it."""
+
 
 class Parameters:
-    """Each parameter once, under its first name, in the order in which the host clips them.
+    """Each parameter once, under its first name, in the order in which the host clips them."""
 
-    That is the model's order followed by whatever else the optimizers hold, or with
-    `optimized_only` the optimizers' own.
-    """
-
-    def __init__(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], *, optimized_only: bool = False
-    ) -> None:
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], cover: Cover) -> None:
         self.model = model
         self._optimizers = optimizers
-        self._optimized_only = optimized_only
+        self._cover = cover
         self._group_sizes: list[int] | None = None
         self.refresh()
 
@@ -44,8 +43,10 @@ class Parameters:
             for number, group in enumerate(groups)
             for index, parameter in enumerate(group)
         }
-        covered = optimized if self._optimized_only else in_model | optimized
+        covered = optimized if self._cover == "groups" else in_model | optimized
+        if self._cover == "optimized":
+            covered = {tensor: name for tensor, name in covered.items() if tensor in optimized}
         self.names = tuple(covered.values())
         self.tensors = list(covered)
         self.are_the_models = list(map(id, covered)) == list(map(id, in_model))
-        self.unoptimized = [tensor for tensor in covered if tensor not in optimized]
+        self.unoptimized = [tensor for tensor in in_model if tensor not in optimized]

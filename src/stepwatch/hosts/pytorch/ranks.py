@@ -38,6 +38,10 @@ class TorchRanks:
         self.data_parallel_size = data_parallel_size
         self._device = _collective_device(device) if is_distributed else device
 
+    @property
+    def is_connected(self) -> bool:
+        return self.world_size == 1 or dist.is_initialized()
+
     def sum(self, numbers: Sequence[float], held: Sequence[Tensor] = ()) -> list[float]:
         packet = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         packet = packet.to(self._device, non_blocking=True)

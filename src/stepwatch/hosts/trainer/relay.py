@@ -28,21 +28,28 @@ class Relay:
         self._held: dict[str, float] = {}
         self._has_failed = False
         if self._send:
-            engine.metrics.taps.append(self._take)
+            engine.metrics.taps.append(self._receive)
 
     def catch_up(self) -> None:
         """Send what is due for all steps but the latest."""
         if self._send:
             self._engine.metrics.land(self._engine.clock.step)
 
-    def flush(self) -> dict[str, float]:
-        """Send everything, and return what the latest step still had."""
+    def flush(self) -> None:
+        """Send everything."""
         self.catch_up()
-        sent, self._held = self._held, {}
-        self._attempt(sent)
-        return sent
+        held, self._held = self._held, {}
+        self._attempt(held)
 
-    def _take(self, row: Row) -> None:
+    def take(self, step: int) -> dict[str, float]:
+        """Send everything but `step`'s values, which the caller will send."""
+        self.catch_up()
+        if step != self._step:
+            self.flush()
+        held, self._held = self._held, {}
+        return held
+
+    def _receive(self, row: Row) -> None:
         metrics = {k: v for k, v in row.metrics.items() if k not in self.logged_by_trainer}
         if row.step == self._step:
             self._held |= metrics

@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from stepwatch.core import saved_state
 from stepwatch.core.clock import Clock
 from stepwatch.core.engine import Engine
 from stepwatch.core.errors import RunFolderError
+from stepwatch.core.exchange import gather_now
 from stepwatch.core.folder import layout
 from stepwatch.core.folder.writer import FolderWriter
 from stepwatch.core.host import Capability, Host, Scalar
@@ -42,6 +45,7 @@ class Session:
         self._untouched = saved_state.save_callbacks(plan.callbacks)
         self._last: State | None = None
         self._rank = 0
+        self._is_aside = False
         self._early_logs: list[tuple[Mapping[str, Scalar], Reduce]] = []
 
     @property
@@ -67,8 +71,14 @@ class Session:
         return self._start(host, clock, trainer_step, state)
 
     def start_evaluation(self, host: Host, trainer_step: int) -> Engine:
-        """An evaluation outside training belongs to the run before it."""
-        return self._start(host, Clock(), trainer_step, self._last or self._state_left_by_workers())
+        """An evaluation outside training joins the run before it, and displaces no other's."""
+        state = self._last or self._state_left_by_workers()
+        folder, aside = self.plan.folder, None
+        if state is None and host.ranks.rank == 0 and layout.holds_run(folder):
+            aside = str(layout.next_numbered(folder / layout.EVALUATIONS))
+            warn(f"{folder} holds another run, so this evaluation is recorded in {aside}")
+        aside = gather_now(host.ranks, aside).get(0)
+        return self._start(host, Clock(), trainer_step, state, Path(aside) if aside else None)
 
     def state(self, trainer_step: int) -> State | None:
         """For a checkpoint. The trainer's count is kept too, since it need not be ours."""
@@ -83,7 +93,7 @@ class Session:
             self.engine.close(error)
         finally:
             try:
-                self._last = self.state(trainer_step)
+                self._last = None if self._is_aside else self.state(trainer_step)
             except Exception:
                 self._last = None  # A callback's fault must not hide the exception under way.
             self.engine = None
@@ -111,14 +121,24 @@ class Session:
         writer.write(Row(step, time.time(), values))
         writer.close()
 
-    def _start(self, host: Host, clock: Clock, trainer_step: int, state: State | None) -> Engine:
+    def _start(
+        self,
+        host: Host,
+        clock: Clock,
+        trainer_step: int,
+        state: State | None,
+        aside: Path | None = None,
+    ) -> Engine:
         self.check(host.name, host.lacks)
         if state is None:
             clock.step = trainer_step
             if self._last is not None:
                 saved_state.load_callbacks(self.plan.callbacks, self._untouched)
         self._rank = host.ranks.rank
-        self.engine = Engine(self.plan, host, clock, state)
+        self._is_aside = aside is not None
+        self.engine = Engine(
+            replace(self.plan, folder=aside or self.plan.folder), host, clock, state
+        )
         while self._early_logs:
             self.engine.log(*self._early_logs.pop(0))
         return self.engine
