@@ -26,6 +26,8 @@ from tests.support.hosts.job import Job
 ARGUMENTS = {
     "grad_monitor": "{log_layer_grad_norms: true, every: {elapsed: 1h}}",
     "speed_monitor": "{count_flops: true}",
+    "checkpoint_saver": "{save_interval: {elapsed: 1h}, monitor: train/loss}",
+    "preemption": "{flag_dir: flags, job_id: 1, time_limit: 1h}",
 }
 CASES = [(name, "") for name in CALLBACKS.built_in] + list(ARGUMENTS.items())
 

@@ -4,8 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepwatch.checkpoint.inspection import latest_checkpoint as latest_checkpoint
+    from stepwatch.checkpoint.preemption import Preemption as Preemption
+    from stepwatch.checkpoint.saver import CheckpointSaver as CheckpointSaver
     from stepwatch.config.registry import defaults as defaults
     from stepwatch.core.callback import Callback as Callback
+    from stepwatch.core.errors import CheckpointError as CheckpointError
     from stepwatch.core.errors import ConfigError as ConfigError
     from stepwatch.core.errors import RunFolderError as RunFolderError
     from stepwatch.core.errors import StepwatchError as StepwatchError
@@ -44,9 +48,18 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, so that the command line and the readers do without torch.
 _EXPORTS = {
+    "checkpoint.inspection": ("latest_checkpoint",),
+    "checkpoint.preemption": ("Preemption",),
+    "checkpoint.saver": ("CheckpointSaver",),
     "config.registry": ("defaults",),
     "core.callback": ("Callback",),
-    "core.errors": ("ConfigError", "RunFolderError", "StepwatchError", "UnsupportedError"),
+    "core.errors": (
+        "CheckpointError",
+        "ConfigError",
+        "RunFolderError",
+        "StepwatchError",
+        "UnsupportedError",
+    ),
     "core.folder.readers": ("read_incidents", "read_metrics"),
     "core.records": ("Incident", "Row"),
     "core.run": ("Run",),

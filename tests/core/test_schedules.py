@@ -72,7 +72,7 @@ def picked(run_dir, fake_time, schedule, accumulate=2, stop_at=None, state=None)
             watch.backward(model(batch).sum())
             watch.step()
             if watch.clock.step == stop_at:
-                return json.loads(json.dumps(watch.state_dict()))
+                return watch.state_dict()
     return due.steps
 
 

@@ -1,5 +1,6 @@
 """Small models, data and loops that the tests share."""
 
+import hashlib
 import json
 import math
 
@@ -65,6 +66,17 @@ def norm64(tensors):
         t.detach().to_dense().to(torch.complex128 if t.is_complex() else float) for t in tensors
     )
     return math.sqrt(sum(float((each.abs() ** 2).sum()) for each in wide))
+
+
+def digest(model):
+    """Of this rank's part of the weights."""
+    shards = (getattr(each, "_local_tensor", each).detach() for each in model.parameters())
+    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in shards)).hexdigest()
+
+
+def checkpoints(run_dir):
+    folder = run_dir / "checkpoints"
+    return sorted(each.name for each in folder.glob("[!.]*") if not each.is_symlink())
 
 
 def same_weights(first, second):

@@ -83,3 +83,36 @@ def schema() -> None:
 
     with _plain_errors():
         typer.echo(json.dumps(config_schema(), indent=2))
+
+
+@app.command()
+def verify(
+    folder: Annotated[str, typer.Argument(help="A run folder, a folder of checkpoints, or one.")],
+) -> None:
+    """Check every checkpoint against its checksums."""
+    from stepwatch.checkpoint.inspection import verify
+
+    damaged = 0
+    with _plain_errors():
+        for (name, manifest, _), damage in verify(folder):
+            damaged += damage is not None
+            if damage or manifest is None:
+                typer.echo(f"{name}: DAMAGED: {damage}")
+                continue
+            notes = ", weights only" * manifest.weights_only + ", weights not finite" * (
+                not manifest.healthy
+            )
+            typer.echo(f"{name}: ok (step {manifest.step}{notes})")
+    raise typer.Exit(1 if damaged else 0)
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint, or a folder for its newest.")],
+    out: Annotated[Path, typer.Argument(help="The .safetensors file to write.")],
+) -> None:
+    """Write a checkpoint's weights as one file that loads into the bare model."""
+    from stepwatch.hosts.pytorch.export import export
+
+    with _plain_errors():
+        typer.echo(f"Wrote {export(checkpoint, out)} tensors to {out}.")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
 
+from stepwatch.checkpoint.preemption import Preemption
+from stepwatch.checkpoint.saver import CheckpointSaver
 from stepwatch.core.callback import Callback
 from stepwatch.core.errors import ConfigError, describe, unknown
 from stepwatch.core.imports import import_object, import_path, is_import_path
@@ -73,6 +75,8 @@ CALLBACKS = Registry(
         "lr_monitor": LRMonitor,
         "speed_monitor": SpeedMonitor,
         "memory_monitor": MemoryMonitor,
+        "checkpoint_saver": CheckpointSaver,
+        "preemption": Preemption,
     },
 )
 SINKS = Registry(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 class Reading(NamedTuple):
     """The clock as all ranks agreed on it at one update. `None` is unknown."""
 
+    step: int = 0
     epoch: int = 0
     samples: int | None = 0
     tokens: int | None = 0
@@ -26,7 +27,7 @@ class Clock:
         self.total_steps: int | None = None
         self.total_epochs: int | None = None
         self.batches_per_epoch: int | None = None
-        self.previous = self.latest = Reading()
+        self.previous = self.latest = self.epoch_start = Reading()
 
     @property
     def samples(self) -> int | None:
@@ -62,14 +63,18 @@ class Clock:
         """Take in what the ranks agreed on for the update in progress."""
         self.previous = self.latest
         self.latest = Reading(
+            self.step + 1,
             self.epoch,
             _add(self.samples, samples, first=self.step == 0),
             _add(self.tokens, tokens, first=self.step == 0),
             elapsed_s,
             self._progress_at(self.step + 1),
         )
+        if not self.batch_in_epoch:
+            self.epoch_start = self.latest
 
     def finish_epoch(self) -> None:
+        self.epoch_start = self.latest
         self.epoch += 1
         self.batch_in_epoch = 0
 
@@ -92,6 +97,7 @@ class Clock:
             "epoch": self.epoch,
             "batch_in_epoch": self.batch_in_epoch,
             "previous": self.previous._asdict(),
+            "epoch_start": self.epoch_start._asdict(),
             "latest": self.latest._asdict(),
         }
 
@@ -100,6 +106,7 @@ class Clock:
         self.epoch = state["epoch"]
         self.batch_in_epoch = state["batch_in_epoch"]
         self.previous = Reading(**state["previous"])
+        self.epoch_start = Reading(**state["epoch_start"])
         self.latest = Reading(**state["latest"])
 
 

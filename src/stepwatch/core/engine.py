@@ -6,7 +6,9 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -16,6 +18,7 @@ from stepwatch.core.crash import is_crash, report_crash
 from stepwatch.core.dispatch import Dispatcher
 from stepwatch.core.errors import StepwatchError, describe
 from stepwatch.core.host import Array, Host, Scalar
+from stepwatch.core.interruption import Interruption
 from stepwatch.core.metrics.buffer import Reduce
 from stepwatch.core.metrics.pipeline import MetricsPipeline
 from stepwatch.core.notices import warn
@@ -62,7 +65,7 @@ class Engine:
             saved_state.load_callbacks(plan.callbacks, state["callbacks"])
         self.clock = clock
         self.first_step = clock.step
-        self.in_step = False
+        self.in_step = self.in_evaluation_batch = False
         self.closed = False
         self.metrics = MetricsPipeline(host.arrays, host.ranks, clock.step)
         self.stopwatch = Stopwatch(clock.elapsed_s)
@@ -80,6 +83,7 @@ class Engine:
             record_incident=self._outputs.write_incident,
         )
         self.hooks = Dispatcher(plan.callbacks, self.run)
+        self._interruption = Interruption(host, self._requests)
         self._stages: list[Stage] = []
         self._tally = Tally(host)
         self._data_wait_s: float | None = None
@@ -95,7 +99,22 @@ class Engine:
 
     @property
     def should_stop(self) -> bool:
-        return "stop" in self._requests.agreed and not self.in_step
+        return not self.in_step and ("stop" in self._requests.agreed or self.is_preempted)
+
+    @property
+    def is_preempted(self) -> bool:
+        return "preemption" in self._requests.agreed
+
+    @property
+    def run_id(self) -> str:
+        return self._outputs.run_id
+
+    @property
+    def takes_files(self) -> bool:
+        return any(sink.takes_files for sink in self._plan.sinks)
+
+    def offer_file(self, name: str, path: Path) -> Future[bool] | None:
+        return self._outputs.offer_file(name, path)
 
     @property
     def is_evaluating(self) -> bool:
@@ -116,6 +135,7 @@ class Engine:
         if stage != "train":
             self.stopwatch.pause()
             self._drain()
+            self._interruption.begin(is_possible=bool(self._stages) and not self.in_step)
         self._stages.append(stage)
         self._enter(stage)
         self.hooks.call("on_stage_start")
@@ -136,7 +156,8 @@ class Engine:
         try:
             yield
         except BaseException:
-            self._leave_stage()
+            if not self.closed:
+                self._leave_stage()
             raise
         self.end_stage()
 
@@ -144,6 +165,10 @@ class Engine:
         if self._stages.pop() != "train":
             self.stopwatch.resume()
         self._enter(self._stages[-1] if self._stages else "train")
+
+    def expect_evaluation_batches(self, count: float | None) -> None:
+        """On all ranks. Lets a preemption interrupt an evaluation on several."""
+        self._interruption.expect(count)
 
     def start_epoch(self) -> None:
         self._epoch_counted = False
@@ -158,11 +183,13 @@ class Engine:
 
     # One step
 
-    def waited_for_data(self, seconds: float) -> None:
-        self._data_wait_s = (self._data_wait_s or 0.0) + seconds
+    def waited_for_data(self, seconds: float | None) -> None:
+        """`None` takes back the waits so far, which were a replay's."""
+        self._data_wait_s = None if seconds is None else (self._data_wait_s or 0.0) + seconds
 
     @_metered
     def start_batch(self, batch: Any) -> None:
+        self.in_evaluation_batch = self.is_evaluating
         if not self.is_evaluating:
             self._ensure_step()
             self.clock.batch_in_epoch += 1
@@ -183,10 +210,13 @@ class Engine:
 
     @_metered
     def end_batch(self, *, was_trained_on: bool = True) -> None:
+        self.in_evaluation_batch = False
         if not was_trained_on:
             self._tally.drop_last_counts()
         with self._batch_hook():
             self.hooks.call("on_batch_end")
+        if self.is_evaluating:
+            self._interruption.after_batch()
 
     def cancel_empty_step(self) -> None:
         """The loop went on to something else before training on any of this step's batches."""
@@ -237,10 +267,15 @@ class Engine:
             yield
 
     def state_dict(self) -> dict[str, Any]:
+        clock = self.clock.state_dict()
+        if self.in_step:  # The unfinished step's batches will come again.
+            clock["batch_in_epoch"] = max(
+                0, clock["batch_in_epoch"] - self.run.update.micro_batches
+            )
         return {
             "format_version": saved_state.STATE_VERSION,
             "run_id": self._outputs.run_id,
-            "clock": self.clock.state_dict(),
+            "clock": clock,
             "callbacks": saved_state.save_callbacks(self._plan.callbacks),
         }
 
@@ -258,6 +293,7 @@ class Engine:
                 always.callback(self._report_any_crash)
                 always.callback(self._write_what_is_left)
                 always.callback(self._noting_errors, self.hooks.close)
+                always.callback(self._noting_errors, self._close_checkpoints)
                 always.callback(self._salvage)
                 if error is None:
                     self._noting_errors(self._wind_down)
@@ -285,6 +321,10 @@ class Engine:
             self.run.error = self.run.error or error
             raise
 
+    def _close_checkpoints(self) -> None:
+        if self._host.checkpoints:
+            self._host.checkpoints.close(self.run.error)
+
     def _salvage(self) -> None:
         rows = self._write_what_is_left()
         # With several ranks these rows are not reduced, so callbacks must not act on them.
@@ -307,11 +347,12 @@ class Engine:
         self.close(uncaught or SystemExit())
 
     def _ending(self) -> dict[str, Any]:
-        error, stop = self.run.error, self._requests.agreed.get("stop")
+        error, agreed = self.run.error, self._requests.agreed
+        stop = agreed.get("preemption") or agreed.get("stop")
         if error is not None:
             status = "crashed" if is_crash(error) else "interrupted"
         else:
-            status = "finished" if stop is None else "stopped"
+            status = "preempted" if self.is_preempted else "stopped" if stop else "finished"
         return {
             "status": status,
             "reason": stop if error is None else describe(error),
@@ -405,16 +446,10 @@ class Engine:
             with self.stopwatch.paused():
                 self.hooks.call("on_rollback")
         if self._requests.take("save"):
-            self._save()
-
-    def _save(self) -> None:
-        checkpoints = self._host.checkpoints
-        if checkpoints is not None:
-            checkpoints.save()
-            return
-        with self.saving():
-            if not self.hooks.listens("on_save"):
-                self.run.warn("a save was requested, but no callback has an on_save hook for it")
+            if self._host.checkpoints:
+                self._host.checkpoints.save()
+            else:
+                self.run.warn(f"a save was requested, but {self._host.name} cannot save here")
 
     def _drain(self) -> None:
         self._deliver(self.metrics.drain(self.clock.step))

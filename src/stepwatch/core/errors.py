@@ -23,6 +23,14 @@ class RunFolderError(StepwatchError):
     """A run folder cannot be used or read."""
 
 
+class CheckpointError(StepwatchError):
+    """A checkpoint cannot be written, or cannot be resumed from."""
+
+
+class CheckpointExistsError(CheckpointError, FileExistsError):
+    """A run would write among checkpoints that lie in its future."""
+
+
 class Problem(NamedTuple):
     """One fault, and the keys that lead to the value at fault."""
 

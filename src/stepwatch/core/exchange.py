@@ -5,9 +5,10 @@ code can ride on the steps' collectives, one round a step, or be finished at onc
 """
 
 import json
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
+from stepwatch.core import errors
 from stepwatch.core.host import Ranks
 
 T = TypeVar("T")
@@ -61,6 +62,25 @@ def gather_now(ranks: Ranks, message: Any) -> dict[int, Any]:
     if ranks.world_size == 1:
         return {} if message is None else {0: message}
     return Rider(gather(ranks, message)).finish(ranks)
+
+
+def on_rank_zero(ranks: Ranks, action: Callable[[], T]) -> T:
+    """Every rank gets the JSON result or the error, so that none is left waiting."""
+    if ranks.world_size == 1:
+        return action()
+    outcome: dict[str, Any] | None = None
+    if ranks.rank == 0:
+        try:
+            outcome = {"result": action()}
+        except Exception as error:
+            gather_now(ranks, {"error": str(error), "kind": type(error).__name__})
+            raise
+    outcome = gather_now(ranks, outcome)[0]
+    if "error" in outcome:
+        kind = getattr(errors, outcome["kind"], errors.StepwatchError)
+        raise kind(outcome["error"])
+    result: T = outcome["result"]
+    return result
 
 
 def _encode(message: Any) -> list[float]:

@@ -81,8 +81,43 @@ class LearningRates(Protocol):
 
 
 class Checkpoints(Protocol):
+    """Every method is called on all ranks."""
+
+    interrupts_evaluation: bool
+    """Whether a preemption should be looked for between an evaluation's batches."""
+
     def save(self) -> None:
-        """Have the run stored at this update boundary, within `Engine.saving`. On every rank."""
+        """Have the run stored, within `Engine.saving`, before it trains on."""
+
+    def mark_weights(self) -> None:
+        """An evaluation begins, which may be interrupted."""
+
+    def interrupt_evaluation(self) -> None:
+        """The ranks have agreed on a preemption."""
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Finish what is being written. After an `error`, with no collective."""
+
+
+class NativeCheckpoints(Checkpoints):
+    """For a host that only passes a request to save on to its trainer."""
+
+    interrupts_evaluation = False
+
+    def __init__(self, save: Callable[[], None]) -> None:
+        self._save = save
+
+    def save(self) -> None:
+        self._save()
+
+    def mark_weights(self) -> None:
+        pass
+
+    def interrupt_evaluation(self) -> None:
+        pass
+
+    def close(self, error: BaseException | None = None) -> None:
+        pass
 
 
 class Snapshots(Protocol):

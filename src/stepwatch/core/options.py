@@ -32,7 +32,8 @@ def _resolve_function(value: Any) -> Any:
     return import_object(value) if isinstance(value, str) else value
 
 
-Count = Annotated[int, pydantic.Field(gt=0), pydantic.BeforeValidator(_refuse_bool)]
+WHOLE = pydantic.BeforeValidator(_refuse_bool)
+Count = Annotated[int, pydantic.Field(gt=0), WHOLE]
 Positive = Annotated[
     float, pydantic.Field(gt=0, allow_inf_nan=False), pydantic.BeforeValidator(_refuse_bool)
 ]

@@ -1,13 +1,15 @@
 """Where a run's records go: the run folder, then the sinks."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Mapping
+from concurrent.futures import Future, InvalidStateError
+from pathlib import Path
 from typing import Any
 
 from stepwatch.core.clock import Clock
-from stepwatch.core.errors import RunFolderError
-from stepwatch.core.exchange import gather_now
+from stepwatch.core.exchange import gather_now, on_rank_zero
 from stepwatch.core.folder.manifest import Manifest, versions
 from stepwatch.core.folder.writer import FolderWriter
 from stepwatch.core.host import Host
@@ -24,20 +26,13 @@ class Outputs:
     def __init__(self, plan: Plan, host: Host, clock: Clock, run_id: str | None) -> None:
         self._rank = host.ranks.rank
         self._manifest: Manifest | None = None
-        devices = gather_now(host.ranks, host.device.name or "cpu")
-        outcome = None
-        if self._rank == 0:
-            try:
-                self._manifest = _take_folder(plan, host, clock, run_id, list(devices.values()))
-                outcome = {"run_id": self._manifest.run_id}
-            except RunFolderError as error:
-                outcome = {"error": str(error)}
-        # Every rank learns the outcome, so that none is left waiting for one that has raised.
-        outcome = gather_now(host.ranks, outcome)[0]
-        if "error" in outcome:
-            raise RunFolderError(outcome["error"])
-        self.run_id: str = outcome["run_id"]
+        devices = list(gather_now(host.ranks, host.device.name or "cpu").values())
 
+        def take_folder() -> str:
+            self._manifest = _take_folder(plan, host, clock, run_id, devices)
+            return self._manifest.run_id
+
+        self.run_id = on_rank_zero(host.ranks, take_folder)
         continues = self._manifest is not None and self._manifest.continues
         self._writer = FolderWriter(plan.folder, self._rank, clock.step if continues else None)
         info = RunInfo(plan.name, plan.folder, clock.step, clock, host.draws_progress)
@@ -56,6 +51,22 @@ class Outputs:
             worker.put(incident)
         if self._rank:
             warn(f"{incident.kind} on rank {self._rank}, step {incident.step}: {incident.message}")
+
+    def offer_file(self, name: str, path: Path) -> Future[bool] | None:
+        """Whether every sink that takes files took this one; `None` if there is no such sink."""
+        offers = [worker.offer_file(name, path) for worker in self._workers if worker.takes_files]
+        if not offers:
+            return None
+        taken: Future[bool] = Future()
+
+        def conclude(_: object) -> None:
+            with contextlib.suppress(InvalidStateError):
+                if all(offer.done() for offer in offers):
+                    taken.set_result(all(offer.result() for offer in offers))
+
+        for offer in offers:
+            offer.add_done_callback(conclude)
+        return taken
 
     def flush(self) -> None:
         """Return once the run folder has every row so far."""

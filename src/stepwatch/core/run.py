@@ -136,6 +136,10 @@ class Run:
         """Have `on_rollback` called at the next update boundary."""
         self._requests.add("rollback", reason, unanimous=unanimous)
 
+    def request_preemption(self, reason: str = "requested") -> None:
+        """Save and stop as `Preemption` does, even in the middle of an evaluation."""
+        self._requests.add("preemption", reason, unanimous=False)
+
     def _lacking(self, capability: Capability) -> UnsupportedError:
         reason = self.host.lacks.get(capability, "it does not supply them")
         return UnsupportedError(f"{self.host.name} offers no {capability} here: {reason}")

@@ -44,6 +44,13 @@ class Sink(Configurable):
     def write_incident(self, incident: Incident) -> None:
         """Rank 0's incidents, as they happen."""
 
+    def write_file(self, name: str, path: Path) -> None:
+        """Take a checkpoint's folder. Returning confirms that it is stored, and may be deleted."""
+
+    @property
+    def takes_files(self) -> bool:
+        return type(self).write_file is not Sink.write_file
+
     def flush(self) -> None:
         """Called after each batch of writes."""
 

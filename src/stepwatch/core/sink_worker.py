@@ -4,6 +4,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 from stepwatch.core.errors import describe
@@ -26,6 +28,8 @@ class SinkWorker:
         # Two queues, so that a flood of rows cannot push out an incident.
         self._rows: deque[Row] = deque(maxlen=sink.queue_size)
         self._incidents: deque[Incident] = deque(maxlen=sink.queue_size)
+        self.takes_files = sink.takes_files
+        self._files: deque[tuple[str, Path, Future[bool]]] = deque()
         self._wake = threading.Event()
         self._closing_since: float | None = None
         self._dead = False
@@ -47,6 +51,12 @@ class SinkWorker:
         if queue is self._incidents or 2 * len(queue) > self._sink.queue_size:
             self._wake.set()
 
+    def offer_file(self, name: str, path: Path) -> Future[bool]:
+        taken: Future[bool] = Future()
+        self._files.append((name, path, taken))
+        self._wake.set()
+        return taken
+
     def begin_close(self) -> None:
         self._closing_since = time.monotonic()
         self._wake.set()
@@ -65,14 +75,19 @@ class SinkWorker:
 
     def _serve(self, run: RunInfo) -> None:
         self._dead = not self._attempt(self._sink.open, run)
-        while not self._dead:
+        while True:
             self._wake.wait(POLL_S)
             self._wake.clear()
             is_last = self._closing_since is not None
-            if self._rows or self._incidents:
+            if not self._dead and (self._rows or self._incidents):
                 self._empty(self._rows, self._sink.write)
                 self._empty(self._incidents, self._sink.write_incident)
                 self._attempt(self._sink.flush)
+            while self._files:
+                name, path, taken = self._files.popleft()
+                taken.set_result(
+                    not self._dead and self._attempt(self._sink.write_file, name, path)
+                )
             if is_last:
                 break
         self._attempt(self._sink.close)

@@ -82,7 +82,7 @@ def _build(name: str, arguments: Any) -> Schedule:
     return cls(*args, **kwargs)
 
 
-_JSON_SCHEMA = {
+JSON_SCHEMA = {
     "title": "schedule",
     "anyOf": [
         {"type": "integer", "minimum": 1},
@@ -100,5 +100,5 @@ if TYPE_CHECKING:
     When: TypeAlias = Schedule | int | str
 else:
     When = Annotated[
-        Any, pydantic.PlainValidator(as_schedule), pydantic.WithJsonSchema(_JSON_SCHEMA)
+        Any, pydantic.PlainValidator(as_schedule), pydantic.WithJsonSchema(JSON_SCHEMA)
     ]

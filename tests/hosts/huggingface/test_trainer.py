@@ -66,6 +66,9 @@ def test_the_private_parts_that_we_lean_on_exist():
     assert parameters(internals.MEASURE) == ["model", "grad_norm"]
     assert parameters(internals.SAVE) == ["model", "trial"]
     assert parameters(internals.IS_NEW_BEST) == ["metrics", "trial"]
+    assert parameters(internals.OUTPUT_DIR) == ["trial"]
+    assert parameters(internals.LOAD_BEST) == []
+    assert parameters(internals.AFTER_STEP)[:3] == ["tr_loss", "grad_norm", "model"]
     assert internals.data_parallel_size(trainer_for(Job(accumulate=2), "out")) == 1
 
 

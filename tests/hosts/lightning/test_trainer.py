@@ -62,6 +62,13 @@ def test_the_private_parts_that_we_lean_on_exist(package):
         (trainer.precision_plugin, internals.AFTER_CLOSURE, ["model", "optimizer"]),
         (epoch_loop, internals.BEFORE_FETCH, []),
         (epoch_loop, internals.AFTER_FETCH, []),
+        (trainer.fit_loop, internals.BEFORE_FIRST_ITER, []),
+        (
+            internals.checkpoint_connector(trainer),
+            "resume_start",
+            ["checkpoint_path", "weights_only"],
+        ),
+        (internals.checkpoint_connector(trainer), "dump_checkpoint", ["weights_only"]),
     ]:
         assert list(inspect.signature(getattr(owner, name)).parameters) == parameters
     trainer.state.fn, trainer.validating = "validate", True
@@ -154,7 +161,7 @@ def test_all_stages_raise_their_events_and_the_sanity_check_is_left_out(run_dir)
 def test_several_validation_loaders_that_are_slow_to_start(run_dir, fake_time):
     class Twice(Model):
         def val_dataloader(self):
-            return [self.train_dataloader()] * 2
+            return [self.job.evaluation_loader()] * 2
 
         def validation_step(self, batch, index, dataloader_idx):
             self.log("score", dataloader_idx + 0.5)

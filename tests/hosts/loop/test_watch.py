@@ -105,10 +105,9 @@ def test_saves_and_rollbacks_come_after_the_step(run_dir, request_):
     assert names[names.index(request_) - 1] == "step_end"
 
 
-@pytest.mark.parametrize("request_", ["save", "rollback"])
-def test_a_request_that_nothing_can_carry_out_is_not_silent(run_dir, said, request_):
-    toy.train(run_dir, 3, callbacks=[Ask(request_, 2)])
-    assert len(said(f"a {request_} was requested, but no callback")) == 1
+def test_a_rollback_that_nothing_can_carry_out_is_not_silent(run_dir, said):
+    toy.train(run_dir, 3, callbacks=[Ask("rollback", 2)])
+    assert len(said("a rollback was requested, but no callback")) == 1
 
 
 def test_a_callback_can_replace_the_loss(tmp_path):
@@ -309,11 +308,3 @@ def test_misuse_gets_a_clear_error(run_dir):
             watch.load_state_dict(watch.state_dict())
     with pytest.raises(sw.StepwatchError, match="closed"):
         watch.step()
-
-
-def test_a_callback_whose_need_the_host_lacks_is_refused_by_name(run_dir):
-    class Archiver(sw.Callback):
-        needs = ("checkpoints",)
-
-    with pytest.raises(sw.UnsupportedError, match=r"Archiver needs checkpoints, but.*GradMonitor"):
-        toy.watch(run_dir, callbacks=[Archiver()])

@@ -1,7 +1,6 @@
 """Scenarios on two ranks that every host must pass."""
 
 import contextlib
-import hashlib
 import sys
 import time
 from functools import partial
@@ -16,11 +15,7 @@ from tests.hosts.ranks.launch import serve
 from tests.support.callbacks import Ask, Due, Heard, Trace
 from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
-
-
-def digest(model):
-    shards = (getattr(each, "_local_tensor", each).detach() for each in model.parameters())
-    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in shards)).hexdigest()
+from tests.support.toy import digest
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ def serve(scenarios):
 class Launch:
     def __init__(self, folder, module, *arguments, ranks=2):
         self.folder, self._ranks = folder, ranks
-        torchrun("-m", f"tests.hosts.ranks.{module}", folder, *arguments, ranks=ranks, cwd=folder)
+        torchrun("-m", module, folder, *arguments, ranks=ranks, cwd=folder)
 
     def results(self, name):
         paths = (self.folder / f"{name}.{rank}.json" for rank in range(self._ranks))

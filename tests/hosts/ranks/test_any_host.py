@@ -12,7 +12,9 @@ parallel = pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
 
 @pytest.fixture(scope="module", params=HOSTS)
 def launch(request, tmp_path_factory):
-    launched = Launch(tmp_path_factory.mktemp(request.param), "any_host", request.param)
+    launched = Launch(
+        tmp_path_factory.mktemp(request.param), "tests.hosts.ranks.any_host", request.param
+    )
     launched.host = request.param
     return launched
 

@@ -13,12 +13,12 @@ from tests.support.processes import python, torchrun
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    return Launch(tmp_path_factory.mktemp("two"), "layouts")
+    return Launch(tmp_path_factory.mktemp("two"), "tests.hosts.ranks.layouts")
 
 
 @pytest.fixture(scope="module")
 def four(tmp_path_factory):
-    return Launch(tmp_path_factory.mktemp("four"), "layouts", ranks=4)
+    return Launch(tmp_path_factory.mktemp("four"), "tests.hosts.ranks.layouts", ranks=4)
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS[2] if name != "fsdp1_flat"])

@@ -23,14 +23,17 @@ def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=N
         shard(model)
     defaults = {
         "use_cpu": True,
+        "data_seed": 0,
         "max_steps": job.steps,
         "per_device_train_batch_size": job.batch_size,
         "gradient_accumulation_steps": job.accumulate,
         "max_grad_norm": job.clip or 0.0,
         "bf16": job.precision == "bf16",
         "fp16": job.precision == "fp16",
-        "train_sampling_strategy": "sequential",
-        "eval_strategy": "steps" if job.evaluate_every else "no",
+        "train_sampling_strategy": "random" if job.shuffle else "sequential",
+        "dataloader_num_workers": job.workers,
+        "dataloader_persistent_workers": job.loader == "persistent",
+        "eval_strategy": {None: "no", 4: "epoch"}.get(job.evaluate_every, "steps"),
         "eval_steps": job.evaluate_every,
         "logging_steps": job.log_every,
         "save_strategy": "no",
@@ -42,7 +45,7 @@ def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=N
     trainer = cls(
         model,
         TrainingArguments(str(output_dir), **{**defaults, **arguments}),
-        train_dataset=dataset(),
+        train_dataset=job.train_data(),
         eval_dataset=dataset(),
         optimizers=job.optimizer(model),
         callbacks=trainer_callbacks,
@@ -63,6 +66,7 @@ def run(job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, 
     trainer = trainer_for(job, output_dir, model, **saving)
     if attach:
         sw.attach(trainer, run_dir=run_dir, **{"sinks": [], **options})
+    job.scramble()
     trainer.train(resume_from_checkpoint=checkpoint)
-    newest = lambda: str(max(output_dir.glob("checkpoint-*")))  # noqa: E731
+    newest = lambda: sw.latest_checkpoint(run_dir) or str(max(output_dir.glob("checkpoint-*")))  # noqa: E731
     return SimpleNamespace(model=trainer.model, trainer=trainer, checkpoint=newest)

@@ -1,12 +1,16 @@
 """One small language-model job, described apart from any host."""
 
+import random
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 VOCABULARY, LENGTH, SAMPLES = 11, 6, 32
 DTYPES = {"32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,6 +46,19 @@ def dataset(size=SAMPLES):
     ]
 
 
+class Noisy:
+    def __init__(self):
+        self._samples = dataset()
+
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        shift = random.randrange(3) + np.random.randint(3) + int(torch.randint(3, ()))
+        sample = self._samples[index]
+        return {**sample, "input_ids": (sample["input_ids"] + shift) % VOCABULARY}
+
+
 def world_size():
     return dist.get_world_size() if dist.is_initialized() else 1
 
@@ -67,6 +84,39 @@ class Job:
     compiled: bool = False
     evaluate_every: int | None = None
     log_every: int = 1
+    shuffle: bool = False
+    workers: int = 0
+    noisy: bool = False
+    """Whether the dataset has a random transform."""
+    loader: str = "plain"
+    seed: int | None = None
+
+    def train_data(self):
+        return Noisy() if self.noisy else dataset()
+
+    def train_loader(self):
+        data, options = self.train_data(), {"num_workers": self.workers}
+        if world_size() > 1:
+            options["sampler"] = DistributedSampler(data, shuffle=self.shuffle)
+        else:
+            options["shuffle"] = self.shuffle
+        if self.loader == "persistent":
+            options["persistent_workers"] = True
+        if self.loader == "seeded":
+            options["generator"] = torch.Generator().manual_seed(3)
+        cls = StatefulDataLoader if self.loader == "stateful" else DataLoader
+        return cls(data, batch_size=self.batch_size, **options)
+
+    def evaluation_loader(self):
+        sampler = DistributedSampler(dataset(), shuffle=False) if world_size() > 1 else None
+        return DataLoader(dataset(), batch_size=self.batch_size, sampler=sampler)
+
+    def scramble(self):
+        """Give each rank generators of its own, and a resumed process others than the first."""
+        if self.seed is not None:
+            seed = self.seed + (dist.get_rank() if dist.is_initialized() else 0)
+            for seed_with in (random.seed, np.random.seed, torch.manual_seed):
+                seed_with(seed)
 
     @property
     def batch_size(self):

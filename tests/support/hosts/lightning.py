@@ -5,10 +5,9 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.utils.data import DataLoader
 
 import stepwatch as sw
-from tests.support.hosts.job import Job, TinyLM, dataset, shard, world_size
+from tests.support.hosts.job import Job, TinyLM, shard, world_size
 
 
 class Steps(TinyLM):
@@ -32,14 +31,12 @@ class Steps(TinyLM):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     def train_dataloader(self):
-        return DataLoader(dataset(), batch_size=self.job.batch_size, sampler=self._sampler())
+        return self.job.train_loader()
 
-    val_dataloader = test_dataloader = predict_dataloader = train_dataloader
+    def val_dataloader(self):
+        return self.job.evaluation_loader()
 
-    def _sampler(self):
-        if world_size() > 1:
-            return torch.utils.data.DistributedSampler(dataset(), shuffle=False)
-        return None
+    test_dataloader = predict_dataloader = val_dataloader
 
 
 class Model(Steps, pl.LightningModule):
@@ -95,5 +92,6 @@ def run(job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, 
     if attach:
         sw.attach(trainer, run_dir=run_dir, **{"sinks": [], **options})
     compiled = torch.compile(model, backend="aot_eager") if job.compiled else model
+    job.scramble()
     trainer.fit(compiled, ckpt_path=checkpoint)
     return SimpleNamespace(model=model, trainer=trainer, checkpoint=lambda: saver.best_model_path)

@@ -2,10 +2,9 @@ import itertools
 from types import SimpleNamespace
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
 
 import stepwatch as sw
-from tests.support.hosts.job import DTYPES, TinyLM, dataset, shard, world_size
+from tests.support.hosts.job import DTYPES, TinyLM, shard
 
 Model = TinyLM
 
@@ -20,8 +19,8 @@ def prepare(job, model):
         )
     if job.compiled:
         wrapped = torch.compile(wrapped, backend="aot_eager")
-    sampler = DistributedSampler(dataset(), shuffle=False) if world_size() > 1 else None
-    return wrapped, *job.optimizer(model), DataLoader(dataset(), job.batch_size, sampler=sampler)
+    job.scramble()
+    return wrapped, *job.optimizer(model), job.train_loader()
 
 
 def run_by_hand(job):
@@ -62,17 +61,25 @@ def run(job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, 
     )
     if checkpoint:
         watch.load_state_dict(checkpoint["watch"])
-    dtype, evaluated = DTYPES[job.precision], watch.clock.step
     with watch:
+        dtype, evaluated = DTYPES[job.precision], watch.clock.step
         for batch in watch.batches(loader, steps=job.steps):
             with torch.autocast("cpu", dtype, enabled=dtype is not None):
                 loss = wrapped(**batch)["loss"]
             watch.backward(loss)
             watch.step()
-            if job.evaluate_every and watch.clock.step == evaluated + job.evaluate_every:
+            if (
+                job.evaluate_every
+                and watch.clock.step > evaluated
+                and watch.clock.step % job.evaluate_every == 0
+            ):
                 evaluated = watch.clock.step
                 with watch.evaluating(), torch.no_grad():
-                    losses = [wrapped(**each)["loss"] for each in watch.batches(loader)]
+                    model.eval()
+                    losses = [
+                        wrapped(**each)["loss"] for each in watch.batches(job.evaluation_loader())
+                    ]
                     watch.log({"loss": sum(losses) / len(losses)})
+                    model.train()
     saved = {"model": model.state_dict(), "watch": watch.state_dict()}
     return SimpleNamespace(model=model, checkpoint=lambda: saved)

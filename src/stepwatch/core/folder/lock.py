@@ -18,15 +18,15 @@ _held_here: set[tuple[int, Path]] = set()
 class FolderLock:
     """Not `flock`: loader workers would inherit that, and hold it after their parent was killed."""
 
-    def __init__(self, folder: Path) -> None:
-        self._key = (os.getpid(), folder.resolve())
+    def __init__(self, folder: Path, name: str = LOCK) -> None:
+        self._key = (os.getpid(), (folder / name).resolve())
         refusal = RunFolderError(
             f"{folder} is in use by a run that is still going. "
-            "Close that one, or give this one its own run_dir or run_name."
+            "Close that one, or give this one a folder of its own."
         )
         if self._key in _held_here:
             raise refusal
-        self._file = (folder / LOCK).open("ab")
+        self._file = (folder / name).open("ab")
         try:
             if sys.platform != "win32":
                 fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -10,19 +10,24 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
+from stepwatch.checkpoint.checkpointer import Checkpointer, is_wanted
 from stepwatch.core.clock import Clock
 from stepwatch.core.engine import Engine
 from stepwatch.core.errors import ConfigError
-from stepwatch.core.host import Host
+from stepwatch.core.host import Host, NativeCheckpoints
 from stepwatch.core.notices import warn
 from stepwatch.core.run import Stage
 from stepwatch.hosts.huggingface import internals, stored_state, support
 from stepwatch.hosts.huggingface.loggers import Loggers, prints
+from stepwatch.hosts.huggingface.saving import Saving
 from stepwatch.hosts.huggingface.training import Steps
 from stepwatch.hosts.pytorch import scaler
 from stepwatch.hosts.pytorch.host import TorchParts
 from stepwatch.hosts.pytorch.parameters import Parameters
+from stepwatch.hosts.pytorch.rank_state import read_rank_state
+from stepwatch.hosts.pytorch.ranks import TorchRanks
 from stepwatch.hosts.trainer.patches import Patches
+from stepwatch.hosts.trainer.payload import check_before_loading
 from stepwatch.hosts.trainer.session import Session
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -46,6 +51,8 @@ class StepwatchCallback(TrainerCallback):
         self._loggers: Loggers | None = None
         self._wants_save = False
         self._has_begun = False
+        self._checkpointer: Checkpointer | None = None
+        self._saving: Saving | None = None
         self._attached.wrap(trainer, "train", self._around_train)
         self._attached.wrap(trainer, "evaluate", self._around_evaluate)
         self._attached.wrap(trainer, "predict", self._around_predict)
@@ -55,15 +62,17 @@ class StepwatchCallback(TrainerCallback):
         self._attached.undo()
         self._trainer.remove_callback(self)
 
-    def save(self) -> None:
+    def _ask_trainer_to_save(self) -> None:
         """The trainer saves once it has logged and evaluated this step."""
         self._wants_save = True
 
     # The trainer's hooks
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # `auto_find_batch_size` begins again after running out of memory.
-        self._close(SystemExit("the trainer began again"))
+        if self._has_begun:  # As `auto_find_batch_size` does after running out of memory.
+            resumed = self._checkpointer and self._checkpointer.resumed
+            self._close(SystemExit("the trainer began again"))
+            self._choose_checkpoint(resumed.folder if resumed else False)
         self._has_begun = True
         loader = kwargs.get("train_dataloader")
         clock = Clock()
@@ -72,6 +81,12 @@ class StepwatchCallback(TrainerCallback):
         stored = state.stateful_callbacks.pop(stored_state.KEY, None)
         restored = stored and stored_state.decode(stored)
         parts, host = self._host(is_training=True)
+        checkpointer, own = self._checkpointer, None
+        if checkpointer:
+            checkpointer.check_room(state.global_step)
+            if checkpointer.resumed:
+                own = read_rank_state(checkpointer.resumed, host.ranks)
+                restored = own["run"]
         engine = self._session.start_training(host, clock, state.global_step, restored)
         if clock.batches_per_epoch:
             accumulation = args.gradient_accumulation_steps
@@ -83,11 +98,19 @@ class StepwatchCallback(TrainerCallback):
         self._steps = Steps(self._trainer, engine, parts, self._running)
         self._watch_logs_and_evaluation(engine)
         self._running.wrap(self._trainer.callback_handler, "on_step_end", self._around_step_end)
-        self._running.wrap(self._trainer, internals.SAVE, self._around_save)
-        self._running.wrap(self._trainer, internals.IS_NEW_BEST, self._around_is_new_best)
+        if checkpointer:
+            self._saving = Saving(self._trainer, self._session, checkpointer, self._running, own)
+        else:
+            self._running.wrap(self._trainer, internals.SAVE, self._around_save)
+            self._running.wrap(self._trainer, internals.IS_NEW_BEST, self._around_is_new_best)
+        if checkpointer and state.global_step >= state.max_steps:
+            # The trainer would take one more step before it noticed.
+            self._running.wrap(self._trainer, "get_batch_samples", self._end_at_once)
         engine.start_stage("train")
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._saving:
+            self._saving.epoch_begins()
         self._engine.start_epoch()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -100,6 +123,8 @@ class StepwatchCallback(TrainerCallback):
         self._pass_on_requests(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._saving:
+            self._saving.epoch_ends()
         is_cut_short = control.should_training_stop and self._engine.clock.batch_in_epoch
         if not is_cut_short:
             self._engine.end_epoch()
@@ -107,13 +132,34 @@ class StepwatchCallback(TrainerCallback):
 
     # The wrapped methods
 
-    def _around_train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _around_train(
+        self,
+        train: Callable[..., Any],
+        resume_from_checkpoint: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         self._has_begun = False
         with self._closing():
+            checkpoint = self._choose_checkpoint(resume_from_checkpoint)
+            args = (checkpoint, *args) if args or checkpoint is not None else ()
             result = train(*args, **kwargs)
         if not self._has_begun:
             warn(f"{type(self._trainer).__name__}.train() called no hook, so nothing was watched")
         return result
+
+    def _end_at_once(self, *args: Any, **kwargs: Any) -> tuple[list[Any], None]:
+        self._trainer.control.should_training_stop = True
+        return [], None
+
+    def _around_evaluation_loop(
+        self, loop: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._engine.is_evaluating:
+            self._engine.expect_evaluation_batches(
+                len(dataloader) if has_length(dataloader) else None
+            )
+        return loop(dataloader, *args, **kwargs)
 
     def _around_step_end(self, on_step_end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._training.end()  # Before any other callback, which may evaluate or log.
@@ -147,13 +193,11 @@ class StepwatchCallback(TrainerCallback):
     def _around_save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         state = self._trainer.state
         self._wants_save = False
-        with self._engine.saving():
-            ours = self._session.state(state.global_step)
-            state.stateful_callbacks[stored_state.KEY] = ours and stored_state.encode(ours)
-            try:
-                return save(*args, **kwargs)
-            finally:
-                del state.stateful_callbacks[stored_state.KEY]
+        with (
+            self._engine.saving(),
+            stored_state.placed_in(state, self._session.state(state.global_step)),
+        ):
+            return save(*args, **kwargs)
 
     def _around_is_new_best(
         self, is_new_best: Callable[..., bool], *args: Any, **kwargs: Any
@@ -171,6 +215,19 @@ class StepwatchCallback(TrainerCallback):
     def _training(self) -> Steps:
         assert self._steps is not None
         return self._steps
+
+    def _choose_checkpoint(self, given: Any) -> Any:
+        """What to give the trainer as `resume_from_checkpoint`."""
+        trainer, plan = self._trainer, self._session.plan
+        if not is_wanted(plan):
+            return given
+        self._checkpointer = Checkpointer(plan, TorchRanks(trainer.model, trainer.args.device))
+        path = None if isinstance(given, bool) else given
+        found = self._checkpointer.find_resume(path, searches=given is not False)
+        if found is None:
+            return given
+        check_before_loading(found, support.NAME, trainer.model)
+        return str(found.folder)
 
     @contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:
@@ -198,7 +255,12 @@ class StepwatchCallback(TrainerCallback):
     def _close(self, error: BaseException | None) -> None:
         loggers, self._loggers, self._steps, self._wants_save = self._loggers, None, None, False
         self._running.undo()
-        self._session.close(self._trainer.state.global_step, error)
+        checkpointer, self._checkpointer, self._saving = self._checkpointer, None, None
+        try:
+            self._session.close(self._trainer.state.global_step, error)
+        finally:
+            if checkpointer:
+                checkpointer.close(error)
         if loggers:
             loggers.relay.flush()
 
@@ -224,10 +286,11 @@ class StepwatchCallback(TrainerCallback):
             data_parallel_size=internals.data_parallel_size(trainer),
             local_rank=accelerator.local_process_index,
         )
+        native = NativeCheckpoints(self._ask_trainer_to_save)
         host = parts.host(
             support.NAME,
             lacks=lacks,
-            checkpoints=self if is_training else None,
+            checkpoints=(self._checkpointer or native) if is_training else None,
             packages=("transformers", "accelerate"),
             draws_progress=any(map(prints, trainer.callback_handler.callbacks)),
         )
@@ -236,6 +299,7 @@ class StepwatchCallback(TrainerCallback):
     def _watch_logs_and_evaluation(self, engine: Engine) -> None:
         self._loggers = Loggers(self._trainer, engine, enabled=self._session.feeds_loggers)
         self._running.wrap(self._trainer.callback_handler, "on_log", self._loggers.around_on_log)
+        self._running.wrap(self._trainer, "evaluation_loop", self._around_evaluation_loop)
         self._running.wrap(self._trainer, "prediction_step", self._around_prediction_step)
 
     def _log_scores(self, metrics: Any) -> None:

@@ -14,6 +14,15 @@ SAVE = "_save_checkpoint"
 IS_NEW_BEST = "_determine_best_metric"
 """With `save_strategy="best"`, its result overrules a request to save."""
 
+AFTER_STEP = "_maybe_log_save_evaluate"
+"""Follows each step and each epoch. No hook comes after it."""
+
+OUTPUT_DIR = "_get_output_dir"
+"""Where a save goes."""
+
+LOAD_BEST = "_load_best_model"
+"""Needs the best checkpoint as a local folder."""
+
 
 def data_parallel_size(trainer: Any) -> int:
     per_rank = trainer._train_batch_size * trainer.args.gradient_accumulation_steps

@@ -6,6 +6,8 @@ Not through `ExportableState`, which restores only on request and then into new 
 import base64
 import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,3 +36,12 @@ def decode(stored: dict[str, Any]) -> dict[str, Any]:
     file = io.BytesIO(base64.b64decode(stored["torch_base64"]))
     state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
     return state
+
+
+@contextmanager
+def placed_in(trainer_state: Any, state: dict[str, Any] | None) -> Iterator[None]:
+    trainer_state.stateful_callbacks[KEY] = state and encode(state)
+    try:
+        yield
+    finally:
+        del trainer_state.stateful_callbacks[KEY]

@@ -7,22 +7,27 @@ from typing import Any
 
 import torch
 
+from stepwatch.checkpoint.checkpointer import Checkpointer, is_wanted
 from stepwatch.config.planning import make_plan
 from stepwatch.core.callback import Callback
 from stepwatch.core.clock import Clock
 from stepwatch.core.engine import Engine, evaluation_key
 from stepwatch.core.errors import ConfigError
-from stepwatch.core.host import Host, Scalar
+from stepwatch.core.host import Checkpoints, Host, NativeCheckpoints, Scalar
 from stepwatch.core.metrics.buffer import Reduce
 from stepwatch.core.run import Stage
 from stepwatch.core.sink import Sink
 from stepwatch.hosts.lightning import internals, support
-from stepwatch.hosts.lightning.checkpoints import LightningCheckpoints
+from stepwatch.hosts.lightning.checkpoints import save_natively
 from stepwatch.hosts.lightning.loggers import Loggers
+from stepwatch.hosts.lightning.saving import Saving
 from stepwatch.hosts.lightning.training import Steps
 from stepwatch.hosts.pytorch import scaler
 from stepwatch.hosts.pytorch.host import TorchParts
+from stepwatch.hosts.pytorch.rank_state import read_rank_state
+from stepwatch.hosts.pytorch.ranks import TorchRanks
 from stepwatch.hosts.trainer.patches import Patches
+from stepwatch.hosts.trainer.payload import check_before_loading
 from stepwatch.hosts.trainer.session import Session
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -75,6 +80,7 @@ class Adapter:
         self._restored: dict[str, Any] | None = None
         self._trainer: Any = None
         self._steps: Steps | None = None
+        self._checkpointer: Checkpointer | None = None
         self._loggers: Loggers | None = None
 
     def log_metrics(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
@@ -99,18 +105,14 @@ class Adapter:
         self._session.check(support.NAME, support.lacks(trainer, pl_module))
         self._trainer = trainer
         self._patches.wrap(trainer, internals.RUN_STAGE, self._around_run)
+        if stage == "fit" and is_wanted(self._session.plan):
+            self._patches.wrap(
+                internals.checkpoint_connector(trainer), "resume_start", self._around_resume
+            )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        clock = Clock()
-        clock.total_steps = trainer.max_steps if trainer.max_steps > 0 else None
-        clock.total_epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
-        parts, host = self._host(clock)
-        restored, self._restored = self._restored, None
-        engine = self._session.start_training(host, clock, trainer.global_step, restored)
-        self._steps = Steps(trainer, engine, parts, self._patches)
-        self._loggers = Loggers(trainer, engine, enabled=self._session.feeds_loggers)
-        self._patches.wrap(trainer, "save_checkpoint", self._around_save)
-        engine.start_stage("train")
+        if self._session.engine:
+            self._session.engine.start_stage("train")
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -125,13 +127,13 @@ class Adapter:
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
         if self._steps and self._loggers and self._steps.end_batch():
-            self._pass_on_stop()
+            self._pass_on_stop_without_saver()
             self._loggers.step_ended()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._steps and self._loggers:
             self._steps.end_epoch()
-            self._pass_on_stop()
+            self._pass_on_stop_without_saver()
             self._loggers.relay.catch_up()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -173,7 +175,7 @@ class Adapter:
                 self._loggers.relay.logged_by_trainer.update(scores)
             engine.run.log(scores)
         engine.end_stage()
-        self._pass_on_stop()
+        self._pass_on_stop_without_saver()
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
@@ -191,9 +193,44 @@ class Adapter:
             engine = self._session.start_evaluation(self._host(None)[1], self._trainer.global_step)
             self._loggers = Loggers(self._trainer, engine, enabled=self._session.feeds_loggers)
         engine.start_stage(stage)
+        if stage == "validation":
+            engine.expect_evaluation_batches(sum(self._trainer.num_val_batches))
+
+    def _around_resume(
+        self, resume_start: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        ranks = TorchRanks(module, trainer.strategy.root_device)
+        self._checkpointer = Checkpointer(self._session.plan, ranks)
+        # A second `fit` goes on from the weights that the trainer has.
+        if found := self._checkpointer.find_resume(path, searches=not trainer.global_step):
+            check_before_loading(found, support.NAME, module)
+        resume_start(found.entry if found else path, *args, **kwargs)
+
+    def _start_training(self) -> None:
+        """Before the sanity check and the first loader workers, which signals must not kill."""
+        trainer, checkpointer, clock = self._trainer, self._checkpointer, Clock()
+        clock.total_steps = trainer.max_steps if trainer.max_steps > 0 else None
+        clock.total_epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
+        parts, host = self._host(clock)
+        own = None
+        if checkpointer:
+            checkpointer.check_room(trainer.global_step)
+            own = (
+                read_rank_state(checkpointer.resumed, host.ranks) if checkpointer.resumed else None
+            )
+        restored, self._restored = own["run"] if own else self._restored, None
+        engine = self._session.start_training(host, clock, trainer.global_step, restored)
+        self._steps = Steps(trainer, engine, parts, self._patches)
+        self._loggers = Loggers(trainer, engine, enabled=self._session.feeds_loggers)
+        self._patches.wrap(trainer, "save_checkpoint", self._around_save)
+        if checkpointer:
+            Saving(trainer, self._session, checkpointer, self._patches, own, self._pass_on_stop)
 
     def _around_run(self, run: Callable[[], Any]) -> Any:
         try:
+            if self._trainer.state.fn == "fit":
+                self._start_training()
             result = run()
         except BaseException as error:
             self._close(error)
@@ -205,6 +242,10 @@ class Adapter:
         assert self._session.engine is not None
         with self._session.engine.saving():
             return save(*args, **kwargs)
+
+    def _pass_on_stop_without_saver(self) -> None:
+        if self._checkpointer is None:
+            self._pass_on_stop()
 
     def _pass_on_stop(self) -> None:
         trainer, engine = self._trainer, self._session.engine
@@ -219,6 +260,8 @@ class Adapter:
         try:
             self._session.close(self._trainer.global_step if self._trainer else 0, error)
         finally:
+            if self._checkpointer:
+                self._checkpointer.close(error)
             self._patches.undo()
             self._bind(self._session)
         if loggers:
@@ -228,7 +271,10 @@ class Adapter:
         """`clock` is that of a training run."""
         trainer, plugin = self._trainer, self._trainer.precision_plugin
         lacks = support.lacks(trainer, trainer.lightning_module)
-        folder = self._session.plan.folder
+        checkpoints: Checkpoints | None = None
+        if clock is not None:
+            save = functools.partial(save_natively, trainer, self._session.plan.folder, clock)
+            checkpoints = self._checkpointer or NativeCheckpoints(save)
         sees_updates = clock is not None and not lacks
         parts = TorchParts(
             trainer.strategy.model,
@@ -242,7 +288,7 @@ class Adapter:
         host = parts.host(
             support.NAME,
             lacks=lacks,
-            checkpoints=None if clock is None else LightningCheckpoints(trainer, folder, clock),
+            checkpoints=checkpoints,
             packages=("lightning", "pytorch-lightning"),
             draws_progress=trainer.progress_bar_callback is not None,
         )

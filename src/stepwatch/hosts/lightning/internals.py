@@ -1,5 +1,6 @@
 """All that this host needs of Lightning's private parts."""
 
+from pathlib import Path
 from typing import Any
 
 RUN_STAGE = "_run_stage"
@@ -22,3 +23,43 @@ def evaluation_metrics(trainer: Any) -> dict[str, Any]:
         metrics |= results.metrics(on_step=False)["callback"]
     results.dataloader_idx = current
     return metrics
+
+
+BEFORE_FIRST_ITER = "_load_combined_loader_states"
+"""Of the fit loop: the last call before it makes the first iterator over new loaders."""
+
+
+def checkpoint_connector(trainer: Any) -> Any:
+    """Its `resume_start` is given the checkpoint's path, once the ranks are connected."""
+    return trainer._checkpoint_connector
+
+
+def save_without_barrier(trainer: Any, path: Path, *, weights_only: bool) -> None:
+    """In `save_checkpoint`'s barrier, the other ranks would wait for one whose write failed."""
+    trainer.strategy.save_checkpoint(
+        checkpoint_connector(trainer).dump_checkpoint(weights_only), path
+    )
+
+
+def train_loaders(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader.flattened)
+
+
+def forget_restart(trainer: Any, *, starts_epoch: bool) -> None:
+    """Have the loops go on as if they had never been interrupted."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    for loop in (trainer.fit_loop, epoch_loop, epoch_loop.val_loop):
+        loop.on_iteration_done()
+    if starts_epoch:
+        epoch_loop.reset()
+
+
+def restart_iteration(trainer: Any, fetcher: Any) -> None:
+    if not trainer.current_epoch:  # Persistent workers must draw their seed again.
+        trainer.fit_loop._combined_loader.reset()
+    iter(fetcher)
+
+
+def set_fetched(fetcher: Any, batches: int) -> None:
+    if fetcher.length is not None:
+        fetcher.fetched, fetcher.done = batches, batches >= fetcher.length

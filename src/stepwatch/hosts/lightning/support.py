@@ -14,16 +14,22 @@ _TESTED = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
 
 def lacks(trainer: Any, module: Any) -> dict[Capability, str]:
     """`module` and the optimizers may not be known yet; a run asks again as it starts."""
+    if reason := _why_strategy_is_unknown(trainer):
+        return dict.fromkeys((*INSIDE_THE_UPDATE, "checkpoints"), reason)
     reason = _why_updates_are_hidden(trainer, module)
     return dict.fromkeys(INSIDE_THE_UPDATE, reason) if reason else {}
 
 
-def _why_updates_are_hidden(trainer: Any, module: Any) -> str | None:
+def _why_strategy_is_unknown(trainer: Any) -> str | None:
     strategies = [cls.__name__ for cls in type(trainer.strategy).__mro__]
     if "DeepSpeedStrategy" in strategies:
         return "DeepSpeed clips and updates inside its own engine"
     if not _TESTED.intersection(strategies) or any("XLA" in name for name in strategies):
         return f"stepwatch is not tested with {strategies[0]} in this trainer"
+    return None
+
+
+def _why_updates_are_hidden(trainer: Any, module: Any) -> str | None:
     if module is not None and not module.automatic_optimization:
         return "under manual optimization the module updates where stepwatch cannot see it"
     if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):

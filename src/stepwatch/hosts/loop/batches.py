@@ -9,14 +9,20 @@ from torch.utils.data import IterableDataset
 
 from stepwatch.core.engine import Engine
 from stepwatch.core.errors import StepwatchError
-from stepwatch.hosts.loop.stepper import Stepper
+from stepwatch.hosts.loop.running import Running
+from stepwatch.hosts.pytorch.data_position import DataPosition
+from stepwatch.hosts.pytorch.rank_state import NO_POSITION
 
 T = TypeVar("T")
 _END: Any = object()
 
 
-def evaluation_batches(engine: Engine, loader: Iterable[T]) -> Iterator[T]:
-    for batch in loader:
+def evaluation_batches(engine: Engine, loader: Iterable[T], steps: int | None) -> Iterator[T]:
+    length = _exact_length(loader)
+    engine.expect_evaluation_batches(
+        length if length is None or steps is None else min(length, steps)
+    )
+    for batch in islice(loader, steps):
         engine.start_batch(batch)
         yield batch
         engine.end_batch()
@@ -25,48 +31,43 @@ def evaluation_batches(engine: Engine, loader: Iterable[T]) -> Iterator[T]:
 class TrainingBatches:
     """Passes over one loader, until a total is reached or the ranks agree to stop."""
 
-    def __init__(
-        self, engine: Engine, stepper: Stepper, loader: Iterable[Any], *, steps: int | None
-    ) -> None:
-        self._engine = engine
-        self._stepper = stepper
+    def __init__(self, running: Running, loader: Iterable[Any], *, steps: int | None) -> None:
+        self._running = running
+        self._engine = running.engine
+        self._stepper = running.stepper
         self._loader = loader
         self._steps = steps
         self._length = _exact_length(loader)
+        self._position = DataPosition([loader], self._engine.run.warn)
 
-    def passes(self, epochs: int | None, total_steps: int | None, skip: int) -> Iterator[Any]:
-        """`skip` batches of the first pass were trained on before a resume."""
-        engine, clock = self._engine, self._engine.clock
+    def passes(self, epochs: int | None, total_steps: int | None) -> Iterator[Any]:
+        engine, running, clock = self._engine, self._running, self._engine.clock
         is_single_pass = epochs is None and self._steps is None
-        if is_single_pass:
-            clock.total_epochs, clock.total_steps = None, total_steps
-        else:
-            clock.total_epochs, clock.total_steps = (
-                epochs,
-                total_steps if self._steps is None else self._steps,
-            )
-            has_trained = clock.step > engine.first_step
-            if has_trained and not engine.should_stop and self._is_done():
-                engine.run.warn("batches() yields nothing: epochs= and steps= are the run's totals")
+        clock.total_epochs = epochs
+        clock.total_steps = total_steps if self._steps is None else self._steps
+        if clock.step > engine.first_step and not engine.should_stop and self._is_done():
+            engine.run.warn("batches() yields nothing: epochs= and steps= are the run's totals")
+        # What the last call left due: the code since then belongs to its last epoch.
+        running.save_point()
+        running.position, running.saves_in_batches = self._position, True
         clock.batches_per_epoch = self._length
-        if not clock.step:
+        if clock.step == engine.first_step:
             engine.stopwatch.lap()
         while not self._is_done():
             if not is_single_pass:
                 _set_epoch(self._loader, clock.epoch)
-            step_before = clock.step
-            had_batches = yield from self._one_pass(skip)
-            if is_single_pass or not had_batches:
+            step_before, was_resumed = clock.step, running.resumed is not None
+            had_batches = yield from self._one_pass()
+            if is_single_pass:
                 return
-            if (
-                epochs is None
-                and clock.step == step_before
-                and not (skip or engine.in_step or self._is_done())
-            ):
+            running.save_point(final=self._is_done() or not had_batches)
+            if not had_batches:
+                return
+            is_stuck = clock.step == step_before and not (was_resumed or engine.in_step)
+            if epochs is None and is_stuck and not self._is_done():
                 raise StepwatchError(
                     f"an epoch passed without watch.step(), so step {self._steps} would never come"
                 )
-            skip = 0
 
     def _is_done(self) -> bool:
         clock = self._engine.clock
@@ -74,18 +75,12 @@ class TrainingBatches:
         reached |= clock.total_epochs is not None and clock.epoch >= clock.total_epochs
         return reached or self._engine.should_stop
 
-    def _one_pass(self, skip: int) -> Any:
+    def _one_pass(self) -> Any:
         engine, stepper = self._engine, self._stepper
-        engine.clock.batch_in_epoch = position = skip
-        started = time.perf_counter()
-        batches = iter(self._loader)
-        if skip:
-            with engine.stopwatch.paused():
-                next(islice(batches, skip - 1, None), None)
-            started = time.perf_counter()
-        batch = next(batches, _END)
-        engine.waited_for_data(time.perf_counter() - started)
-        if batch is _END and not skip:
+        batches, position = self._begin_pass()
+        engine.clock.batch_in_epoch = position
+        batch = self._fetch(batches)
+        if batch is _END and not position:
             engine.run.warn(
                 f"training ends early: the loader gave no batch in epoch {engine.clock.epoch + 1}. "
                 "A generator can be walked only once."
@@ -95,9 +90,7 @@ class TrainingBatches:
         engine.start_epoch()
         while batch is not _END:
             position += 1
-            ahead = []
-            if self._must_look_ahead():
-                ahead.append(self._fetch(batches))
+            ahead = [self._fetch(batches)] if self._must_look_ahead() else []
             is_last = position == self._length or any(each is _END for each in ahead)
             stepper.start_batch(batch, ends_epoch=is_last)
             try:
@@ -106,13 +99,42 @@ class TrainingBatches:
                 stepper.has_left_loop = True
                 raise
             stepper.end_batch()
-            if not is_last and self._is_done():
-                return True
+            if is_last:
+                self._position.hold_states()
+            else:
+                # Here and not in `step`: the rest of the loop's body belongs to the step too.
+                self._running.save_point(final=self._is_done())
+                if self._is_done():
+                    return True
             batch = ahead[0] if ahead else self._fetch(batches)
         stepper.finish_epoch()
         engine.clock.batches_per_epoch = position
         engine.end_epoch()
         return True
+
+    def _begin_pass(self) -> tuple[Iterator[Any], int]:
+        """The epoch's iterator, and how many batches lie behind it."""
+        engine, running = self._engine, self._running
+        resumed, running.resumed = running.resumed, None
+        if resumed is not None:
+            saved, behind = resumed["data"] or NO_POSITION, engine.clock.batch_in_epoch
+            if self._length and resumed["length"]:  # It differs on another number of ranks.
+                behind = behind * self._length // resumed["length"]
+            with engine.stopwatch.paused():
+                if behind:
+                    batches = self._position.within_epoch(
+                        saved, lambda: iter(self._loader), batches=behind, epoch=engine.clock.epoch
+                    )
+                elif engine.clock.epoch:
+                    self._position.between_epochs(saved, exhausts=bool(self._length))
+            running.restore_rng(resumed)
+            if behind:
+                return batches, behind
+        started = time.perf_counter()
+        self._position.mark("iter")
+        batches = iter(self._loader)
+        engine.waited_for_data(time.perf_counter() - started)
+        return batches, 0
 
     def _must_look_ahead(self) -> bool:
         """Ranks must reduce on an epoch's last batch, so they must know it when they see it.

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from itertools import islice
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar, get_args
@@ -17,23 +16,17 @@ from stepwatch.config.planning import make_plan
 from stepwatch.core import saved_state
 from stepwatch.core.callback import Callback
 from stepwatch.core.clock import Clock
-from stepwatch.core.engine import Engine
 from stepwatch.core.errors import ConfigError, StepwatchError, unknown
-from stepwatch.core.host import Capability, Scalar
+from stepwatch.core.host import Scalar
 from stepwatch.core.metrics.buffer import Reduce
 from stepwatch.core.run import Stage
 from stepwatch.core.sink import Sink
 from stepwatch.hosts.loop.batches import TrainingBatches, evaluation_batches
+from stepwatch.hosts.loop.running import Running, lacks
 from stepwatch.hosts.loop.setup import Setup, checked_count
-from stepwatch.hosts.loop.stepper import Stepper
-from stepwatch.hosts.pytorch.host import TorchParts
+from stepwatch.hosts.loop.source import HOST
 
 T = TypeVar("T")
-
-_HOST = "the plain loop"
-_LACKS: dict[Capability, str] = {
-    "checkpoints": "the loop's own code saves it, in watch.saving() or an on_save hook"
-}
 
 
 class Watch:
@@ -84,7 +77,7 @@ class Watch:
             run_dir=run_dir,
             run_name=run_name,
             resume=resume,
-        ).served_by(_HOST, _LACKS)
+        ).served_by(HOST, lacks(self._setup))
         self.clock = Clock()
         if total_steps is not None:
             self.clock.total_steps = checked_count("total_steps", total_steps)
@@ -93,8 +86,7 @@ class Watch:
             checked_count("data_parallel_size", data_parallel_size)
         self._data_parallel_size = data_parallel_size
         self._loaded: Mapping[str, Any] | None = None
-        self._batches_to_skip = 0
-        self._started: tuple[Engine, Stepper] | None = None
+        self._started: Running | None = None
 
     def __enter__(self) -> Self:
         self._running()
@@ -106,7 +98,8 @@ class Watch:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(error)
+        if self._started is not None:
+            self._started.close(error)
 
     @property
     def run_dir(self) -> Path:
@@ -116,7 +109,7 @@ class Watch:
     def should_stop(self) -> bool:
         """Whether all ranks have agreed to stop, or `total_steps` is reached."""
         total = self.clock.total_steps
-        is_agreed = self._started is not None and self._started[0].should_stop
+        is_agreed = self._started is not None and self._started.engine.should_stop
         return is_agreed or (total is not None and self.clock.step >= total)
 
     def batches(
@@ -126,24 +119,21 @@ class Watch:
 
         With neither, one pass. Inside `evaluating()`, a pass of at most `steps` batches.
         """
-        engine, stepper = self._running()
-        if engine.is_evaluating:
-            return evaluation_batches(engine, islice(loader, steps))
+        running = self._running()
         if epochs is not None:
             epochs = checked_count("epochs", epochs, 0)
         if steps is not None:
             steps = checked_count("steps", steps, 0)
-        skip, self._batches_to_skip = self._batches_to_skip, 0
-        return TrainingBatches(engine, stepper, loader, steps=steps).passes(
-            epochs, self._total_steps, skip
-        )
+        if running.engine.is_evaluating:
+            return evaluation_batches(running.engine, loader, steps)
+        return TrainingBatches(running, loader, steps=steps).passes(epochs, self._total_steps)
 
     def backward(self, loss: Tensor, *, batch: Any = None, **options: Any) -> None:
         """Run backward on one micro-batch's loss. `options` go to `Tensor.backward`.
 
         A loop that does without `batches()` passes `batch`, to have its samples and tokens counted.
         """
-        stepper = self._training("backward")
+        stepper = self._training("backward").stepper
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ConfigError(f"watch.backward() takes a loss tensor of one element, got {got}")
@@ -163,77 +153,62 @@ class Watch:
 
     def log(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
         """Record numbers or one-element tensors, for the step in progress or just completed."""
-        self._running()[0].log(metrics, reduce)
+        self._running().engine.log(metrics, reduce)
 
     def evaluating(self, stage: Stage = "validation") -> AbstractContextManager[None]:
         """A pause that is not training time, entered by all ranks. It leaves the model's mode."""
         stages = [each for each in get_args(Stage) if each != "train"]
         if stage not in stages:
             raise ConfigError(unknown("stage", stage, stages))
-        return self._running()[0].stage(stage)
+        return self._running().evaluating(stage)
 
     def saving(self) -> AbstractContextManager[None]:
         """A pause for writing your own checkpoint, entered by all ranks."""
-        return self._running()[0].saving()
+        return self._running().engine.saving()
 
     def state_dict(self) -> dict[str, Any]:
-        """The clock, the callbacks and the objects in `state=`, to go into your checkpoint."""
+        """For a checkpoint of your own: all but the model, optimizers, schedulers and scaler."""
         if self._started is None:
             raise StepwatchError("there is no state before the run has started")
         extras = {name: value.state_dict() for name, value in self._setup.state.items()}
-        return {**self._started[0].state_dict(), "state": extras}
+        return {
+            "format_version": saved_state.STATE_VERSION,
+            **self._started.rank_state(),
+            "state": extras,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict()`. Call it before the `with` block."""
+        """Go on from a `state_dict()` instead of a checkpoint. Call it before the `with` block."""
         if self._started is not None:
             raise StepwatchError("call load_state_dict() before entering the Watch")
         saved_state.check_version(state)
         for name, value in self._setup.state.items():
-            if name not in state.get("state", {}):
+            if name not in state["state"]:
                 raise StepwatchError(f"the saved state has no {name!r}, which state= names")
             value.load_state_dict(state["state"][name])
         self._loaded = state
-        self.clock.load_state_dict(state["clock"])
-        self._batches_to_skip = self.clock.batch_in_epoch
+        self.clock.load_state_dict(state["run"]["clock"])
 
     def close(self) -> None:
         """End the run. Leaving the `with` block does it too."""
-        self._close(None)
+        self.__exit__(None, None, None)
 
-    def _close(self, error: BaseException | None) -> None:
-        if self._started is not None:
-            engine, stepper = self._started
-            try:
-                if error is None and not engine.closed:
-                    stepper.tidy_after_break()
-                engine.close(error)
-            finally:
-                stepper.reduction.hold(False)
-
-    def _training(self, method: str) -> Stepper:
-        engine, stepper = self._running()
-        if engine.is_evaluating:
+    def _training(self, method: str) -> Running:
+        running = self._running()
+        if running.engine.is_evaluating:
             raise StepwatchError(f"watch.{method}() cannot be called inside watch.evaluating()")
-        return stepper
+        return running
 
-    def _running(self) -> tuple[Engine, Stepper]:
+    def _running(self) -> Running:
         if self._started is None:
-            setup = self._setup
-            parts = TorchParts(
-                setup.model,
-                setup.optimizers,
-                scales_loss=setup.scaler is not None,
-                cover="optimized",
+            self._started = Running(
+                self._plan,
+                self._setup,
+                self.clock,
+                loaded=self._loaded,
                 data_parallel_size=self._data_parallel_size,
             )
-            engine = Engine(self._plan, parts.host(_HOST, lacks=_LACKS), self.clock, self._loaded)
-            try:
-                self._started = engine, Stepper(engine, setup, parts)
-                engine.start_stage("train")
-            except BaseException as error:
-                engine.close(error)
-                raise
-        if self._started[0].closed:
+        if self._started.engine.closed:
             raise StepwatchError("this Watch is closed; make a new one for another run")
-        self._started[1].tidy_after_break()
+        self._started.tidy_after_break()
         return self._started

@@ -72,7 +72,7 @@ class TorchParts:
             device=TorchDevice(self.device),
             statistics=None if "statistics" in lacks else self.statistics,
             learning_rates=None if "learning_rates" in lacks else self.learning_rates,
-            checkpoints=None if "checkpoints" in lacks else checkpoints,
+            checkpoints=checkpoints,
             snapshots=None if "snapshots" in lacks else snapshots,
             precision=None if "precision" in lacks else self.precision,
             flops=None if "flops" in lacks else self.flops,

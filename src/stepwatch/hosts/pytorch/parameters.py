@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwatch.hosts.pytorch import wrappers
+from stepwatch.hosts.pytorch import weights, wrappers
 
 Cover: TypeAlias = Literal["model", "optimized", "groups"]
 """What the host clips: the whole model, or only what the optimizers hold, in the model's order
@@ -31,10 +31,7 @@ class Parameters:
             return
         self._group_sizes = sizes
 
-        for module in self.model.modules():
-            if wrappers.is_fsdp2(module):
-                # After a forward pass a module may still hold its gathered stand-ins.
-                module.reshard()  # type: ignore[operator]
+        weights.reshard(self.model)
         in_model: dict[Tensor, str] = {}
         for name, parameter in wrappers.named_parameters(self.model):
             in_model.setdefault(parameter, name)

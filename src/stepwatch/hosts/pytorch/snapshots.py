@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepwatch.hosts.pytorch import wrappers
 from stepwatch.hosts.pytorch.parameters import Parameters
+from stepwatch.hosts.pytorch.weights import local
 
 
 class Snapshot(NamedTuple):
@@ -48,25 +48,20 @@ class TorchSnapshots:
     @torch.no_grad()
     def restore(self, snapshot: Snapshot) -> None:
         for live, held in snapshot.weights:
-            _local(live).copy_(held)
+            local(live).copy_(held)
         for name, buffer in self._parameters.model.named_buffers():
-            held = snapshot.buffers.get(name, _local(buffer))
+            held = snapshot.buffers.get(name, local(buffer))
             # A buffer that has changed shape is a cache, which its module rebuilds.
-            if held.shape == _local(buffer).shape:
-                _local(buffer).copy_(held)
+            if held.shape == local(buffer).shape:
+                local(buffer).copy_(held)
         for optimizer, states in zip(self._optimizers, snapshot.optimizer_states, strict=True):
             optimizer.state.clear()
             for parameter, state in states.items():
                 optimizer.state[parameter] = {key: _put_back(held) for key, held in state.items()}
 
 
-def _local(tensor: Any) -> Tensor:
-    local: Tensor = tensor.to_local() if wrappers.is_dtensor(tensor) else tensor
-    return local
-
-
 def _to_host(tensor: Tensor) -> Tensor:
-    return _local(tensor).to("cpu", copy=True)
+    return local(tensor).to("cpu", copy=True)
 
 
 def _hold(value: Any) -> Any:
@@ -76,5 +71,5 @@ def _hold(value: Any) -> Any:
 def _put_back(held: Any) -> Any:
     if not isinstance(held, _Held):
         return copy.deepcopy(held)
-    _local(held.live).copy_(held.copy)
+    local(held.live).copy_(held.copy)
     return held.live

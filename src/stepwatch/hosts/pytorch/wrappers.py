@@ -66,3 +66,16 @@ def named_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str,
     for name, child in module.named_children():
         child_prefix = prefix if is_wrapped_child(module, name) else f"{prefix}{name}."
         yield from named_parameters(child, child_prefix)
+
+
+def bare_key(model: nn.Module, key: str) -> str:
+    """A key of `model.state_dict()` as the model without its wrappers has it."""
+    module, parts = model, []
+    for part in key.split("."):
+        if part not in module._modules:  # Some wrappers already leave their child's name out.
+            module = unwrap(module)
+        if not is_wrapped_child(module, part):
+            parts.append(part)
+        child = module._modules.get(part)
+        module = module if child is None else child
+    return ".".join(parts)

@@ -1,0 +1,1 @@
+"""Checkpoint folders, whatever their payload: commit, verification, retention, preemption."""

@@ -1,0 +1,278 @@
+"""Checkpointing for one start of a run: the resume, the save points, and the end."""
+
+import os
+from contextlib import ExitStack
+
+from stepwatch.checkpoint import resume
+from stepwatch.checkpoint.keeper import Keeper
+from stepwatch.checkpoint.payload import Source
+from stepwatch.checkpoint.preemption import Preemption
+from stepwatch.checkpoint.resume import Resume
+from stepwatch.checkpoint.save import Save
+from stepwatch.checkpoint.saver import CheckpointSaver
+from stepwatch.checkpoint.timing import Timing
+from stepwatch.core.engine import Engine
+from stepwatch.core.errors import CheckpointError, ConfigError, unknown
+from stepwatch.core.exchange import gather_now, on_rank_zero
+from stepwatch.core.host import Ranks
+from stepwatch.core.notices import warn
+from stepwatch.core.plan import Plan
+from stepwatch.core.schedules import Never
+
+MAX_FAILURES_IN_A_ROW = 3
+
+
+def is_wanted(plan: Plan) -> bool:
+    return any(isinstance(each, CheckpointSaver | Preemption) for each in plan.callbacks)
+
+
+class Checkpointer:
+    """A host calls `find_resume`, `start`, and then `save_point` wherever a resume would be exact.
+
+    Requested saves go to the first saver whose checkpoints can be resumed from. If there is none,
+    they go to the run folder.
+    """
+
+    def __init__(self, plan: Plan, ranks: Ranks) -> None:
+        self._plan = plan
+        self._ranks = ranks
+        self._savers = [each for each in plan.callbacks if isinstance(each, CheckpointSaver)]
+        self._keepers = [Keeper(saver, plan, ranks, n) for n, saver in enumerate(self._savers)]
+        if len({keeper.store.location() for keeper in self._keepers}) < len(self._keepers):
+            raise ConfigError("each CheckpointSaver needs a save_folder of its own")
+        self._scheduled = list(self._keepers)
+        self._main = self._keeper_for_requests()
+        self._preemption = next((c for c in plan.callbacks if isinstance(c, Preemption)), None)
+        self.interrupts_evaluation = self._preemption is not None
+        self.resumed: Resume | None = None
+        self._is_users_choice = False
+        self._faults: dict[str, str] = {}
+        self._wanted: list[Keeper] = []
+        self._save: tuple[Keeper, Save] | None = None
+        self._failures = 0
+        self._scored: dict[Keeper, object] = {}
+        self._mark: object = None
+        self._engine: Engine | None = None
+
+    def find_resume(
+        self, given: str | os.PathLike[str] | None = None, *, searches: bool = True
+    ) -> Resume | None:
+        """`given` is the user's own choice, which need not be a checkpoint of ours."""
+        self._is_users_choice = given is not None
+
+        def choose() -> str | None:
+            for keeper in self._keepers:
+                if is_wanted(self._plan) or keeper.store.names():
+                    keeper.take_over()
+            if given is not None:
+                return resume.given(given, self._plan.folder / ".transfer-0")
+            return (
+                resume.newest_good(self._keepers, self._faults)
+                if searches and self._plan.resume
+                else None
+            )
+
+        folder = on_rank_zero(self._ranks, choose)
+        for keeper in self._keepers if is_wanted(self._plan) else ():
+            keeper.check_shared()
+        self.resumed = Resume.at(folder) if folder else None
+        return self.resumed
+
+    def check_room(self, step: int) -> None:
+        """Before the run folder is touched, so that a refusal changes nothing."""
+        if self.resumed is None or self._is_users_choice:
+            on_rank_zero(self._ranks, lambda: resume.check_room(self._keepers, step))
+
+    def start(self, engine: Engine, source: Source) -> None:
+        self._engine, self._source = engine, source
+        self._timing = Timing(engine.clock)
+        run, step = engine.run, engine.clock.step
+        for saver in self._savers:
+            if saver.num_checkpoints_to_keep == 0 and not (
+                saver.artifact_name and engine.takes_files
+            ):
+                run.warn("no sink takes checkpoints, so num_checkpoints_to_keep=0 deletes none")
+        if run.rank:
+            return
+        for location, fault in self._faults.items():
+            run.report(
+                "checkpoint",
+                f"Passed over {location}, because {fault}. Resumed from step {step} instead. "
+                "`stepwatch verify` checks the others.",
+                action="fallback",
+                evidence={"checkpoint": location, "fault": fault},
+            )
+        if self.resumed:
+            warn(f"resuming at step {step} from {self.resumed.folder}")
+        elif not step:
+            for keeper in self._keepers:
+                resume.move_aside(keeper, self._plan.folder)
+
+    def save(self) -> None:
+        self._want(self._main)
+
+    def save_point(self, *, final: bool = False) -> None:
+        """On all ranks. `final` says that training ends here."""
+        engine = self._running
+        if self._ranks.world_size == 1 and self._save and self._save[1].is_done:
+            self._settle()
+        self.note_due()
+        final = final or engine.should_stop
+        for keeper in self._scheduled:
+            if final or self._is_new_best(keeper):
+                self._want(keeper)
+        if engine.is_preempted:
+            self._want(self._main)
+        self._write_wanted(is_last_chance=final)
+        if final:
+            self._settle(is_last_chance=True)
+        if engine.is_preempted and self._preemption:
+            self._preemption.leave(engine, self._main.store.location())
+
+    def note_due(self) -> bool:
+        """Whether a save is waiting for the next save point."""
+        if self._scheduled:
+            due = self._timing.due(self._running.run, self._savers)
+            self._wanted += [k for k, is_due in zip(self._scheduled, due, strict=True) if is_due]
+        return bool(self._wanted)
+
+    def mark_weights(self) -> None:
+        self._mark = self._source.weights_mark()
+
+    def interrupt_evaluation(self) -> None:
+        """Weights that were swapped for the evaluation, as for an average, must not be saved."""
+        if not gather_now(self._ranks, self._source.weights_mark() != self._mark or None):
+            self.save_point()
+
+    def best_for_trainer(self, step: int, *, local: bool) -> str | None:
+        self._settle()
+        store = self._main.store
+
+        def find() -> str | None:
+            name = self._main.find(self._running.run_id, step)
+            return name and (str(store.fetch(name)) if local else store.location(name))
+
+        return on_rank_zero(self._ranks, find)
+
+    def close(self, error: BaseException | None = None) -> None:
+        engine = self._engine
+        with ExitStack() as always:
+            always.callback(setattr, self, "_engine", None)
+            for keeper in self._keepers:
+                always.callback(
+                    keeper.close, engine.run_id if engine else None, waits=error is None
+                )
+            if engine is None:
+                return
+            if error is None and self._ranks.is_connected:
+                self._settle(is_last_chance=True)
+                self._check_monitors()
+                return
+            try:
+                # The step was complete, and only the code after it failed.
+                if self._ranks.world_size == 1 and self._wanted and self._is_untouched():
+                    self._write_wanted()
+            finally:
+                self._settle(alone=True)
+
+    # The parts
+
+    @property
+    def _running(self) -> Engine:
+        assert self._engine is not None
+        return self._engine
+
+    def _keeper_for_requests(self) -> Keeper:
+        for keeper in self._keepers:
+            if not keeper.saver.weights_only:
+                return keeper
+        saver = CheckpointSaver(save_interval=Never())
+        if any(each.save_folder is None for each in self._savers):
+            saver.save_folder = (
+                str(self._plan.folder / "resumable").replace("{", "{{").replace("}", "}}")
+            )
+        self._keepers.append(Keeper(saver, self._plan, self._ranks, len(self._keepers)))
+        return self._keepers[-1]
+
+    def _want(self, keeper: Keeper) -> None:
+        self._wanted.append(keeper)
+
+    def _is_untouched(self) -> bool:
+        return not self._running.in_step and self._mark == self._source.weights_mark()
+
+    def _is_new_best(self, keeper: Keeper) -> bool:
+        """An evaluation whose score is among the best gets a checkpoint, due or not."""
+        engine, saver = self._running, keeper.saver
+        score = saver.score
+        if (
+            not (score and str(saver.monitor).startswith("eval/"))
+            or self._scored.get(keeper) == score
+        ):
+            return False
+        self._scored[keeper] = score
+        self._settle()
+        if self._ranks.rank == 0 and keeper.saved_step == score[0]:
+            keeper.tidy(engine.run_id, score)
+        is_current = score[0] == engine.clock.step != keeper.saved_step
+        return is_current and on_rank_zero(
+            self._ranks, lambda: keeper.would_be_best(engine.run_id, score[1])
+        )
+
+    def _write_wanted(self, *, is_last_chance: bool = False) -> None:
+        engine, wanted, self._wanted = self._running, self._wanted, []
+        step = engine.clock.step
+        # Nothing has happened since a resume, or since the start, that could be lost.
+        keepers = [
+            k
+            for k in self._keepers
+            if k in wanted and step not in (k.saved_step, engine.first_step)
+        ]
+        if not keepers:
+            return
+        with engine.saving():
+            for keeper in keepers:
+                self._settle()  # The one copy of the state is about to be reused.
+                keeper.check_shared()
+                payload = self._source.capture(weights_only=keeper.saver.weights_only)
+                self._save = keeper, keeper.save(engine, payload, self._source.pinned_steps())
+                if keeper.is_local and not payload.is_copy:
+                    self._settle(is_last_chance=is_last_chance)
+
+    def _settle(self, *, is_last_chance: bool = False, alone: bool = False) -> None:
+        if self._save is None:
+            return
+        (keeper, save), self._save = self._save, None
+        with self._running.stopwatch.paused():
+            fault = save.settle_alone() if alone else save.settle()
+        self._failures = self._failures + 1 if fault else 0
+        if not fault:
+            return
+        keeper.saved_step = None
+        is_fatal = not alone and (is_last_chance or self._failures >= MAX_FAILURES_IN_A_ROW)
+        message = f"Could not save {save.location}: {fault}. Earlier checkpoints are whole."
+        if self._ranks.rank == 0:
+            outlook = (
+                "The run ends." if is_fatal or alone else "Mend the cause before the next save."
+            )
+            self._running.run.report(
+                "checkpoint",
+                f"{message} {outlook}",
+                action="raise" if is_fatal else "continue",
+                evidence={"checkpoint": save.location, "fault": fault},
+            )
+        if is_fatal:
+            raise CheckpointError(message)
+
+    def _check_monitors(self) -> None:
+        engine = self._running
+        if engine.should_stop or engine.first_step:
+            return  # This start need not have reached an evaluation.
+        for saver in self._savers:
+            if saver.monitor and saver.seen_keys and saver.monitor not in saver.seen_keys:
+                keys = ", ".join(
+                    sorted(key for key in saver.seen_keys if not key.startswith("grad_norm/"))
+                )
+                hint = unknown("metric", saver.monitor, saver.seen_keys).partition("; valid")[0]
+                raise ConfigError(
+                    f"CheckpointSaver's monitor never appeared: {hint} (logged: {keys})"
+                )

@@ -1,0 +1,248 @@
+"""One saver's folder, for one start of a run."""
+
+import itertools
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from pathlib import Path
+
+from stepwatch.checkpoint import naming, retention
+from stepwatch.checkpoint.inspection import open_store
+from stepwatch.checkpoint.local import LocalStore
+from stepwatch.checkpoint.manifest import Manifest
+from stepwatch.checkpoint.payload import Payload
+from stepwatch.checkpoint.save import Save, retried
+from stepwatch.checkpoint.saver import CheckpointSaver
+from stepwatch.checkpoint.store import Entry
+from stepwatch.core.engine import Engine
+from stepwatch.core.errors import CheckpointError, describe
+from stepwatch.core.exchange import gather_now, on_rank_zero
+from stepwatch.core.folder import layout
+from stepwatch.core.host import Ranks
+from stepwatch.core.notices import warn
+from stepwatch.core.plan import Plan
+
+UPLOAD_WAIT_S = 600.0
+
+
+class Keeper:
+    """Only rank 0 looks into the folder or changes it; the others only add to a staged save."""
+
+    def __init__(self, saver: CheckpointSaver, plan: Plan, ranks: Ranks, number: int) -> None:
+        self.saver = saver
+        values = naming.folder_values(plan.name, ranks.world_size)
+        folder = saver.save_folder and str(saver.save_folder).format_map(values)
+        self.store = open_store(
+            folder or plan.folder / layout.CHECKPOINTS, plan.folder / f".transfer-{number}"
+        )
+        self.passed_over: set[str] = set()
+        """Checkpoints that the resume found damaged."""
+        self.saved_step: int | None = None
+        self._ranks = ranks
+        self._unlock: Callable[[], None] | None = None
+        self._uploads: dict[str, futures.Future[bool]] = {}
+        self._pinned: Sequence[int] = ()
+        self._pointer: str | None = None
+        self._is_shared = ranks.world_size == 1
+        self._changing = threading.RLock()
+
+    def take_over(self) -> None:
+        """On rank 0: keep other jobs out, and clear what a killed one left."""
+        if self._unlock is None:
+            try:
+                self._unlock = self.store.lock()
+                self.store.clear_leftovers()
+            except OSError as error:
+                raise CheckpointError(f"cannot use {self.store.location()}: {error}") from None
+
+    def save(self, engine: Engine, payload: Payload, pinned: Sequence[int]) -> Save:
+        saver, values = self.saver, naming.name_values(engine.run)
+        self.saved_step, self._pinned = engine.clock.step, pinned
+        name, sequence, token = on_rank_zero(self._ranks, lambda: self._reserve(engine, values))
+        manifest = Manifest(
+            run_id=engine.run_id,
+            sequence=sequence,
+            step=engine.clock.step,
+            time=time.time(),
+            world_size=self._ranks.world_size,
+            weights_only=saver.weights_only,
+            **payload.about,
+        )
+        self._pointer = saver.latest_filename and saver.latest_filename.format_map(values)
+        artifact = saver.artifact_name and saver.artifact_name.format_map(values).lstrip("/")
+        score = saver.score
+
+        def commit(staged: Path, is_healthy: bool) -> None:
+            nonlocal name
+            if not is_healthy and self.store.has(name):  # It may be the last healthy one.
+                name = f"{name}-{token[:8]}"
+            files = retried(lambda: self.store.commit(staged, name))
+            self.passed_over.discard(name)
+            if artifact and (upload := engine.offer_file(artifact, files)):
+                self._uploads[name] = upload
+                if files == staged:  # About to be removed.
+                    futures.wait([upload], UPLOAD_WAIT_S)
+            self.tidy(engine.run_id, score)
+
+        location = self.store.location(name)
+        return Save(
+            payload,
+            manifest,
+            self._ranks,
+            staged=self.store.staging(token),
+            location=location,
+            commit=commit,
+        )
+
+    def check_shared(self) -> None:
+        """On all ranks, before days of training depend on it."""
+        if self._is_shared:
+            return
+
+        def leave_probe() -> str:
+            self.take_over()
+            probe = self.store.staging(uuid.uuid4().hex)
+            probe.mkdir(parents=True)
+            return str(probe)
+
+        probe = Path(on_rank_zero(self._ranks, leave_probe))
+        blind = gather_now(self._ranks, None if _appears(probe) else True)
+        if self._ranks.rank == 0:
+            probe.rmdir()
+        if blind:
+            raise CheckpointError(
+                f"rank {min(blind)} cannot see what rank 0 writes to {probe.parent}. "
+                "Checkpoints need a folder that all ranks share."
+            )
+        self._is_shared = True
+
+    def would_be_best(self, run_id: str, score: float) -> bool:
+        candidate = retention.Held("", sys.maxsize, True, self._loss(score))
+        return candidate in retention.best([*self._held(run_id), candidate], self.saver.keep_best)
+
+    def find(self, run_id: str, step: int) -> str | None:
+        return next(
+            (e.name for e in self._own(run_id) if e.manifest and e.manifest.step == step), None
+        )
+
+    def tidy(self, run_id: str, score: tuple[int, float] | None) -> None:
+        """Note the score, move `latest`, and only then delete. A fault here costs no checkpoint."""
+        saver = self.saver
+        try:
+            with self._changing:
+                if saver.monitor and score and (name := self.find(run_id, score[0])):
+                    self.store.add_score(name, saver.monitor, score[1])
+                held = self._held(run_id)
+                keep_best = saver.keep_best if saver.monitor else 0
+                doomed = retention.expendable(
+                    held, saver.num_checkpoints_to_keep, keep_best, self._pinned
+                )
+                if self._pointer:
+                    self.store.point(
+                        self._pointer, next((h.name for h in held if h.name not in doomed), None)
+                    )
+                for name in doomed:
+                    self.store.delete(name)
+                    self._uploads.pop(name, None)
+        except Exception as error:
+            warn(f"could not tidy {self.store.location()} ({describe(error)})")
+
+    def close(self, run_id: str | None, *, waits: bool) -> None:
+        if self._unlock is None:
+            return
+        try:
+            if run_id and self.saved_step is not None:
+                if futures.wait(self._uploads.values(), UPLOAD_WAIT_S if waits else 0).not_done:
+                    warn(f"checkpoints that no sink took stay in {self.store.location()}")
+                self.tidy(run_id, self.saver.score)
+        finally:
+            unlock, self._unlock = self._unlock, None
+            unlock()
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.store, LocalStore)
+
+    def _reserve(self, engine: Engine, values: dict[str, object]) -> tuple[str, int, str]:
+        """A name that is safe to take, the next sequence number, and a staging token."""
+        wanted, token = self.saver.filename.format_map(values), uuid.uuid4().hex
+
+        def look() -> tuple[str, int, str]:
+            self.take_over()
+            entries = self.store.entries()
+            newest = max((e.manifest.sequence for e in entries if e.manifest), default=0)
+            names = itertools.chain(
+                [wanted], (f"{wanted}-v{number}" for number in itertools.count(1))
+            )
+            return (
+                next(n for n in names if self._may_take(n, entries, engine.run_id)),
+                newest + 1,
+                token,
+            )
+
+        try:
+            return retried(look) if self._unlock else look()
+        except OSError:
+            # The store is out of reach. The save goes on, and reports that if it lasts.
+            return f"{wanted}-{token[:8]}", time.time_ns(), token
+
+    def _may_take(self, name: str, entries: Sequence[Entry], run_id: str) -> bool:
+        if not self.store.has(name):
+            return True
+        entry = next((each for each in entries if each.name == name), None)
+        if entry is None or not self.store.can_replace():
+            return False
+        if name in self.passed_over or entry.manifest is None:
+            return True
+        if entry.manifest.run_id != run_id:
+            return self.saver.overwrite
+        keep_best = self.saver.keep_best if self.saver.monitor else 0
+        is_best = name in [each.name for each in retention.best(self._held(run_id), keep_best)]
+        return (
+            not is_best
+            and entry.manifest.step not in self._pinned
+            and entry.manifest.weights_only == self.saver.weights_only
+        )
+
+    def _own(self, run_id: str) -> list[Entry]:
+        return [
+            entry
+            for entry in self.store.entries()
+            if entry.manifest
+            and entry.manifest.run_id == run_id
+            and entry.manifest.weights_only == self.saver.weights_only
+            and entry.name not in self.passed_over
+        ]
+
+    def _held(self, run_id: str) -> list[retention.Held]:
+        held = []
+        for name, manifest, _ in self._own(run_id):
+            assert manifest is not None
+            monitor, upload = self.saver.monitor, self._uploads.get(name)
+            score = self.store.scores(name).get(monitor) if monitor else None
+            held.append(
+                retention.Held(
+                    name,
+                    manifest.step,
+                    manifest.healthy,
+                    None if score is None else self._loss(score),
+                    is_uploading=upload is not None and not upload.done(),
+                    is_uploaded=upload is not None and upload.done() and upload.result(),
+                )
+            )
+        return held
+
+    def _loss(self, score: float) -> float:
+        return score if self.saver.mode == "min" else -score
+
+
+def _appears(path: Path) -> bool:
+    """A network file system may take a moment."""
+    for _ in range(50):
+        if path.exists():
+            return True
+        time.sleep(0.2)
+    return False

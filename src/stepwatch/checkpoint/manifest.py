@@ -1,0 +1,79 @@
+"""The manifest that makes a folder a checkpoint."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import IO, Any
+
+import xxhash
+
+from stepwatch.core.errors import CheckpointError
+
+FORMAT = "stepwatch-checkpoint"
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+SCORES = "scores.json"
+"""Not in the manifest: a step may be evaluated after its checkpoint is committed."""
+
+_BLOCK = 4 << 20
+
+
+def rank_file(rank: int) -> str:
+    return f"stepwatch-rank{rank}.pt"
+
+
+class NewerFormatError(CheckpointError):
+    """Not damage, so nothing falls back past it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    run_id: str
+    sequence: int
+    """Counts the saves to this folder. The highest is the newest, whatever its step."""
+    step: int
+    time: float
+    world_size: int
+    weights_only: bool
+    host: str
+    entry: str = ""
+    """What to give the trainer, if not the folder itself."""
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    tied: dict[str, str] = field(default_factory=dict)
+    healthy: bool = True
+    """Whether every weight is finite."""
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def encode(self) -> bytes:
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps({**content, "xxh3_128": _seal(content)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, data: bytes, where: str) -> "Manifest":
+        """Raises `ValueError` if the manifest is damaged."""
+        content = json.loads(data)
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise ValueError("it is not stepwatch's")
+        version = content.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{where} has format version {version}, and this stepwatch reads up to "
+                f"{FORMAT_VERSION}. Upgrade stepwatch to use it."
+            )
+        if content.pop("xxh3_128", None) != _seal(content):
+            raise ValueError("its own checksum is wrong")
+        del content["format"], content["format_version"]
+        return cls(**content)
+
+
+def measure(file: IO[bytes]) -> dict[str, Any]:
+    """A file's record in the manifest."""
+    digest, size = xxhash.xxh3_128(), 0
+    while block := file.read(_BLOCK):
+        digest.update(block)
+        size += len(block)
+    return {"bytes": size, "xxh3_128": digest.hexdigest()}
+
+
+def _seal(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())

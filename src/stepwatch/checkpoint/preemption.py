@@ -1,0 +1,187 @@
+"""`Preemption`: finish the step, save and leave, when the job is about to be ended."""
+
+import math
+import os
+import signal
+import subprocess
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import pydantic
+
+from stepwatch.checkpoint.signals import SignalCatcher
+from stepwatch.core.callback import Callback
+from stepwatch.core.engine import Engine
+from stepwatch.core.errors import ConfigError, describe, unknown
+from stepwatch.core.exchange import gather_now
+from stepwatch.core.interval import parse_interval
+from stepwatch.core.notices import warn
+from stepwatch.core.options import WHOLE
+from stepwatch.core.run import Run
+
+_DEFAULT_SIGNALS = tuple(name for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+_MAX_MARGIN_S = 120.0
+_CTRL_C = "SIGINT"
+
+
+def _signal(value: Any) -> signal.Signals:
+    names = signal.Signals.__members__
+    found = names.get(f"SIG{value.upper().removeprefix('SIG')}") if isinstance(value, str) else None
+    found = found or next((each for each in names.values() if each == value), None)
+    if found is None:
+        raise ConfigError(unknown("signal", value, names))
+    if found.name in ("SIGKILL", "SIGSTOP"):
+        raise ConfigError(f"{found.name} cannot be caught")
+    return found
+
+
+def _seconds(value: Any) -> float:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    amount, unit = parse_interval(timedelta(seconds=value) if is_number else value)
+    if unit != "s":
+        raise ConfigError(f"expected seconds or wall time such as '3h50m', got {value!r}")
+    return amount
+
+
+if TYPE_CHECKING:
+    Signal: TypeAlias = int | str
+    Seconds: TypeAlias = float | str | timedelta
+else:
+    Signal = Annotated[
+        Any,
+        pydantic.PlainValidator(_signal),
+        pydantic.WithJsonSchema({"type": ["string", "integer"]}),
+    ]
+    Seconds = Annotated[
+        Any,
+        pydantic.PlainValidator(_seconds),
+        pydantic.WithJsonSchema({"type": ["string", "number"]}),
+    ]
+
+
+class Preemption(Callback):
+    """On a signal, a flag file or a near time limit, all ranks finish the step, save and exit."""
+
+    needs = ("checkpoints",)
+    critical = True
+
+    signals: tuple[Signal, ...] = _DEFAULT_SIGNALS
+    """Names or numbers. A first Ctrl-C counts too, and a second aborts."""
+
+    flag_dir: Path | None = None
+    """Stop when the file `<flag_dir>/<job_id>` is created or touched."""
+
+    job_id: int | str | None = None
+    """By default Slurm's."""
+
+    time_limit: Seconds | None = None
+    """Wall time that this start may take. Slurm's end time counts too."""
+
+    requeue: bool = False
+    """Call `scontrol requeue <job_id>` once the checkpoint is safe."""
+
+    exit_code: Annotated[int, pydantic.Field(ge=0, le=255), WHOLE] | None = 143
+    """With null, training returns to its caller instead."""
+
+    margin: Seconds | None = None
+    """Time left for saving, besides two steps. By default a tenth of the limit, up to 2 minutes."""
+
+    _catcher: SignalCatcher | None = None
+
+    def on_start(self, run: Run) -> None:
+        self._job = os.environ.get("SLURM_JOB_ID") if self.job_id is None else str(self.job_id)
+        if self._job is None and (self.flag_dir or self.requeue):
+            raise ConfigError("Preemption needs a job_id for flag_dir and requeue, outside Slurm")
+        self._cause: str | None = None
+        self._has_left = False
+        self._flag = self.flag_dir and self.flag_dir / str(self._job)
+        self._old_flag = self._flag_state()
+        self._next_look = 0.0
+        self._step_s = 0.0
+        self._deadline = self._find_deadline()
+        if threading.current_thread() is threading.main_thread():
+            self._catcher = SignalCatcher(map(int, self.signals))
+        else:
+            run.warn("Preemption catches no signal, since training is not on the main thread")
+
+    def on_batch_end(self, run: Run) -> None:
+        if self._cause is None:
+            self._cause = self._find_cause()
+            if self._cause:
+                run.request_preemption(self._cause)
+
+    def on_step_end(self, run: Run) -> None:
+        self._step_s = run.update.duration_s
+        self.on_batch_end(run)
+
+    def on_stage_end(self, run: Run) -> None:
+        self.on_batch_end(run)
+
+    def on_close(self, run: Run) -> None:
+        catcher, self._catcher = self._catcher, None
+        if catcher:
+            catcher.restore()
+
+    def leave(self, engine: Engine, folder: str) -> None:
+        """On all ranks, once the checkpoint is safe."""
+        if self._has_left:
+            return
+        self._has_left = True
+        run, ranks = engine.run, engine.run.host.ranks
+        rank, cause = min(gather_now(ranks, self._cause).items(), default=(0, "a request"))
+        requeues = self.requeue and cause != _CTRL_C and run.rank == 0
+        if run.rank == 0:
+            run.report(
+                "preemption",
+                f"Stopped after step {run.clock.step} because of {cause} on rank {rank}. "
+                f"The run is saved in {folder}; start the same command to go on.",
+                action="requeue" if requeues else "stop",
+                evidence={"cause": cause, "seen_on_rank": rank, "folder": folder},
+            )
+        if self.exit_code is not None:
+            engine.close()
+        if requeues:
+            self._requeue()
+        if self.exit_code is not None:
+            # A launcher kills the other ranks when one exits, so none goes before all are done.
+            gather_now(ranks, None)
+            raise SystemExit(self.exit_code)
+
+    def _find_cause(self) -> str | None:
+        if self._catcher and self._catcher.caught:
+            return self._catcher.caught.name
+        now = time.monotonic()
+        if now + 2 * self._step_s >= self._deadline:
+            return "the time limit"
+        if self._flag and now >= self._next_look:
+            state = self._flag_state()
+            # On a slow file system, look less often: never for more than 1% of the time.
+            self._next_look = now + 100 * (time.monotonic() - now)
+            if state not in (None, self._old_flag):
+                return f"the flag {self._flag}"
+        return None
+
+    def _flag_state(self) -> tuple[int, int] | None:
+        try:
+            status = self._flag.stat() if self._flag else None
+        except OSError:
+            return None
+        return (status.st_ino, status.st_mtime_ns) if status else None
+
+    def _find_deadline(self) -> float:
+        limits = [] if self.time_limit is None else [_seconds(self.time_limit)]
+        if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit():
+            limits.append(int(end) - time.time())
+        limit = min(limits, default=math.inf)
+        margin = min(limit / 10, _MAX_MARGIN_S) if self.margin is None else _seconds(self.margin)
+        return time.monotonic() + limit - margin
+
+    def _requeue(self) -> None:
+        command = ["scontrol", "requeue", str(self._job)]
+        try:
+            subprocess.run(command, check=True, timeout=60)
+        except (OSError, subprocess.SubprocessError) as error:
+            warn(f"`{' '.join(command)}` failed ({describe(error)}); submit the job again by hand")

@@ -1,0 +1,120 @@
+"""`CheckpointSaver`: what to save, when and where."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+
+import pydantic
+
+from stepwatch.checkpoint import naming
+from stepwatch.core.callback import Callback
+from stepwatch.core.errors import ConfigError
+from stepwatch.core.imports import import_object
+from stepwatch.core.options import WHOLE, Count
+from stepwatch.core.run import Run
+from stepwatch.core.schedules import Schedule
+from stepwatch.core.when import JSON_SCHEMA, as_schedule
+
+
+def _folder(value: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return naming.checked(value, naming.FOLDER_VARIABLES) if isinstance(value, str) else value
+
+
+def _name(value: str) -> str:
+    return naming.checked(value, naming.NAME_VARIABLES)
+
+
+def _folder_name(value: str) -> str:
+    if not value or value.startswith(".") or "/" in value:
+        raise ConfigError(f"{value!r} is not the plain name of one folder")
+    return _name(value)
+
+
+def _interval(value: Any) -> Any:
+    # Only a colon makes an import path, so a mistyped time string gets a time string's error.
+    if isinstance(value, str) and ":" in value and not value[:1].isdigit():
+        value = import_object(value)
+    if callable(value):
+        return value
+    schedule = as_schedule(value)
+    if "_rank" in str(schedule.spec()):
+        raise ConfigError("all ranks save together, so this schedule cannot depend on the rank")
+    return schedule
+
+
+if TYPE_CHECKING:
+    Folder: TypeAlias = str | os.PathLike[str]
+    Interval: TypeAlias = Schedule | int | str | Callable[..., bool]
+else:
+    Folder = Annotated[str, pydantic.BeforeValidator(_folder)]
+    Interval = Annotated[
+        Any, pydantic.PlainValidator(_interval), pydantic.WithJsonSchema(JSON_SCHEMA)
+    ]
+Name = Annotated[str, pydantic.AfterValidator(_name)]
+
+
+class CheckpointSaver(Callback):
+    """Saves checkpoints that survive a kill, and resumes from the newest good one."""
+
+    needs = ("checkpoints",)
+    critical = True
+
+    save_folder: Folder | None = None
+    """A path or an fsspec URL. By default `checkpoints/` in the run folder."""
+
+    filename: Annotated[str, pydantic.AfterValidator(_folder_name)] = "ep{epoch}-ba{batch}"
+    """The name of each checkpoint's folder."""
+
+    artifact_name: Name | None = "{run_name}/checkpoints/ep{epoch}-ba{batch}"
+    """Its name in the sinks that take files. With null, they do not get it."""
+
+    latest_filename: Name | None = "latest"
+    """The link to the newest checkpoint. With null, there is none."""
+
+    overwrite: bool = False
+    """Allow a start in a `save_folder` that has checkpoints from later steps."""
+
+    weights_only: bool = False
+    """Save the model alone. Such a checkpoint is never resumed from."""
+
+    save_interval: Interval = "1ep"
+    """A schedule, or a function (`module:function`) of the run. The last step is always saved."""
+
+    num_checkpoints_to_keep: Annotated[int, pydantic.Field(ge=-1), WHOLE] = -1
+    """How many of the newest stay: -1 for all, 0 to delete each once a sink has taken it."""
+
+    monitor: str | None = None
+    """A metric, such as `eval/loss`, by which the best checkpoints stay too."""
+
+    mode: Literal["min", "max"] = "min"
+    """Whether the lowest or the highest value of `monitor` is best."""
+
+    keep_best: Count = 1
+    """How many of the best stay."""
+
+    def __post_init__(self) -> None:
+        self.seen_keys: set[str] = set()
+        self.score: tuple[int, float] | None = None
+        """The latest step that has a value of `monitor`, and that value."""
+
+    def on_start(self, run: Run) -> None:
+        self.seen_keys, self.score = set(), None
+
+    def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
+        if self.monitor is None:
+            return
+        self.seen_keys.update(metrics)
+        if math.isfinite(metrics.get(self.monitor, math.nan)):
+            self.score = step, metrics[self.monitor]
+
+    def function_says_save(self, run: Run, *, new_step: bool, new_epoch: bool) -> bool:
+        """A function with two parameters also gets the event, as Composer's do."""
+        function = self.save_interval
+        assert callable(function)
+        events = ["BATCH_CHECKPOINT"] * new_step + ["EPOCH_CHECKPOINT"] * new_epoch
+        if len(inspect.signature(function).parameters) < 2:
+            return bool(events and function(run))
+        return any([function(run, event) for event in events])  # noqa: C419

@@ -1,0 +1,177 @@
+"""Puts the `Trainer`'s checkpoints through our commit, and resumes from them."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from stepwatch.checkpoint.checkpointer import Checkpointer
+from stepwatch.core.engine import Engine
+from stepwatch.hosts.huggingface import internals, stored_state, support
+from stepwatch.hosts.pytorch import rng, weights
+from stepwatch.hosts.pytorch.data_position import CUT_EVALUATION, INEXACT, DataPosition
+from stepwatch.hosts.trainer.patches import Patches
+from stepwatch.hosts.trainer.payload import TrainerPayload
+from stepwatch.hosts.trainer.session import Session
+
+
+class Saving:
+    """The trainer's own saves become requests, so each step is saved once and rotated by us."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        session: Session,
+        checkpointer: Checkpointer,
+        patches: Patches,
+        resumed: dict[str, Any] | None,
+    ) -> None:
+        assert session.engine is not None
+        self._trainer = trainer
+        self._session = session
+        self._engine: Engine = session.engine
+        self._checkpointer = checkpointer
+        self._save = getattr(trainer, internals.SAVE)
+        self._on_save = trainer.callback_handler.on_save
+        self._has_saved = self._is_epoch_over = self._draws_from_global_rng = False
+        self._fetches = 0
+        self._position = DataPosition(
+            [trainer.callback_handler.train_dataloader], self._engine.run.warn
+        )
+        self._position.has_state = False  # The trainer skips batches whatever the loader can do.
+        self._replay = self._prepare_resume(resumed, patches) if resumed else None
+
+        patches.wrap(trainer, internals.SAVE, lambda *_, **__: checkpointer.save())
+        patches.wrap(trainer.callback_handler, "on_save", lambda _, args, state, control: control)
+        patches.wrap(trainer, internals.AFTER_STEP, self._around_log_save_evaluate)
+        patches.wrap(trainer, internals.LOAD_BEST, self._around_load_best)
+        patches.wrap(trainer, "get_batch_samples", self._around_fetch)
+        checkpointer.start(self._engine, self)
+        if trainer.args.save_total_limit:
+            self._engine.run.warn(
+                "save_total_limit is not used; set CheckpointSaver's num_checkpoints_to_keep"
+            )
+        if step := trainer.state.best_global_step:
+            trainer.state.best_model_checkpoint = checkpointer.best_for_trainer(step, local=False)
+
+    def epoch_begins(self) -> None:
+        self._is_epoch_over, self._fetches = False, 0
+
+    def epoch_ends(self) -> None:
+        self._is_epoch_over = True
+
+    def capture(self, *, weights_only: bool) -> TrainerPayload:
+        trainer, self._has_saved = self._trainer, True
+        ours = self._session.state(trainer.state.global_step)
+        own = {
+            "run": ours,
+            "data": self._position.state_dict(),
+            "draws": self._draws_from_global_rng,
+            "in_evaluation": self._engine.is_evaluating,
+        }
+
+        def save(folder: Path, location: str) -> None:
+            if weights_only:
+                trainer.save_model(str(folder), _internal_call=True)
+            else:
+                self._save_into(folder, location, ours)
+
+        rank = self._engine.run.rank
+        return TrainerPayload(
+            trainer.model, save, host=support.NAME, entry="", rank=rank, rank_state=own
+        )
+
+    def weights_mark(self) -> object:
+        return weights.mark(self._trainer.model)
+
+    def pinned_steps(self) -> Sequence[int]:
+        best = self._trainer.state.best_global_step
+        return [best] if best else []
+
+    def _save_into(self, folder: Path, location: str, ours: Any) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        best = (
+            location if state.best_global_step == state.global_step else state.best_model_checkpoint
+        )
+
+        def with_lasting_best(save_to_json: Callable[..., None], *args: Any) -> None:
+            state.best_model_checkpoint = best
+            save_to_json(*args)
+
+        # The trainer insists on a folder called checkpoint-<step>, so that is a link to ours.
+        parent = folder.with_name(f"{folder.name}-rank{self._engine.run.rank}")
+        patches = Patches()
+        patches.wrap(trainer, internals.OUTPUT_DIR, lambda *_, **__: str(parent))
+        patches.wrap(state, "save_to_json", with_lasting_best)
+        patches.set(trainer.args, "save_total_limit", None)
+        try:
+            parent.mkdir(exist_ok=True)
+            (parent / f"checkpoint-{state.global_step}").symlink_to(
+                folder, target_is_directory=True
+            )
+            with stored_state.placed_in(state, ours):
+                self._save(trainer.model_wrapped, None)
+        finally:
+            patches.undo()
+            state.best_model_checkpoint = best
+            shutil.rmtree(parent, ignore_errors=True)
+
+    def _around_log_save_evaluate(
+        self, original: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        trainer, engine = self._trainer, self._engine
+        original(*args, **kwargs)
+        trainer.control.should_save = False
+        # After an epoch's last step may come its evaluation, which moves the random generators.
+        if engine.in_step or not (engine.clock.batch_in_epoch or self._is_epoch_over):
+            return
+        self._checkpointer.save_point(final=trainer.control.should_training_stop)
+        if self._has_saved:
+            self._has_saved = False
+            trainer.control = self._on_save(trainer.args, trainer.state, trainer.control)
+
+    def _around_load_best(self, load: Callable[[], None]) -> None:
+        state = self._trainer.state
+        lasting = state.best_model_checkpoint
+        state.best_model_checkpoint = (
+            self._checkpointer.best_for_trainer(state.best_global_step, local=True) or lasting
+        )
+        load()
+        state.best_model_checkpoint = lasting
+
+    def _prepare_resume(self, resumed: dict[str, Any], patches: Patches) -> dict[str, Any] | None:
+        """Returns the position to replay to, where the trainer's skipping would not be exact."""
+        args, warn = self._trainer.args, self._engine.run.warn
+        causes = {
+            CUT_EVALUATION: resumed["in_evaluation"],
+            "ignore_data_skip starts the epoch again": args.ignore_data_skip,
+            "save_only_model left the optimizer out": args.save_only_model,
+            "persistent workers' random transforms start anew": args.dataloader_persistent_workers,
+            "the dataset draws from the global random generator": resumed["draws"]
+            and self._engine.clock.batch_in_epoch,
+        }
+        for cause in filter(causes.get, causes):
+            warn(f"{INEXACT}: {cause}")
+        if not (args.dataloader_num_workers and self._engine.clock.batch_in_epoch):
+            return None
+        # Skipped batches would not have moved the workers' own generators.
+        patches.wrap(self._trainer, "get_resumed_dataloader", lambda _, loader, batches: loader)
+        position: dict[str, Any] = resumed["data"]
+        return position
+
+    def _around_fetch(
+        self, fetch: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        clock, replay, self._replay = self._engine.clock, self._replay, None
+        self._fetches += 1
+        if replay:
+            with self._engine.stopwatch.paused():
+                self._position.within_epoch(
+                    replay, lambda: batches, batches=clock.batch_in_epoch, epoch=0
+                )
+        elif self._fetches == 1:
+            self._position.mark("iter")
+        before = rng.capture() if self._fetches == 2 else None
+        fetched = fetch(batches, *args, **kwargs)
+        self._draws_from_global_rng |= before is not None and rng.has_moved(before)
+        return fetched

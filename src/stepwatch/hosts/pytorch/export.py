@@ -1,0 +1,70 @@
+"""A checkpoint's weights as one safetensors file, whichever host wrote it."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from stepwatch.checkpoint.inspection import latest_checkpoint, locate
+from stepwatch.core.errors import CheckpointError
+from stepwatch.hosts.pytorch import plain_data, safe_dcp
+
+# Where a distributed checkpoint has the model: in ours, in Lightning's, in Hugging Face's.
+_MODEL_PREFIXES = ("model/", "state_dict.", "model.")
+
+
+def export(checkpoint: str, out: Path) -> int:
+    """`checkpoint` may be a folder of them, for its newest. Returns the number of tensors."""
+    with tempfile.TemporaryDirectory() as scratch:
+        found = locate(checkpoint, Path(scratch))
+        if found is None and (newest := latest_checkpoint(checkpoint)):
+            found = locate(newest, Path(scratch))
+        if found is None:
+            raise CheckpointError(f"{checkpoint} is not a stepwatch checkpoint")
+        store, entry = found
+        if (fault := store.damage(entry)) or entry.manifest is None:
+            raise CheckpointError(f"{checkpoint} is damaged: {fault}")
+        tensors = _weights(store.fetch(entry.name) / entry.manifest.entry)
+        for alias, name in entry.manifest.tied.items():
+            if name in tensors or alias in tensors:
+                tensors[alias] = tensors[name] = tensors[name if name in tensors else alias]
+        _write(tensors, out)
+    return len(tensors)
+
+
+def _weights(path: Path) -> dict[str, Tensor]:
+    if path.is_file():
+        state = plain_data.read(path)["state_dict"]
+        return {
+            name.replace("_orig_mod.", ""): v for name, v in state.items() if isinstance(v, Tensor)
+        }
+    if files := sorted(path.glob("*.safetensors")):
+        return {name: tensor for file in files for name, tensor in load_file(file).items()}
+    for metadata in sorted(path.rglob(safe_dcp.METADATA)):
+        saved = safe_dcp.tensor_metadata(metadata.parent)
+        for prefix in _MODEL_PREFIXES:
+            tensors = {
+                k: safe_dcp.empty_like(each) for k, each in saved.items() if k.startswith(prefix)
+            }
+            if tensors:
+                safe_dcp.load_into(tensors, metadata.parent)
+                return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+    raise CheckpointError(f"found no weights in {path}")
+
+
+def _write(tensors: dict[str, Tensor], out: Path) -> None:
+    seen: set[int] = set()
+    for name, tensor in tensors.items():
+        # safetensors refuses tensors that share memory.
+        if tensor.untyped_storage().data_ptr() in seen or not tensor.is_contiguous():
+            tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+        seen.add(tensor.untyped_storage().data_ptr())
+    staged = out.with_name(f".{out.name}.new")
+    try:
+        save_file(tensors, staged, metadata={"format": "pt"})
+        staged.replace(out)
+    except Exception as error:
+        staged.unlink(missing_ok=True)
+        raise CheckpointError(f"cannot write {out}: {error}") from None

@@ -1,0 +1,44 @@
+import itertools
+
+import pytest
+
+import stepwatch as sw
+from tests.checkpoint.stop_and_go import cases
+from tests.hosts.ranks.launch import Launch
+from tests.support import toy
+from tests.support.hosts import HOSTS
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_new_process_ends_with_the_bits_of_the_unbroken_run(tmp_path, host, ranks):
+    stopped = Launch(tmp_path, "tests.checkpoint.stop_and_go", host, "stop", ranks=ranks)
+    runs = {
+        name: [f"{name}-{at}" for at in stops] for name, (_, stops) in cases(host, ranks).items()
+    }
+    expected = {name: stopped.results(f"{name}-unbroken") for name in runs}
+    for run in itertools.chain(*runs.values()):
+        assert stopped.results(run) == [143] * ranks
+        step = int(run.rpartition("-")[2].rstrip("v"))
+        assert toy.checkpoints(tmp_path / run) == [f"ep{step // 4}-ba{step}"], run
+
+    resumed = Launch(tmp_path, "tests.checkpoint.stop_and_go", host, "go", ranks=ranks)
+    differing = [
+        run
+        for name in runs
+        for run in [f"{name}-unbroken", *runs[name]]
+        if resumed.results(run) != expected[name]
+    ]
+    assert differing == []
+    for name in runs:
+        unbroken = tmp_path / f"{name}-unbroken"
+        assert [(each["step"], each["end_step"]) for each in toy.manifest(unbroken)["starts"]] == [
+            (0, 10),
+            (10, 10),
+        ]
+        for run in runs[name]:
+            for key in ("train/loss", "grad/norm", "lr/group0", "train/tokens"):
+                assert toy.series(tmp_path / run, key) == toy.series(unbroken, key), (run, key)
+            elapsed = toy.values(tmp_path / run, "time/elapsed_s")
+            assert elapsed == sorted(elapsed)
+            assert [each["kind"] for each in sw.read_incidents(tmp_path / run)] == ["preemption"]

@@ -1,0 +1,179 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import stepwatch as sw
+from tests.support import toy
+from tests.support.hosts.job import Job
+from tests.support.processes import environment
+
+
+class Do(sw.Callback):
+    """Calls a function in the given hook of a step."""
+
+    def __init__(self, step, action, hook="on_batch_start"):
+        self._step, self._action, self._hook = step, action, hook
+
+    def on_batch_start(self, run, batch):
+        if (run.step, "on_batch_start") == (self._step, self._hook):
+            self._action()
+
+    def on_save(self, run):
+        if (run.step, "on_save") == (self._step, self._hook):
+            self._action()
+
+
+def send(*numbers):
+    return lambda: [signal.raise_signal(number) for number in numbers]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_finishes_the_step_saves_without_a_saver_and_exits(host, run_dir, number):
+    earlier, job = signal.getsignal(number), Job(accumulate=1, dropout=0.2)
+    with pytest.raises(SystemExit) as exit_:
+        host.run(job, run_dir, callbacks=[Do(3, send(number)), sw.Preemption()])
+    assert (exit_.value.code, signal.getsignal(number)) == (143, earlier)
+    assert (toy.checkpoints(run_dir), len(sw.read_metrics(run_dir))) == (["ep0-ba3"], 3)
+    (incident,) = sw.read_incidents(run_dir)
+    assert (incident["kind"], incident["evidence"]["cause"]) == ("preemption", number.name)
+
+    resumed = host.run(job, run_dir, callbacks=[sw.Preemption()]).model
+    assert toy.same_weights(resumed, host.run(job, run_dir.with_name("unbroken")).model)
+    assert [start["status"] for start in toy.manifest(run_dir)["starts"]] == [
+        "preempted",
+        "finished",
+    ]
+
+
+def test_without_an_exit_code_training_returns(host, run_dir):
+    callbacks = [
+        Do(2, send(signal.SIGTERM)),
+        sw.Preemption(exit_code=None),
+        sw.CheckpointSaver(save_interval=2),
+    ]
+    host.run(Job(accumulate=2), run_dir, callbacks=callbacks)
+    assert (toy.checkpoints(run_dir), len(sw.read_metrics(run_dir))) == (["ep0-ba2"], 2)
+    assert len(sw.read_incidents(run_dir)) == 1
+
+
+def test_a_signal_during_a_save_leaves_it_whole(host, run_dir):
+    callbacks = [
+        Do(2, send(signal.SIGTERM), "on_save"),
+        sw.Preemption(),
+        sw.CheckpointSaver(save_interval=2),
+    ]
+    with pytest.raises(SystemExit):
+        host.run(Job(), run_dir, callbacks=callbacks)
+    assert toy.checkpoints(run_dir) == ["ep0-ba2", "ep0-ba3"]
+
+
+def test_a_second_ctrl_c_aborts(run_dir):
+    with pytest.raises(KeyboardInterrupt):
+        toy.train(run_dir, callbacks=[Do(2, send(signal.SIGINT, signal.SIGINT)), sw.Preemption()])
+    assert (toy.checkpoints(run_dir), len(sw.read_metrics(run_dir))) == ([], 1)
+
+
+@pytest.mark.parametrize("swaps_weights", [False, True])
+def test_a_long_evaluation_is_cut_short_unless_it_swapped_the_weights(run_dir, swaps_weights):
+    model, watch = toy.watch(run_dir, callbacks=[sw.Preemption()])
+    evaluated = 0
+    with pytest.raises(SystemExit), watch:
+        for batch in watch.batches(toy.batches(4), steps=4):
+            watch.backward(model(*batch))
+            watch.step()
+            trained = {name: each.clone() for name, each in model.state_dict().items()}
+            with watch.evaluating(), torch.no_grad():
+                if swaps_weights:
+                    model.load_state_dict(toy.Regressor(seed=1).state_dict())
+                signal.raise_signal(signal.SIGTERM)
+                for each in toy.batches(50):
+                    model(*each)
+                    evaluated += 1
+                model.load_state_dict(trained)
+    assert evaluated == (50 if swaps_weights else 0)
+    toy.train(run_dir, 1, model=(resumed := toy.Regressor(seed=2)))
+    torch.testing.assert_close(resumed.state_dict(), trained, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("job_id", [0, None])
+def test_a_flag_stops_the_run_but_one_left_from_an_earlier_start_does_not(
+    run_dir, monkeypatch, job_id
+):
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    flag = Path("77" if job_id is None else "0")
+
+    def raise_flag():
+        flag.touch()
+        time.sleep(0.2)
+
+    def run(*callbacks):
+        preemption = sw.Preemption(flag_dir=".", job_id=job_id, exit_code=None)
+        return toy.train(run_dir, 8, callbacks=[*callbacks, preemption]).clock.step
+
+    assert [run(Do(2, raise_flag)), run(Do(5, raise_flag)), run()] == [2, 5, 8]
+
+
+@pytest.mark.parametrize("from_slurm", [False, True])
+def test_a_near_time_limit_leaves_room_for_the_save(run_dir, fake_time, monkeypatch, from_slurm):
+    class Slow(sw.Callback):
+        def on_batch_start(self, run, batch):
+            fake_time.sleep(600)
+
+    monkeypatch.setattr(time, "monotonic", lambda: fake_time.now)
+    if from_slurm:
+        monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 3600))
+    preemption = sw.Preemption(time_limit=None if from_slurm else "1h", exit_code=None)
+    # After step 4, two more steps and two minutes would not fit into the hour.
+    assert toy.train(run_dir, 100, callbacks=[Slow(), preemption]).clock.step == 4
+
+
+def test_requeue_calls_scontrol_once_after_the_checkpoint_is_safe(run_dir, tmp_path, monkeypatch):
+    scontrol = tmp_path / "scontrol"  # There is no Slurm here.
+    scontrol.write_text(f'#!/bin/sh\necho "$@" $(readlink {run_dir}/checkpoints/latest) >> calls\n')
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    preemption = sw.Preemption(job_id=5, requeue=True, exit_code=0)
+    with pytest.raises(SystemExit, match="0"):
+        toy.train(run_dir, callbacks=[Do(2, send(signal.SIGUSR1, signal.SIGTERM)), preemption])
+    assert Path("calls").read_text() == "requeue 5 ep0-ba2\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"signals": ["SIGTREM"]}, "unknown signal"),
+        ({"signals": [9]}, "SIGKILL cannot be caught"),
+        ({"time_limit": "5ep"}, "expected seconds or wall time"),
+        ({"flag_dir": "flags"}, "needs a job_id"),
+    ],
+)
+def test_bad_arguments(run_dir, arguments, message):
+    with pytest.raises(sw.ConfigError, match=message):
+        toy.train(run_dir, callbacks=[sw.Preemption(**arguments)])
+
+
+@pytest.mark.parametrize("name", ["loop", "huggingface", "lightning"])
+def test_a_signal_to_every_process_of_the_job_spares_the_loaders_workers(run_dir, name):
+    script = f"""
+import time, stepwatch as sw
+from tests.support.hosts import HOSTS, job
+class Wait(sw.Callback):
+    def on_batch_start(self, run, batch):
+        if (run.step, run.update.micro_batches) == (2, 1):
+            input("ready\\n")
+            time.sleep(0.5)
+long_steps = job.Job(accumulate=8, workers=2, log_every=99)
+HOSTS[{name!r}].run(long_steps, {str(run_dir)!r}, callbacks=[Wait(), sw.Preemption()])
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment(), **pipes) as job:
+        assert job.stdout.readline() == b"ready\n"
+        os.killpg(job.pid, signal.SIGTERM)
+        job.communicate(b"\n", timeout=120)
+    assert (job.returncode, toy.checkpoints(run_dir)) == (143, ["ep0-ba2"])

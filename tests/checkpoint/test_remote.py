@@ -1,0 +1,98 @@
+"""`s3://` against a moto server on loopback."""
+
+import uuid
+
+import boto3
+import fsspec
+import pytest
+from moto.server import ThreadedMotoServer
+from safetensors.torch import load_file
+
+import stepwatch as sw
+from stepwatch.checkpoint import lease
+from stepwatch.checkpoint.inspection import verify
+from stepwatch.hosts.pytorch.export import export
+from tests.support import toy
+from tests.support.hosts.job import Job
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": url})
+        yield url
+    server.stop()
+
+
+@pytest.fixture
+def url(endpoint):
+    bucket = uuid.uuid4().hex
+    boto3.client("s3", "us-east-1", endpoint_url=endpoint).create_bucket(Bucket=bucket)
+    return f"s3://{bucket}/run"
+
+
+def names(url):
+    return sorted(path.rpartition("/")[2] for path in fsspec.filesystem("s3").ls(url, refresh=True))
+
+
+def saver(url, **arguments):
+    return sw.CheckpointSaver(url, **{"filename": "{batch}", "save_interval": 1, **arguments})
+
+
+def test_a_run_resumes_from_a_bucket_on_a_machine_that_has_nothing_else(host, url, tmp_path):
+    def run(name, steps):
+        job = Job(steps=steps, dropout=0.2, shuffle=True)
+        return host.run(
+            job, tmp_path / name, callbacks=[saver(url, num_checkpoints_to_keep=2)]
+        ).model
+
+    run("first", 3)
+    resumed = run("second", 5)
+    assert toy.same_weights(
+        resumed, host.run(Job(steps=5, dropout=0.2, shuffle=True), tmp_path / "unbroken").model
+    )
+    assert list(toy.series(tmp_path / "second", "train/loss")) == [4, 5]
+    assert names(url) == ["4", "5", "latest"]
+    assert fsspec.filesystem("s3").cat(f"{url}/latest") == b"5"
+    assert sw.latest_checkpoint(url).startswith(f"{url}/5")
+    assert not list(tmp_path.glob("*/.transfer*"))
+    export(url, tmp_path / "out.safetensors")
+    assert load_file("out.safetensors")["gain"] == resumed.gain
+
+
+def test_damage_is_passed_over_and_a_killed_upload_is_cleared(url, run_dir):
+    toy.train(run_dir, 2, callbacks=[saver(url)])
+    s3 = fsspec.filesystem("s3")
+    s3.pipe(
+        {
+            f"{url}/2/objects.pt": b"",
+            f"{url}/9/.stepwatch-unfinished": b"",
+            f"{url}/9/stepwatch-rank0.pt": b"",
+        }
+    )
+    assert [(entry.name, bool(damage)) for entry, damage in verify(url)] == [
+        ("2", True),
+        ("1", False),
+    ]
+    toy.train(run_dir, 2, callbacks=[saver(url)])
+    assert names(url) == ["1", "2", "2-v1", "latest"]
+    assert [each["action"] for each in sw.read_incidents(run_dir)] == ["fallback"]
+
+
+def test_a_live_job_is_refused_and_a_dead_ones_lease_runs_out(url, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_S", 0.5)
+    with (
+        toy.watch(tmp_path / "first", callbacks=[saver(url)])[1],
+        pytest.raises(sw.RunFolderError, match="in use"),
+    ):
+        toy.train(tmp_path / "second", callbacks=[saver(url)])
+    fsspec.filesystem("s3").pipe(f"{url}/.stepwatch-lock", b'{"hostname": "gone", "pid": 1}')
+    assert toy.train(tmp_path / "second", 1, callbacks=[saver(url)]).clock.step == 1
+
+
+def test_a_bucket_that_does_not_exist_is_named_before_training(endpoint, run_dir):
+    with pytest.raises(sw.CheckpointError, match="cannot use s3://no-such-bucket/run"):
+        toy.train(run_dir, callbacks=[saver("s3://no-such-bucket/run")])
