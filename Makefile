@@ -17,6 +17,8 @@ lint: .venv/.dev
 
 bench: .venv/.base
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/save_pause.py
+	$(BIN)/python benchmarks/kill_drill.py
 
 # torch goes in first, so that no other package picks a build of its own.
 .venv/.base: pyproject.toml constraints.txt

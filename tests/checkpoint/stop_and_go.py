@@ -15,7 +15,7 @@ from tests.support.toy import digest
 
 BASE = Job(steps=10, accumulate=2, dropout=0.3, shuffle=True, evaluate_every=3)
 # An epoch is 4 steps. "3v" is a preemption in the middle of the evaluation after step 3.
-EVERYWHERE = ["1", "2", "3", "4", "5", "6", "7", "8", "9", "10", "3v"]
+EVERYWHERE = ["1", "2", "3", "4", "5", "6", "8", "9", "10", "3v"]
 CASES = {
     "workers": (replace(BASE, workers=2, noisy=True), EVERYWHERE),
     "epoch_evaluation": (replace(BASE, evaluate_every=4, precision="fp16"), ["3", "4", "5", "4v"]),

@@ -87,10 +87,9 @@ class Checkpointer:
         self._engine, self._source = engine, source
         self._timing = Timing(engine.clock)
         run, step = engine.run, engine.clock.step
+        takes_files = any(sink.takes_files for sink in self._plan.sinks)
         for saver in self._savers:
-            if saver.num_checkpoints_to_keep == 0 and not (
-                saver.artifact_name and engine.takes_files
-            ):
+            if saver.num_checkpoints_to_keep == 0 and not (saver.artifact_name and takes_files):
                 run.warn("no sink takes checkpoints, so num_checkpoints_to_keep=0 deletes none")
         if run.rank:
             return
@@ -109,7 +108,7 @@ class Checkpointer:
                 resume.move_aside(keeper, self._plan.folder)
 
     def save(self) -> None:
-        self._want(self._main)
+        self._wanted.append(self._main)
 
     def save_point(self, *, final: bool = False) -> None:
         """On all ranks. `final` says that training ends here."""
@@ -120,9 +119,9 @@ class Checkpointer:
         final = final or engine.should_stop
         for keeper in self._scheduled:
             if final or self._is_new_best(keeper):
-                self._want(keeper)
+                self._wanted.append(keeper)
         if engine.is_preempted:
-            self._want(self._main)
+            self._wanted.append(self._main)
         self._write_wanted(is_last_chance=final)
         if final:
             self._settle(is_last_chance=True)
@@ -149,7 +148,7 @@ class Checkpointer:
         store = self._main.store
 
         def find() -> str | None:
-            name = self._main.find(self._running.run_id, step)
+            name = self._main.find(self._running.outputs.run_id, step)
             return name and (str(store.fetch(name)) if local else store.location(name))
 
         return on_rank_zero(self._ranks, find)
@@ -160,7 +159,7 @@ class Checkpointer:
             always.callback(setattr, self, "_engine", None)
             for keeper in self._keepers:
                 always.callback(
-                    keeper.close, engine.run_id if engine else None, waits=error is None
+                    keeper.close, engine.outputs.run_id if engine else None, waits=error is None
                 )
             if engine is None:
                 return
@@ -194,9 +193,6 @@ class Checkpointer:
         self._keepers.append(Keeper(saver, self._plan, self._ranks, len(self._keepers)))
         return self._keepers[-1]
 
-    def _want(self, keeper: Keeper) -> None:
-        self._wanted.append(keeper)
-
     def _is_untouched(self) -> bool:
         return not self._running.in_step and self._mark == self._source.weights_mark()
 
@@ -212,10 +208,10 @@ class Checkpointer:
         self._scored[keeper] = score
         self._settle()
         if self._ranks.rank == 0 and keeper.saved_step == score[0]:
-            keeper.tidy(engine.run_id, score)
+            keeper.tidy(engine.outputs.run_id, score)
         is_current = score[0] == engine.clock.step != keeper.saved_step
         return is_current and on_rank_zero(
-            self._ranks, lambda: keeper.would_be_best(engine.run_id, score[1])
+            self._ranks, lambda: keeper.would_be_best(engine.outputs.run_id, score[1])
         )
 
     def _write_wanted(self, *, is_last_chance: bool = False) -> None:

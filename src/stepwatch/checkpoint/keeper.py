@@ -63,7 +63,7 @@ class Keeper:
         self.saved_step, self._pinned = engine.clock.step, pinned
         name, sequence, token = on_rank_zero(self._ranks, lambda: self._reserve(engine, values))
         manifest = Manifest(
-            run_id=engine.run_id,
+            run_id=engine.outputs.run_id,
             sequence=sequence,
             step=engine.clock.step,
             time=time.time(),
@@ -81,11 +81,11 @@ class Keeper:
                 name = f"{name}-{token[:8]}"
             files = retried(lambda: self.store.commit(staged, name))
             self.passed_over.discard(name)
-            if artifact and (upload := engine.offer_file(artifact, files)):
+            if artifact and (upload := engine.outputs.offer_file(artifact, files)):
                 self._uploads[name] = upload
                 if files == staged:  # About to be removed.
                     futures.wait([upload], UPLOAD_WAIT_S)
-            self.tidy(engine.run_id, score)
+            self.tidy(engine.outputs.run_id, score)
 
         location = self.store.location(name)
         return Save(
@@ -178,7 +178,7 @@ class Keeper:
                 [wanted], (f"{wanted}-v{number}" for number in itertools.count(1))
             )
             return (
-                next(n for n in names if self._may_take(n, entries, engine.run_id)),
+                next(n for n in names if self._may_take(n, entries, engine.outputs.run_id)),
                 newest + 1,
                 token,
             )

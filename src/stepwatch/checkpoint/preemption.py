@@ -118,7 +118,8 @@ class Preemption(Callback):
         self.on_batch_end(run)
 
     def on_stage_end(self, run: Run) -> None:
-        self.on_batch_end(run)
+        if run.stage != "train":
+            self.on_batch_end(run)
 
     def on_close(self, run: Run) -> None:
         catcher, self._catcher = self._catcher, None

@@ -15,7 +15,10 @@ def is_crash(error: BaseException | None) -> bool:
     )
 
 
-def report_crash(run: Run, error: BaseException) -> None:
+def report_crash(run: Run) -> None:
+    error = run.error
+    if error is None or not is_crash(error):
+        return
     frames = traceback.extract_tb(error.__traceback__)
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     summary = describe(error)[:_MAX_SUMMARY]

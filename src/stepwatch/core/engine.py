@@ -3,30 +3,25 @@
 import atexit
 import functools
 import math
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from types import MappingProxyType
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from stepwatch.core import saved_state
 from stepwatch.core.clock import Clock
-from stepwatch.core.crash import is_crash, report_crash
+from stepwatch.core.closing import cause_of_exit, close_run
+from stepwatch.core.delivery import Delivery
 from stepwatch.core.dispatch import Dispatcher
-from stepwatch.core.errors import StepwatchError, describe
+from stepwatch.core.errors import StepwatchError
 from stepwatch.core.host import Array, Host, Scalar
 from stepwatch.core.interruption import Interruption
 from stepwatch.core.metrics.buffer import Reduce
 from stepwatch.core.metrics.pipeline import MetricsPipeline
-from stepwatch.core.notices import warn
 from stepwatch.core.outputs import Outputs
 from stepwatch.core.plan import Plan
-from stepwatch.core.records import Row
 from stepwatch.core.requests import Requests
-from stepwatch.core.run import Run, Stage
+from stepwatch.core.run import Run, Stage, evaluation_key
 from stepwatch.core.stopwatch import Stopwatch
 from stepwatch.core.update import Tally, Update
 
@@ -72,7 +67,7 @@ class Engine:
         self._plan = plan
         self._host = host
         self._requests = Requests(host.ranks)
-        self._outputs = Outputs(plan, host, clock, state["run_id"] if state else None)
+        self.outputs = Outputs(plan, host, clock, state["run_id"] if state else None)
         self.run = Run(
             name=plan.name,
             folder=plan.folder,
@@ -80,9 +75,10 @@ class Engine:
             clock=clock,
             buffer=self.metrics.buffer,
             requests=self._requests,
-            record_incident=self._outputs.write_incident,
+            record_incident=self.outputs.write_incident,
         )
         self.hooks = Dispatcher(plan.callbacks, self.run)
+        self._delivery = Delivery(self.metrics, self.outputs, self.hooks)
         self._interruption = Interruption(host, self._requests)
         self._stages: list[Stage] = []
         self._tally = Tally(host)
@@ -106,17 +102,6 @@ class Engine:
         return "preemption" in self._requests.agreed
 
     @property
-    def run_id(self) -> str:
-        return self._outputs.run_id
-
-    @property
-    def takes_files(self) -> bool:
-        return any(sink.takes_files for sink in self._plan.sinks)
-
-    def offer_file(self, name: str, path: Path) -> Future[bool] | None:
-        return self._outputs.offer_file(name, path)
-
-    @property
     def is_evaluating(self) -> bool:
         return self.run.stage != "train"
 
@@ -134,7 +119,7 @@ class Engine:
     def start_stage(self, stage: Stage) -> None:
         if stage != "train":
             self.stopwatch.pause()
-            self._drain()
+            self._delivery.drain(self.clock.step)
             self._interruption.begin(is_possible=bool(self._stages) and not self.in_step)
         self._stages.append(stage)
         self._enter(stage)
@@ -143,7 +128,7 @@ class Engine:
             self.stopwatch.lap()
 
     def end_stage(self) -> None:
-        self._drain()
+        self._delivery.drain(self.clock.step)
         self.hooks.call("on_stage_end")
         with self.stopwatch.paused():
             self._leave_stage()
@@ -195,14 +180,11 @@ class Engine:
             self.clock.batch_in_epoch += 1
             self.run.update.micro_batches += 1
             self._tally.add_counts(self.run._counter.count(batch))
-        with self._batch_hook():
-            self.hooks.call("on_batch_start", batch)
+        self._call_for_batch("on_batch_start", batch)
 
     def adjust_loss(self, loss: Array) -> Array:
-        if not self.hooks.listens("on_loss"):
-            return loss
-        with self._batch_hook():
-            return self.hooks.replace_loss(loss)
+        replaced = self._call_for_batch("on_loss", loss)
+        return loss if replaced is None else replaced
 
     @_metered
     def add_loss(self, loss: Array) -> None:
@@ -213,8 +195,7 @@ class Engine:
         self.in_evaluation_batch = False
         if not was_trained_on:
             self._tally.drop_last_counts()
-        with self._batch_hook():
-            self.hooks.call("on_batch_end")
+        self._call_for_batch("on_batch_end")
         if self.is_evaluating:
             self._interruption.after_batch()
 
@@ -262,7 +243,7 @@ class Engine:
     def saving(self) -> Iterator[None]:
         """Around every save, on all ranks. It is not training time, and no row is left behind."""
         with self.stopwatch.paused():
-            self._drain()
+            self._delivery.drain(self.clock.step)
             self.hooks.call("on_save")
             yield
 
@@ -274,7 +255,7 @@ class Engine:
             )
         return {
             "format_version": saved_state.STATE_VERSION,
-            "run_id": self._outputs.run_id,
+            "run_id": self.outputs.run_id,
             "clock": clock,
             "callbacks": saved_state.save_callbacks(self._plan.callbacks),
         }
@@ -286,21 +267,17 @@ class Engine:
         self.closed = True
         atexit.unregister(self._close_at_exit)
         self.run.error = error
-        try:
-            with ExitStack() as always:
-                always.callback(lambda: self._outputs.close(self._ending()))
-                always.callback(self._host.release)
-                always.callback(self._report_any_crash)
-                always.callback(self._write_what_is_left)
-                always.callback(self._noting_errors, self.hooks.close)
-                always.callback(self._noting_errors, self._close_checkpoints)
-                always.callback(self._salvage)
-                if error is None:
-                    self._noting_errors(self._wind_down)
-        except Exception as failure:
-            if error is None:
-                raise
-            warn(f"closing after an error failed too ({describe(failure)})", failure)
+        close_run(
+            self.run,
+            self._wind_down,
+            hooks=self.hooks,
+            delivery=self._delivery,
+            outputs=self.outputs,
+            agreed=self._requests.agreed,
+        )
+
+    def _close_at_exit(self) -> None:
+        self.close(cause_of_exit())
 
     def _wind_down(self) -> None:
         if not self._host.ranks.is_connected:
@@ -311,54 +288,7 @@ class Engine:
             return
         while self._stages:
             self.end_stage()
-        # One step further, for what was logged in a step that was never completed.
-        self._deliver(self.metrics.drain(self.clock.step + 1))
-
-    def _noting_errors(self, part: Callable[[], None]) -> None:
-        try:
-            part()
-        except BaseException as error:
-            self.run.error = self.run.error or error
-            raise
-
-    def _close_checkpoints(self) -> None:
-        if self._host.checkpoints:
-            self._host.checkpoints.close(self.run.error)
-
-    def _salvage(self) -> None:
-        rows = self._write_what_is_left()
-        # With several ranks these rows are not reduced, so callbacks must not act on them.
-        if self.run.world_size == 1:
-            self._announce(rows)
-
-    def _write_what_is_left(self) -> list[Row]:
-        rows = self.metrics.salvage(self.clock.step + 1)
-        for row in rows:
-            self._outputs.write(row)
-        return rows
-
-    def _report_any_crash(self) -> None:
-        if self.run.error is not None and is_crash(self.run.error):
-            report_crash(self.run, self.run.error)
-
-    def _close_at_exit(self) -> None:
-        # The interpreter keeps an exception that nothing caught; in a REPL it is an old one.
-        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        self.close(uncaught or SystemExit())
-
-    def _ending(self) -> dict[str, Any]:
-        error, agreed = self.run.error, self._requests.agreed
-        stop = agreed.get("preemption") or agreed.get("stop")
-        if error is not None:
-            status = "crashed" if is_crash(error) else "interrupted"
-        else:
-            status = "preempted" if self.is_preempted else "stopped" if stop else "finished"
-        return {
-            "status": status,
-            "reason": stop if error is None else describe(error),
-            "end_step": self.clock.step,
-            "callbacks": self.hooks.costs(),
-        }
+        self._delivery.drain(self.clock.step + 1)
 
     # The parts
 
@@ -378,11 +308,15 @@ class Engine:
         self.metrics.start_step(self.run.step)
         self.hooks.call("on_step_start")
 
-    @contextmanager
-    def _batch_hook(self) -> Iterator[None]:
+    def _call_for_batch(self, hook: str, *args: Any) -> Any:
+        if not self.hooks.listens(hook):
+            return None
         self.run._repeats_step = self.is_evaluating or self.run.update.micro_batches > 1
         try:
-            yield
+            if hook == "on_loss":
+                return self.hooks.replace_loss(*args)
+            self.hooks.call(hook, *args)
+            return None
         finally:
             self.run._repeats_step = False
 
@@ -428,7 +362,7 @@ class Engine:
             run.log({"train/loss": update.loss}, reduce="none")
         run.log({"guard/skipped": float(update.skipped)}, reduce="none")
         self.hooks.call("on_step_end")
-        self._deliver(self.metrics.end_step(run.step))
+        self._delivery.end_step(run.step)
         run.log({"stepwatch/overhead_s": self._overhead_s + time.perf_counter() - started})
         self._overhead_s = 0.0
 
@@ -450,27 +384,3 @@ class Engine:
                 self._host.checkpoints.save()
             else:
                 self.run.warn(f"a save was requested, but {self._host.name} cannot save here")
-
-    def _drain(self) -> None:
-        self._deliver(self.metrics.drain(self.clock.step))
-        self._outputs.flush()
-
-    def _deliver(self, rows: list[Row]) -> None:
-        # All are written first, so that a callback that raises loses none of them.
-        for row in rows:
-            self._outputs.write(row)
-        self._announce(rows)
-
-    def _announce(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            self.hooks.call("on_metrics", row.step, MappingProxyType(row.metrics))
-
-
-def evaluation_key(name: str, stage: Stage) -> str:
-    """`eval/<name>`. A test's names are kept from overwriting a validation's at the same step."""
-    name = name.removeprefix("eval/")
-    return (
-        f"eval/{name}"
-        if stage == "validation" or name.startswith(stage)
-        else f"eval/{stage}_{name}"
-    )

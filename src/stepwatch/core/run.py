@@ -143,3 +143,10 @@ class Run:
     def _lacking(self, capability: Capability) -> UnsupportedError:
         reason = self.host.lacks.get(capability, "it does not supply them")
         return UnsupportedError(f"{self.host.name} offers no {capability} here: {reason}")
+
+
+def evaluation_key(name: str, stage: Stage) -> str:
+    """`eval/<name>`. A test's names are kept from overwriting a validation's at the same step."""
+    name = name.removeprefix("eval/")
+    is_distinct = stage == "validation" or name.startswith(stage)
+    return f"eval/{name}" if is_distinct else f"eval/{stage}_{name}"

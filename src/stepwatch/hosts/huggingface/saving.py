@@ -35,8 +35,9 @@ class Saving:
         self._on_save = trainer.callback_handler.on_save
         self._has_saved = self._is_epoch_over = self._draws_from_global_rng = False
         self._fetches = 0
+        loader = trainer.callback_handler.train_dataloader
         self._position = DataPosition(
-            [trainer.callback_handler.train_dataloader], self._engine.run.warn
+            [getattr(loader, "base_dataloader", loader)], self._engine.run.warn
         )
         self._position.has_state = False  # The trainer skips batches whatever the loader can do.
         self._replay = self._prepare_resume(resumed, patches) if resumed else None
@@ -146,12 +147,13 @@ class Saving:
             CUT_EVALUATION: resumed["in_evaluation"],
             "ignore_data_skip starts the epoch again": args.ignore_data_skip,
             "save_only_model left the optimizer out": args.save_only_model,
-            "persistent workers' random transforms start anew": args.dataloader_persistent_workers,
             "the dataset draws from the global random generator": resumed["draws"]
             and self._engine.clock.batch_in_epoch,
         }
         for cause in filter(causes.get, causes):
             warn(f"{INEXACT}: {cause}")
+        if self._engine.clock.epoch:
+            self._position.start_persistent_workers()
         if not (args.dataloader_num_workers and self._engine.clock.batch_in_epoch):
             return None
         # Skipped batches would not have moved the workers' own generators.

@@ -11,11 +11,11 @@ from stepwatch.checkpoint.checkpointer import Checkpointer, is_wanted
 from stepwatch.config.planning import make_plan
 from stepwatch.core.callback import Callback
 from stepwatch.core.clock import Clock
-from stepwatch.core.engine import Engine, evaluation_key
+from stepwatch.core.engine import Engine
 from stepwatch.core.errors import ConfigError
 from stepwatch.core.host import Checkpoints, Host, NativeCheckpoints, Scalar
 from stepwatch.core.metrics.buffer import Reduce
-from stepwatch.core.run import Stage
+from stepwatch.core.run import Stage, evaluation_key
 from stepwatch.core.sink import Sink
 from stepwatch.hosts.lightning import internals, support
 from stepwatch.hosts.lightning.checkpoints import save_natively

@@ -54,7 +54,7 @@ class DataPosition:
             if exhausts:
                 next(iterator, None)
         if not saved["loaders"]:
-            self._start_persistent_workers()
+            self.start_persistent_workers()
         self._set_own(saved["generators"])
 
     def within_epoch(
@@ -68,7 +68,7 @@ class DataPosition:
             iterator = start()
         else:
             if epoch:
-                self._start_persistent_workers()
+                self.start_persistent_workers()
             self._go_to("iter")
             iterator = start()
             self._go_to("first")
@@ -84,7 +84,7 @@ class DataPosition:
     def _states(self) -> list[Any] | None:
         return [each.state_dict() for each in self._loaders] if self.has_state else None
 
-    def _start_persistent_workers(self) -> None:
+    def start_persistent_workers(self) -> None:
         """A loader that keeps its workers draws their seed in its first epoch only."""
         for loader in self._loaders:
             if getattr(loader, "persistent_workers", False):

@@ -1,0 +1,69 @@
+"""The end of a run: every part is closed, whichever of them fails."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stepwatch.core.crash import is_crash, report_crash
+from stepwatch.core.delivery import Delivery
+from stepwatch.core.dispatch import Dispatcher
+from stepwatch.core.errors import describe
+from stepwatch.core.notices import warn
+from stepwatch.core.outputs import Outputs
+from stepwatch.core.requests import Request
+from stepwatch.core.run import Run
+
+
+def close_run(
+    run: Run,
+    wind_down: Callable[[], None],
+    *,
+    hooks: Dispatcher,
+    delivery: Delivery,
+    outputs: Outputs,
+    agreed: Mapping[Request, str],
+) -> None:
+    """With `run.error` set, this uses no collective and raises nothing of its own."""
+    host, under_way = run.host, run.error
+    # One step further, for what was logged in a step that was never completed.
+    salvage = functools.partial(delivery.salvage, run.clock.step + 1)
+    parts: list[Callable[[], object]] = [
+        *([wind_down] if under_way is None else []),
+        # With several ranks these rows are not reduced, so callbacks must not act on them.
+        lambda: salvage(announce=run.world_size == 1),
+        lambda: host.checkpoints.close(run.error) if host.checkpoints else None,
+        hooks.close,
+        lambda: salvage(announce=False),
+        lambda: report_crash(run),
+        host.release,
+        lambda: outputs.close({**_ending(run, agreed), "callbacks": hooks.costs()}),
+    ]
+    for part in parts:
+        try:
+            part()
+        except BaseException as failure:
+            if run.error is None:
+                run.error = failure
+            else:
+                warn(f"closing after an error failed too ({describe(failure)})", failure)
+    if run.error is not None and under_way is None:
+        raise run.error
+
+
+def cause_of_exit() -> BaseException:
+    # The interpreter keeps an exception that nothing caught; in a REPL it is an old one.
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    return uncaught or SystemExit()
+
+
+def _ending(run: Run, agreed: Mapping[Request, str]) -> dict[str, Any]:
+    if run.error is not None:
+        status, reason = "crashed" if is_crash(run.error) else "interrupted", describe(run.error)
+    elif "preemption" in agreed:
+        status, reason = "preempted", agreed["preemption"]
+    elif "stop" in agreed:
+        status, reason = "stopped", agreed["stop"]
+    else:
+        status, reason = "finished", None
+    return {"status": status, "reason": reason, "end_step": run.clock.step}

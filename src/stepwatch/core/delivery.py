@@ -1,0 +1,34 @@
+"""Hands finished rows to the outputs and the callbacks."""
+
+from types import MappingProxyType
+
+from stepwatch.core.dispatch import Dispatcher
+from stepwatch.core.metrics.pipeline import MetricsPipeline
+from stepwatch.core.outputs import Outputs
+from stepwatch.core.records import Row
+
+
+class Delivery:
+    def __init__(self, metrics: MetricsPipeline, outputs: Outputs, hooks: Dispatcher) -> None:
+        self._metrics = metrics
+        self._outputs = outputs
+        self._hooks = hooks
+
+    def end_step(self, step: int) -> None:
+        self._deliver(self._metrics.end_step(step))
+
+    def drain(self, through_step: int) -> None:
+        """On all ranks. Returns once the run folder has every row."""
+        self._deliver(self._metrics.drain(through_step))
+        self._outputs.flush()
+
+    def salvage(self, through_step: int, *, announce: bool) -> None:
+        """Without a collective."""
+        self._deliver(self._metrics.salvage(through_step), announce=announce)
+
+    def _deliver(self, rows: list[Row], *, announce: bool = True) -> None:
+        # All are written first, so that a callback that raises loses none of them.
+        for row in rows:
+            self._outputs.write(row)
+        for row in rows if announce else ():
+            self._hooks.call("on_metrics", row.step, MappingProxyType(row.metrics))
