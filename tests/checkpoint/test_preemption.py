@@ -11,7 +11,7 @@ import torch
 import stepwatch as sw
 from tests.support import toy
 from tests.support.hosts.job import Job
-from tests.support.processes import environment
+from tests.support.processes import environment, torchrun
 
 
 class Do(sw.Callback):
@@ -177,3 +177,18 @@ HOSTS[{name!r}].run(long_steps, {str(run_dir)!r}, callbacks=[Wait(), sw.Preempti
         os.killpg(job.pid, signal.SIGTERM)
         job.communicate(b"\n", timeout=120)
     assert (job.returncode, toy.checkpoints(run_dir)) == (143, ["ep0-ba2"])
+
+
+def test_a_signal_that_kills_torchrun_counts(run_dir):
+    Path("job.py").write_text(f"""
+import os, signal, time, stepwatch as sw
+from tests.support import toy
+class Kill(sw.Callback):
+    def on_batch_start(self, run, batch):
+        if run.step == 2:
+            os.kill(os.getppid(), signal.SIGUSR1)
+            time.sleep(2)
+toy.train({str(run_dir)!r}, callbacks=[Kill(), sw.Preemption()])
+""")
+    torchrun("job.py", ranks=1, check=False)
+    assert toy.checkpoints(run_dir) == ["ep0-ba2"]

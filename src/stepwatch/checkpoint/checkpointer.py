@@ -87,6 +87,8 @@ class Checkpointer:
         self._engine, self._source = engine, source
         self._timing = Timing(engine.clock)
         run, step = engine.run, engine.clock.step
+        if self.resumed:
+            self._main.saved_step = step
         takes_files = any(sink.takes_files for sink in self._plan.sinks)
         for saver in self._savers:
             if saver.num_checkpoints_to_keep == 0 and not (saver.artifact_name and takes_files):

@@ -26,6 +26,7 @@ from stepwatch.core.notices import warn
 from stepwatch.core.plan import Plan
 
 UPLOAD_WAIT_S = 600.0
+_EVALUATION_CUT = "stepwatch/evaluation_cut"
 
 
 class Keeper:
@@ -73,7 +74,7 @@ class Keeper:
         )
         self._pointer = saver.latest_filename and saver.latest_filename.format_map(values)
         artifact = saver.artifact_name and saver.artifact_name.format_map(values).lstrip("/")
-        score = saver.score
+        score, cuts_evaluation = saver.score, engine.is_evaluating
 
         def commit(staged: Path, is_healthy: bool) -> None:
             nonlocal name
@@ -81,6 +82,8 @@ class Keeper:
                 name = f"{name}-{token[:8]}"
             files = retried(lambda: self.store.commit(staged, name))
             self.passed_over.discard(name)
+            if cuts_evaluation and saver.monitor:
+                self.store.add_score(name, _EVALUATION_CUT, 1)
             if artifact and (upload := engine.outputs.offer_file(artifact, files)):
                 self._uploads[name] = upload
                 if files == staged:  # About to be removed.
@@ -222,13 +225,15 @@ class Keeper:
         for name, manifest, _ in self._own(run_id):
             assert manifest is not None
             monitor, upload = self.saver.monitor, self._uploads.get(name)
-            score = self.store.scores(name).get(monitor) if monitor else None
+            scores = self.store.scores(name) if monitor else {}
+            score = scores.get(monitor or "")
             held.append(
                 retention.Held(
                     name,
                     manifest.step,
                     manifest.healthy,
                     None if score is None else self._loss(score),
+                    is_unranked=score is None and _EVALUATION_CUT in scores,
                     is_uploading=upload is not None and not upload.done(),
                     is_uploaded=upload is not None and upload.done() and upload.result(),
                 )

@@ -97,6 +97,7 @@ class Preemption(Callback):
             raise ConfigError("Preemption needs a job_id for flag_dir and requeue, outside Slurm")
         self._cause: str | None = None
         self._has_left = False
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._flag = self.flag_dir and self.flag_dir / str(self._job)
         self._old_flag = self._flag_state()
         self._next_look = 0.0
@@ -154,6 +155,11 @@ class Preemption(Callback):
     def _find_cause(self) -> str | None:
         if self._catcher and self._catcher.caught:
             return self._catcher.caught.name
+        if self._launcher not in (
+            None,
+            os.getppid(),
+        ):  # It dies of signals that it does not pass on.
+            return "the end of torchrun"
         now = time.monotonic()
         if now + 2 * self._step_s >= self._deadline:
             return "the time limit"

@@ -11,6 +11,8 @@ class Held(NamedTuple):
     healthy: bool
     loss: float | None
     """Its score, signed so that lower is better."""
+    is_unranked: bool = False
+    """Its evaluation was cut short, so it may be the best."""
     is_uploading: bool = False
     is_uploaded: bool = False
 
@@ -30,7 +32,7 @@ def expendable(
         return []
     kept = [
         *best(held, keep_best),
-        *(each for each in held if each.step in pinned or each.is_uploading),
+        *(each for each in held if each.step in pinned or each.is_uploading or each.is_unranked),
     ]
     if keep:
         kept += [*held[:keep], *[each for each in held if each.healthy][:1]]

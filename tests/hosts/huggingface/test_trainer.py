@@ -67,6 +67,7 @@ def test_the_private_parts_that_we_lean_on_exist():
     assert parameters(internals.SAVE) == ["model", "trial"]
     assert parameters(internals.IS_NEW_BEST) == ["metrics", "trial"]
     assert parameters(internals.OUTPUT_DIR) == ["trial"]
+    assert parameters(internals.EVALUATE)[:2] == ["trial", "ignore_keys_for_eval"]
     assert parameters(internals.LOAD_BEST) == []
     assert parameters(internals.AFTER_STEP)[:3] == ["tr_loss", "grad_norm", "model"]
     assert internals.data_parallel_size(trainer_for(Job(accumulate=2), "out")) == 1

@@ -171,7 +171,7 @@ def test_totals_are_the_runs_and_a_bare_call_is_one_pass(run_dir, said):
     with watch:
         assert [updates(), updates(), updates(epochs=3), updates(epochs=3)] == [3, 3, 3, 0]
         assert [updates(steps=16), updates(epochs=50, steps=17)] == [7, 1]
-    assert len(said("are the run's totals")) == 1
+    assert len(said("batches() yields nothing")) == 1
 
 
 @pytest.mark.parametrize("leave", ["break", "continue"])

@@ -103,10 +103,15 @@ class StepwatchCallback(TrainerCallback):
         else:
             self._running.wrap(self._trainer, internals.SAVE, self._around_save)
             self._running.wrap(self._trainer, internals.IS_NEW_BEST, self._around_is_new_best)
-        if checkpointer and state.global_step >= state.max_steps:
-            # The trainer would take one more step before it noticed.
-            self._running.wrap(self._trainer, "get_batch_samples", self._end_at_once)
         engine.start_stage("train")
+        if self._saving and own:
+            if own["in_evaluation"]:
+                self._saving.repeat_cut_evaluation()
+            if self._saving.has_stopped_early:
+                engine.run.warn("this run was ended by early stopping, so it takes no step")
+            if self._saving.has_stopped_early or state.global_step >= state.max_steps:
+                # The trainer would take one more step before it noticed.
+                self._running.wrap(self._trainer, "get_batch_samples", self._end_at_once)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saving:

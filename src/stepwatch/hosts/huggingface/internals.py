@@ -17,6 +17,9 @@ IS_NEW_BEST = "_determine_best_metric"
 AFTER_STEP = "_maybe_log_save_evaluate"
 """Follows each step and each epoch. No hook comes after it."""
 
+EVALUATE = "_evaluate"
+"""An evaluation as training makes it, which also steps a scheduler that follows a metric."""
+
 OUTPUT_DIR = "_get_output_dir"
 """Where a save goes."""
 

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from transformers import EarlyStoppingCallback
+
 from stepwatch.checkpoint.checkpointer import Checkpointer
 from stepwatch.core.engine import Engine
 from stepwatch.hosts.huggingface import internals, stored_state, support
 from stepwatch.hosts.pytorch import rng, weights
-from stepwatch.hosts.pytorch.data_position import CUT_EVALUATION, INEXACT, DataPosition
+from stepwatch.hosts.pytorch.data_position import INEXACT, DataPosition
 from stepwatch.hosts.trainer.patches import Patches
 from stepwatch.hosts.trainer.payload import TrainerPayload
 from stepwatch.hosts.trainer.session import Session
@@ -36,9 +38,7 @@ class Saving:
         self._has_saved = self._is_epoch_over = self._draws_from_global_rng = False
         self._fetches = 0
         loader = trainer.callback_handler.train_dataloader
-        self._position = DataPosition(
-            [getattr(loader, "base_dataloader", loader)], self._engine.run.warn
-        )
+        self._position = DataPosition([_unwrapped(loader)], self._engine.run.warn)
         self._position.has_state = False  # The trainer skips batches whatever the loader can do.
         self._replay = self._prepare_resume(resumed, patches) if resumed else None
 
@@ -52,8 +52,31 @@ class Saving:
             self._engine.run.warn(
                 "save_total_limit is not used; set CheckpointSaver's num_checkpoints_to_keep"
             )
-        if step := trainer.state.best_global_step:
-            trainer.state.best_model_checkpoint = checkpointer.best_for_trainer(step, local=False)
+        self._find_best()
+
+    def repeat_cut_evaluation(self) -> None:
+        """Without its score, the best checkpoint might be taken for another and deleted."""
+        trainer = self._trainer
+        metrics = getattr(trainer, internals.EVALUATE)(None, None)
+        getattr(trainer, internals.IS_NEW_BEST)(metrics=metrics, trial=None)
+        self._find_best()
+        self._checkpointer.save_point()
+
+    @property
+    def has_stopped_early(self) -> bool:
+        return any(
+            each.early_stopping_patience_counter >= each.early_stopping_patience
+            for each in self._early_stoppers()
+        )
+
+    def _early_stoppers(self) -> list[Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [each for each in callbacks if isinstance(each, EarlyStoppingCallback)]
+
+    def _find_best(self) -> None:
+        state = self._trainer.state
+        if step := state.best_global_step:
+            state.best_model_checkpoint = self._checkpointer.best_for_trainer(step, local=False)
 
     def epoch_begins(self) -> None:
         self._is_epoch_over, self._fetches = False, 0
@@ -68,6 +91,9 @@ class Saving:
             "run": ours,
             "data": self._position.state_dict(),
             "draws": self._draws_from_global_rng,
+            "patience_used": [
+                each.early_stopping_patience_counter for each in self._early_stoppers()
+            ],
             "in_evaluation": self._engine.is_evaluating,
         }
 
@@ -143,8 +169,15 @@ class Saving:
     def _prepare_resume(self, resumed: dict[str, Any], patches: Patches) -> dict[str, Any] | None:
         """Returns the position to replay to, where the trainer's skipping would not be exact."""
         args, warn = self._trainer.args, self._engine.run.warn
+        trainer, clock = self._trainer, self._engine.clock
+        is_stream = clock.batches_per_epoch is None
+        for callback, count in zip(self._early_stoppers(), resumed["patience_used"], strict=False):
+            callback.early_stopping_patience_counter = count
         causes = {
-            CUT_EVALUATION: resumed["in_evaluation"],
+            "random draws in the evaluation that was cut short are not repeated": resumed[
+                "in_evaluation"
+            ],
+            "the trainer takes a stream's later pass for its first": is_stream and clock.epoch,
             "ignore_data_skip starts the epoch again": args.ignore_data_skip,
             "save_only_model left the optimizer out": args.save_only_model,
             "the dataset draws from the global random generator": resumed["draws"]
@@ -154,6 +187,15 @@ class Saving:
             warn(f"{INEXACT}: {cause}")
         if self._engine.clock.epoch:
             self._position.start_persistent_workers()
+        if args.dataloader_persistent_workers and _has_evaluated(trainer):
+            loader = _unwrapped(trainer.get_eval_dataloader())
+            DataPosition([loader], warn).start_persistent_workers()
+        if is_stream and not args.ignore_data_skip:
+            # The trainer would skip the batches of all passes in this one.
+            behind = clock.batch_in_epoch
+            patches.wrap(
+                trainer, "get_resumed_dataloader", lambda skip, loader, _: skip(loader, behind)
+            )
         if not (args.dataloader_num_workers and self._engine.clock.batch_in_epoch):
             return None
         # Skipped batches would not have moved the workers' own generators.
@@ -177,3 +219,12 @@ class Saving:
         fetched = fetch(batches, *args, **kwargs)
         self._draws_from_global_rng |= before is not None and rng.has_moved(before)
         return fetched
+
+
+def _unwrapped(loader: Any) -> Any:
+    return getattr(loader, "base_dataloader", loader)
+
+
+def _has_evaluated(trainer: Any) -> bool:
+    has_one_set = trainer.eval_dataset is not None and not isinstance(trainer.eval_dataset, dict)
+    return has_one_set and any("eval_runtime" in entry for entry in trainer.state.log_history)

@@ -206,6 +206,8 @@ class Adapter:
         if found := self._checkpointer.find_resume(path, searches=not trainer.global_step):
             check_before_loading(found, support.NAME, module)
         resume_start(found.entry if found else path, *args, **kwargs)
+        if found:
+            internals.keep_checkpoint_folders(trainer)
 
     def _start_training(self) -> None:
         """Before the sanity check and the first loader workers, which signals must not kill."""

@@ -63,3 +63,23 @@ def restart_iteration(trainer: Any, fetcher: Any) -> None:
 def set_fetched(fetcher: Any, batches: int) -> None:
     if fetcher.length is not None:
         fetcher.fetched, fetcher.done = batches, batches >= fetcher.length
+
+
+def training_results(trainer: Any) -> Any:
+    return trainer.fit_loop.epoch_loop._results
+
+
+def validation_loaders(trainer: Any) -> list[Any]:
+    """Those that a run at this point has already walked."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    has_run = trainer.num_sanity_val_steps or loop.batch_progress.current.ready
+    return list(getattr(loop._combined_loader, "flattened", ())) if has_run else []
+
+
+def keep_checkpoint_folders(trainer: Any) -> None:
+    """A `ModelCheckpoint` forgets its best when a new logger version gives it a new folder."""
+    states = checkpoint_connector(trainer)._loaded_checkpoint.get("callbacks", {})
+    for callback in trainer.checkpoint_callbacks:
+        saved = states.get(callback.state_key, {}).get("dirpath")
+        if saved and Path(callback.dirpath).parent.name.startswith("version_"):
+            callback.dirpath = saved

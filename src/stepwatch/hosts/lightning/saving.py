@@ -6,9 +6,9 @@ from typing import Any
 
 from stepwatch.checkpoint.checkpointer import Checkpointer
 from stepwatch.core.engine import Engine
-from stepwatch.hosts.lightning import internals, support
+from stepwatch.hosts.lightning import epoch_metrics, internals, support
 from stepwatch.hosts.pytorch import rng, weights
-from stepwatch.hosts.pytorch.data_position import DataPosition
+from stepwatch.hosts.pytorch.data_position import INEXACT, DataPosition
 from stepwatch.hosts.trainer.patches import Patches
 from stepwatch.hosts.trainer.payload import TrainerPayload
 from stepwatch.hosts.trainer.session import Session
@@ -53,6 +53,16 @@ class Saving:
         patches.wrap(epoch_loop, "on_advance_end", self._around_batch_end)
         patches.wrap(epoch_loop.val_loop, "run", self._around_validation)
         checkpointer.start(self._engine, self)
+        self._partial_metrics: dict[str, Any] = {}
+        if resumed:
+            metrics = resumed["epoch_metrics"]
+            self._partial_metrics = metrics["partial"]
+            trainer.callback_metrics.update(metrics["known"])
+            if not metrics["is_whole"]:
+                self._engine.run.warn(f"{INEXACT}: logged Metric objects miss this epoch's start")
+            if resumed["stopped_early"]:
+                self._engine.run.warn("this run was ended by early stopping, so it takes no step")
+                patches.wrap(fit_loop, "run", lambda _: None)
 
     def capture(self, *, weights_only: bool) -> TrainerPayload:
         trainer = self._trainer
@@ -60,6 +70,11 @@ class Saving:
             "run": self._session.state(trainer.global_step),
             "rng": self._rng_before_validation or rng.capture(self._device),
             "data": self._position.state_dict(),
+            "epoch_metrics": epoch_metrics.capture(trainer),
+            "stopped_early": any(
+                each.wait_count >= each.patience and trainer.should_stop
+                for each in trainer.early_stopping_callbacks
+            ),
             "is_between_epochs": self._is_between_epochs,
             "owes_validation": self._rng_before_validation is not None,
         }
@@ -96,6 +111,9 @@ class Saving:
 
     def _around_epoch_start(self, original: Callable[[], None]) -> None:
         resumed, self._is_between_epochs = self._resumed, False
+        if resumed:
+            loaders = internals.validation_loaders(self._trainer)
+            DataPosition(loaders, self._engine.run.warn).start_persistent_workers()
         if resumed and resumed["is_between_epochs"]:
             self._position.between_epochs(resumed["data"], exhausts=False)
             self._restore_rng(resumed)
@@ -141,12 +159,14 @@ class Saving:
         return result
 
     def _around_batch_end(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        epoch_metrics.merge(self._trainer, self._partial_metrics)
         original(fetcher)
         if not (self._engine.in_step or self._trainer.is_last_batch):
             self._save_point(self._trainer.fit_loop.done)
 
     def _around_epoch_end(self, original: Callable[[], None]) -> None:
         original()
+        self._partial_metrics = {}
         if not (self._has_ended or self._engine.in_step):
             self._is_between_epochs = True
             self._save_point(self._trainer.fit_loop.done)

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 
 from stepwatch.core.engine import Engine
 from stepwatch.core.errors import StepwatchError
-from stepwatch.hosts.loop.running import Running
+from stepwatch.hosts.loop.running import OWN_COUNTERS, Running
 from stepwatch.hosts.pytorch.data_position import DataPosition
 from stepwatch.hosts.pytorch.rank_state import NO_POSITION
 
@@ -45,8 +45,12 @@ class TrainingBatches:
         is_single_pass = epochs is None and self._steps is None
         clock.total_epochs = epochs
         clock.total_steps = total_steps if self._steps is None else self._steps
-        if clock.step > engine.first_step and not engine.should_stop and self._is_done():
-            engine.run.warn("batches() yields nothing: epochs= and steps= are the run's totals")
+        if is_single_pass and running.resumed and clock.total_steps is None:
+            engine.run.warn(OWN_COUNTERS)
+        if clock.step and not engine.should_stop and self._is_done():
+            engine.run.warn(
+                "batches() yields nothing: the run's totals (epochs=, steps=) are reached"
+            )
         # What the last call left due: the code since then belongs to its last epoch.
         running.save_point()
         running.position, running.saves_in_batches = self._position, True

@@ -20,6 +20,11 @@ from stepwatch.hosts.pytorch.data_position import CUT_EVALUATION, INEXACT, DataP
 from stepwatch.hosts.pytorch.host import TorchParts
 from stepwatch.hosts.pytorch.rank_state import read_rank_state
 
+OWN_COUNTERS = (
+    "this loop keeps its own place, which a resume cannot restore. "
+    "Start it from watch.clock.epoch or watch.clock.step, or give batches() the run's total."
+)
+
 
 def lacks(setup: Setup) -> dict[Capability, str]:
     if any(map(wrappers.is_fsdp1, setup.model.modules())):
@@ -92,6 +97,8 @@ class Running:
         if checkpointer is None or self.engine.in_step:
             return
         if not self.saves_in_batches:
+            if self.resumed is not None and checkpointer.resumed:
+                self.engine.run.warn(OWN_COUNTERS)
             total = self.engine.clock.total_steps
             self.save_point(final=total is not None and self.engine.clock.step >= total)
         elif checkpointer.note_due():

@@ -89,7 +89,7 @@ class DataPosition:
         for loader in self._loaders:
             if getattr(loader, "persistent_workers", False):
                 iter(loader)
-                self._warn(f"{INEXACT}: random transforms in persistent workers start anew")
+                self._warn(f"{INEXACT}: persistent workers start anew, with new seeds")
 
     def _own_generators(self) -> list[torch.Generator]:
         owners = []
