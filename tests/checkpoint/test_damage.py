@@ -16,6 +16,7 @@ from stepwatch.checkpoint import save
 from stepwatch.checkpoint.manifest import Manifest, measure
 from stepwatch.hosts.pytorch.staging import Staging
 from tests.support import toy
+from tests.support.hosts import TRAINERS
 from tests.support.hosts.job import Job
 from tests.support.processes import ROOT, python
 
@@ -65,6 +66,16 @@ def test_a_resume_falls_back_and_says_why(host, run_dir, damage):
     assert (incident["kind"], incident["step"]) == ("checkpoint", 4)
     assert damage in incident["message"]
     assert "6" in sw.latest_checkpoint(run_dir).parts[-2:]
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_trainer_can_be_given_the_checkpoint_before_a_damaged_one(trainer, run_dir):
+    TRAINERS[trainer].run(Job(steps=4), run_dir, callbacks=[saver()])
+    flip_a_bit(largest(run_dir / "checkpoints" / "4"))
+    TRAINERS[trainer].run(
+        Job(), run_dir, callbacks=[saver()], checkpoint=sw.latest_checkpoint(run_dir)
+    )
+    assert [start["step"] for start in toy.manifest(run_dir)["starts"]] == [0, 2]
 
 
 def test_if_none_verifies_the_run_does_not_start_from_scratch(host, run_dir):

@@ -57,6 +57,16 @@ def test_hugging_faces_best_model_and_patience_survive(run_dir, at):
     for trainer in (finish(run, at), run([])):
         assert (trainer.state.best_global_step, trainer.state.global_step) == (2, 6)
         assert toy.digest(trainer.model) == toy.digest(at_2)
+    assert toy.checkpoints(run_dir) == ["ep0-ba2", "ep1-ba6"]
+
+
+def test_hugging_faces_own_limit_holds_where_no_saver_sets_one(run_dir):
+    trainer = huggingface.trainer_for(
+        Job(), "out", save_strategy="steps", save_steps=1, save_total_limit=2
+    )
+    sw.attach(trainer, callbacks=[sw.Preemption()], run_dir=run_dir)
+    trainer.train()
+    assert toy.checkpoints(run_dir) == ["ep1-ba5", "ep1-ba6"]
 
 
 @pytest.mark.parametrize("at", ["2", "6"])

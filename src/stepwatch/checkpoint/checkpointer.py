@@ -14,6 +14,7 @@ from stepwatch.checkpoint.timing import Timing
 from stepwatch.core.engine import Engine
 from stepwatch.core.errors import CheckpointError, ConfigError, unknown
 from stepwatch.core.exchange import gather_now, on_rank_zero
+from stepwatch.core.folder import layout
 from stepwatch.core.host import Ranks
 from stepwatch.core.notices import warn
 from stepwatch.core.plan import Plan
@@ -89,6 +90,7 @@ class Checkpointer:
         run, step = engine.run, engine.clock.step
         if self.resumed:
             self._main.saved_step = step
+        self._main.pinned = source.pinned_steps()
         takes_files = any(sink.takes_files for sink in self._plan.sinks)
         for saver in self._savers:
             if saver.num_checkpoints_to_keep == 0 and not (saver.artifact_name and takes_files):
@@ -108,6 +110,11 @@ class Checkpointer:
         elif not step:
             for keeper in self._keepers:
                 resume.move_aside(keeper, self._plan.folder)
+
+    def limit_unless_set(self, keep: int) -> None:
+        """A trainer's own limit holds for its saves, now that they come here."""
+        if self._main.keep < 0:
+            self._main.keep = keep
 
     def save(self) -> None:
         self._wanted.append(self._main)
@@ -188,7 +195,8 @@ class Checkpointer:
             if not keeper.saver.weights_only:
                 return keeper
         saver = CheckpointSaver(save_interval=Never())
-        if any(each.save_folder is None for each in self._savers):
+        default = str(self._plan.folder / layout.CHECKPOINTS)
+        if any(keeper.store.location() == default for keeper in self._keepers):
             saver.save_folder = (
                 str(self._plan.folder / "resumable").replace("{", "{{").replace("}", "}}")
             )
@@ -209,7 +217,7 @@ class Checkpointer:
             return False
         self._scored[keeper] = score
         self._settle()
-        if self._ranks.rank == 0 and keeper.saved_step == score[0]:
+        if self._ranks.rank == 0:
             keeper.tidy(engine.outputs.run_id, score)
         is_current = score[0] == engine.clock.step != keeper.saved_step
         return is_current and on_rank_zero(

@@ -42,10 +42,11 @@ class Keeper:
         self.passed_over: set[str] = set()
         """Checkpoints that the resume found damaged."""
         self.saved_step: int | None = None
+        self.keep = saver.num_checkpoints_to_keep
         self._ranks = ranks
         self._unlock: Callable[[], None] | None = None
         self._uploads: dict[str, futures.Future[bool]] = {}
-        self._pinned: Sequence[int] = ()
+        self.pinned: Sequence[int] = ()
         self._pointer: str | None = None
         self._is_shared = ranks.world_size == 1
         self._changing = threading.RLock()
@@ -61,7 +62,7 @@ class Keeper:
 
     def save(self, engine: Engine, payload: Payload, pinned: Sequence[int]) -> Save:
         saver, values = self.saver, naming.name_values(engine.run)
-        self.saved_step, self._pinned = engine.clock.step, pinned
+        self.saved_step, self.pinned = engine.clock.step, pinned
         name, sequence, token = on_rank_zero(self._ranks, lambda: self._reserve(engine, values))
         manifest = Manifest(
             run_id=engine.outputs.run_id,
@@ -140,9 +141,7 @@ class Keeper:
                     self.store.add_score(name, saver.monitor, score[1])
                 held = self._held(run_id)
                 keep_best = saver.keep_best if saver.monitor else 0
-                doomed = retention.expendable(
-                    held, saver.num_checkpoints_to_keep, keep_best, self._pinned
-                )
+                doomed = retention.expendable(held, self.keep, keep_best, self.pinned)
                 if self._pointer:
                     self.store.point(
                         self._pointer, next((h.name for h in held if h.name not in doomed), None)
@@ -206,7 +205,7 @@ class Keeper:
         is_best = name in [each.name for each in retention.best(self._held(run_id), keep_best)]
         return (
             not is_best
-            and entry.manifest.step not in self._pinned
+            and entry.manifest.step not in self.pinned
             and entry.manifest.weights_only == self.saver.weights_only
         )
 

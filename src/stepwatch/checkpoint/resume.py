@@ -98,8 +98,12 @@ def given(path: str | os.PathLike[str], scratch: Path) -> str | None:
 def check_room(keepers: Sequence[Keeper], step: int) -> None:
     """On rank 0, for a run that does not go on from the folder's newest checkpoint."""
     for keeper in keepers:
-        later = [e.name for e in keeper.store.entries() if e.manifest and e.manifest.step > step]
-        if later and not keeper.saver.overwrite and (step or keeper.saver.save_folder):
+        if keeper.saver.overwrite or not (step or keeper.saver.save_folder):
+            continue
+        entries = [e for e in keeper.store.entries() if e.manifest and e.manifest.step > step]
+        # Damaged ones are why `latest_checkpoint` may have chosen an older one.
+        if any(keeper.store.damage(entry) is None for entry in entries):
+            later = [entry.name for entry in entries]
             raise CheckpointExistsError(
                 f"{keeper.store.location()} has checkpoints from after step {step}, where this "
                 f"run starts: {_some(later)}. Use another save_folder, or overwrite=True."

@@ -19,6 +19,8 @@ _MAX_HELD_OUT_WINDOWS = 256
 
 
 def run_demo(corpus: Corpus, run_dir: Path, steps: int) -> None:
+    # A model this small gains little from more, and threads that wait for a busy core cost much.
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     model = ByteTransformer(layers=3, width=96, context=CONTEXT)
     optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3, fused=True)

@@ -49,9 +49,7 @@ class Saving:
         patches.wrap(trainer, "get_batch_samples", self._around_fetch)
         checkpointer.start(self._engine, self)
         if trainer.args.save_total_limit:
-            self._engine.run.warn(
-                "save_total_limit is not used; set CheckpointSaver's num_checkpoints_to_keep"
-            )
+            checkpointer.limit_unless_set(trainer.args.save_total_limit)
         self._find_best()
 
     def repeat_cut_evaluation(self) -> None:
@@ -130,7 +128,6 @@ class Saving:
         patches = Patches()
         patches.wrap(trainer, internals.OUTPUT_DIR, lambda *_, **__: str(parent))
         patches.wrap(state, "save_to_json", with_lasting_best)
-        patches.set(trainer.args, "save_total_limit", None)
         try:
             parent.mkdir(exist_ok=True)
             (parent / f"checkpoint-{state.global_step}").symlink_to(
@@ -168,40 +165,35 @@ class Saving:
 
     def _prepare_resume(self, resumed: dict[str, Any], patches: Patches) -> dict[str, Any] | None:
         """Returns the position to replay to, where the trainer's skipping would not be exact."""
-        args, warn = self._trainer.args, self._engine.run.warn
-        trainer, clock = self._trainer, self._engine.clock
+        trainer, clock, warn = self._trainer, self._engine.clock, self._engine.run.warn
+        args, behind = trainer.args, clock.batch_in_epoch
         is_stream = clock.batches_per_epoch is None
         for callback, count in zip(self._early_stoppers(), resumed["patience_used"], strict=False):
             callback.early_stopping_patience_counter = count
-        causes = {
-            "random draws in the evaluation that was cut short are not repeated": resumed[
-                "in_evaluation"
-            ],
-            "the trainer takes a stream's later pass for its first": is_stream and clock.epoch,
-            "ignore_data_skip starts the epoch again": args.ignore_data_skip,
-            "save_only_model left the optimizer out": args.save_only_model,
-            "the dataset draws from the global random generator": resumed["draws"]
-            and self._engine.clock.batch_in_epoch,
-        }
-        for cause in filter(causes.get, causes):
-            warn(f"{INEXACT}: {cause}")
-        if self._engine.clock.epoch:
+        for applies, cause in [
+            (resumed["in_evaluation"], "an evaluation was cut short, and may draw random numbers"),
+            (is_stream and clock.epoch, "the trainer takes a stream's later pass for its first"),
+            (args.ignore_data_skip, "ignore_data_skip starts the epoch again"),
+            (args.save_only_model, "save_only_model left the optimizer out"),
+            (resumed["draws"] and behind, "the dataset draws from the global random generator"),
+        ]:
+            if applies:
+                warn(f"{INEXACT}: {cause}")
+        if clock.epoch:
             self._position.start_persistent_workers()
         if args.dataloader_persistent_workers and _has_evaluated(trainer):
             loader = _unwrapped(trainer.get_eval_dataloader())
             DataPosition([loader], warn).start_persistent_workers()
-        if is_stream and not args.ignore_data_skip:
-            # The trainer would skip the batches of all passes in this one.
-            behind = clock.batch_in_epoch
-            patches.wrap(
-                trainer, "get_resumed_dataloader", lambda skip, loader, _: skip(loader, behind)
-            )
-        if not (args.dataloader_num_workers and self._engine.clock.batch_in_epoch):
-            return None
-        # Skipped batches would not have moved the workers' own generators.
-        patches.wrap(self._trainer, "get_resumed_dataloader", lambda _, loader, batches: loader)
-        position: dict[str, Any] = resumed["data"]
-        return position
+
+        # Skipped batches would not move the workers' own generators, so with workers we replay.
+        replays = bool(args.dataloader_num_workers and behind)
+
+        def skipping(skip: Callable[..., Any], loader: Any, _: int) -> Any:
+            # Our count: for a stream the trainer would skip the batches of all passes in this one.
+            return loader if replays else skip(loader, behind)
+
+        patches.wrap(trainer, "get_resumed_dataloader", skipping)
+        return resumed["data"] if replays else None
 
     def _around_fetch(
         self, fetch: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any
