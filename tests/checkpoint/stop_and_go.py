@@ -26,8 +26,8 @@ CASES = {
     "ddp": (replace(BASE, parallel="ddp", workers=1, noisy=True), ["2", "3", "4", "5", "3v"]),
     "fsdp2": (replace(BASE, parallel="fsdp2"), ["2", "4", "3v"]),
 }
-# Hugging Face makes its own loader, which reads ahead; and it cannot save FSDP on a CPU.
-NOT_IN_HUGGING_FACE = ("noisy", "seeded", "stateful", "fsdp2")
+# Hugging Face makes its own loader, which reads ahead.
+NOT_IN_HUGGING_FACE = ("noisy", "seeded", "stateful")
 
 
 def cases(host, ranks):

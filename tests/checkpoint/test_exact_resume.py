@@ -1,12 +1,16 @@
 import itertools
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import stepwatch as sw
+from stepwatch.hosts.pytorch.export import export
 from tests.checkpoint.stop_and_go import cases
 from tests.hosts.ranks.launch import Launch
 from tests.support import toy
 from tests.support.hosts import HOSTS
+from tests.support.hosts.job import TinyLM
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -42,3 +46,13 @@ def test_a_new_process_ends_with_the_bits_of_the_unbroken_run(tmp_path, host, ra
             elapsed = toy.values(tmp_path / run, "time/elapsed_s")
             assert elapsed == sorted(elapsed)
             assert [each["kind"] for each in sw.read_incidents(tmp_path / run)] == ["preemption"]
+    if ranks > 1:
+        assert_exports_whole_weights(tmp_path / "fsdp2-unbroken", expected["fsdp2"])
+
+
+def assert_exports_whole_weights(run_dir, results):
+    export(str(run_dir), run_dir / "out.safetensors")
+    model = TinyLM()
+    model.load_state_dict(load_file(run_dir / "out.safetensors"))
+    first_shards = [each.chunk(2)[0].detach() for each in model.parameters()]
+    assert toy.digest(torch.nn.ParameterList(first_shards)) == results[0]["weights"]

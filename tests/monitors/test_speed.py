@@ -200,3 +200,20 @@ def test_a_model_that_cannot_be_counted_trains_on_without_mfu(run_dir, said):
     toy.train(run_dir, 3, model=Branching(), callbacks=[sw.SpeedMonitor(peak_flops=1e9)])
     assert len(said()) == len(said("counting FLOPs failed")) == 1
     assert (len(toy.values(run_dir, "speed/step_s")), toy.values(run_dir, "speed/mfu")) == (3, [])
+
+
+@pytest.mark.parametrize("knows_wrapper", [True, False])
+def test_a_model_that_was_compiled_and_called_before_the_run(run_dir, said, knows_wrapper):
+    """Hooks added inside it now would never fire."""
+    torch.compiler.reset()
+    model = toy.Regressor()
+    compiled = torch.compile(model, backend="eager")
+    compiled(*toy.batches(1)[0])
+    monitor = sw.SpeedMonitor(peak_flops=1e12)
+    with toy.watch(run_dir, compiled if knows_wrapper else model, callbacks=[monitor])[1] as watch:
+        for batch in watch.batches(toy.batches(3)):
+            watch.backward(compiled(*batch))
+            watch.step()
+    assert len(toy.values(run_dir, "grad/norm")) == 3
+    assert len(toy.values(run_dir, "speed/mfu")) == 3 * knows_wrapper
+    assert len(said("no call of the model was seen")) == (not knows_wrapper)

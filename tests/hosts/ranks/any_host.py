@@ -70,10 +70,8 @@ def requests(host, parallel, run_dir):
         Ask("skip", 3, "on_step_end", rank=0),
         Ask("rollback", 3, rank=1),
         Ask("stop", 5, "on_step_end", rank=1),
+        Ask("save", 5, rank=1),
     ]
-    # Accelerate cannot save an FSDP model on a CPU.
-    if parallel == "ddp" or host is not HOSTS["huggingface"]:
-        asks.append(Ask("save", 5, rank=1))
     host.run(
         Job(steps=20, accumulate=2, parallel=parallel), run_dir, callbacks=[*asks, Weights(), trace]
     )

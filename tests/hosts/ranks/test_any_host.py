@@ -12,11 +12,9 @@ parallel = pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
 
 @pytest.fixture(scope="module", params=HOSTS)
 def launch(request, tmp_path_factory):
-    launched = Launch(
+    return Launch(
         tmp_path_factory.mktemp(request.param), "tests.hosts.ranks.any_host", request.param
     )
-    launched.host = request.param
-    return launched
 
 
 @parallel
@@ -48,8 +46,7 @@ def test_every_rank_hears_the_same_reduced_metrics_at_the_same_step(launch, para
 
 @parallel
 def test_a_request_on_one_rank_is_carried_out_by_all_on_the_same_step(launch, parallel):
-    saves = [] if (launch.host, parallel) == ("huggingface", "fsdp2") else [5]
-    expected = {"unchanged": [2, 4], "rollback": [3], "save": saves, "last": 6}
+    expected = {"unchanged": [2, 4], "rollback": [3], "save": [5], "last": 6}
     assert launch.results(f"requests-{parallel}") == [expected] * 2
     assert toy.values(launch.folder / f"requests-{parallel}", "guard/skipped") == [0, 1, 0, 1, 0, 0]
 
