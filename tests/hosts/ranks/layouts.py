@@ -1,6 +1,9 @@
 """The plain loop under each way of spreading a model, on two ranks or four."""
 
+import ctypes
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -14,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import stepwatch as sw
+from stepwatch.hosts.pytorch.ranks import TorchRanks
 from tests.hosts.ranks.launch import serve
 from tests.support import toy
 from tests.support.hosts.job import Job, TinyLM, dataset, shard
@@ -121,6 +125,31 @@ def lightning_tensor_parallel(run_dir):
     trainer.fit(lightning.model_for(job, Split))
 
 
+def entries_into_python(run_dir):
+    """How often a thread of gloo's enters Python: each time makes a new, numbered thread state."""
+    api = ctypes.pythonapi
+    api.PyThreadState_Get.restype, api.PyThreadState_GetID.argtypes = (
+        ctypes.c_void_p,
+        [ctypes.c_void_p],
+    )
+
+    def count(collective):
+        def next_number():
+            with ThreadPoolExecutor() as pool:
+                return pool.submit(
+                    lambda: api.PyThreadState_GetID(api.PyThreadState_Get())
+                ).result()
+
+        time.sleep(0.2)
+        before = next_number()
+        for size in range(1, 300):
+            collective(size)
+        return next_number() - before - 1
+
+    ranks = TorchRanks(TinyLM(), CPU)
+    return count(lambda n: ranks.sum([1.0] * n)), count(lambda n: dist.all_reduce(torch.ones(n)))
+
+
 def refusal(start):
     try:
         start()
@@ -164,6 +193,7 @@ if __name__ == "__main__":
 
     ranks = int(os.environ["WORLD_SIZE"])
     others = (
+        entries_into_python,
         partial_gradient,
         stream_with_remainder,
         different_models,

@@ -35,6 +35,12 @@ def test_tensor_parallelism_in_lightning(two):
     assert_rows(two.folder / "lightning_tensor_parallel", expected_rows(Job(clip=None)))
 
 
+def test_our_collective_leaves_nothing_for_gloos_threads_that_could_hang_a_fork(two):
+    ours, plain = zip(*two.results("entries_into_python"), strict=True)
+    assert ours == (0, 0)
+    assert sum(plain) > 0
+
+
 def test_flat_parameters_are_reported_by_their_units(two):
     expected = expected_rows(Job())
     for row in expected:

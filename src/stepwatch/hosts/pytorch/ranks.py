@@ -1,5 +1,6 @@
 """The ranks of `torch.distributed`'s default process group."""
 
+import functools
 import os
 from collections.abc import Sequence
 
@@ -47,9 +48,25 @@ class TorchRanks:
         packet = packet.to(self._device, non_blocking=True)
         if held:
             packet = torch.cat([packet, *(tensor.to(self._device) for tensor in held)])
-        if self.world_size > 1:
-            dist.all_reduce(packet)
-        return packet.tolist()
+        if self.world_size == 1:
+            return packet.tolist()
+        size = len(packet)
+        buffer, _ = _lasting_buffer(1 << (size - 1).bit_length(), self._device)
+        buffer.zero_()[:size] = packet
+        dist.all_reduce(buffer)
+        return buffer[:size].tolist()
+
+
+@functools.cache
+def _lasting_buffer(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A buffer, and a view that keeps gloo's hold on it from ever being the last.
+
+    gloo's thread would otherwise enter Python to let go of it, just after the collective. On
+    Python 3.11, a loader worker that is forked at that moment hangs for ever.
+    """
+    with torch.inference_mode(False):
+        buffer = torch.zeros(size, dtype=torch.float64, device=device)
+        return buffer, buffer[:0]
 
 
 def _local_rank(rank: int) -> int:
