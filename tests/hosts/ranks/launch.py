@@ -1,7 +1,9 @@
 """Runs a module's scenarios on real gloo ranks, in one launch since starting them is slow."""
 
 import json
+import os
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -13,6 +15,9 @@ from tests.support.processes import torchrun
 def serve(scenarios):
     """In a worker: run each `scenario(run_dir)`, and store what it returns on this rank."""
     folder = Path(sys.argv[1])
+    # On Python 3.11 a fork can hang if a thread of gloo's is entering Python, as one does after
+    # the broadcast that Accelerate makes just before it forks the loader's workers.
+    os.register_at_fork(before=lambda: time.sleep(0.05))
     dist.init_process_group("gloo")
     for name, scenario in scenarios.items():
         try:
