@@ -15,10 +15,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.base
+bench: .venv/.dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/save_pause.py
 	$(BIN)/python benchmarks/kill_drill.py
+	$(BIN)/python benchmarks/fault_drill.py
 
 # torch goes in first, so that no other package picks a build of its own.
 .venv/.base: pyproject.toml constraints.txt

@@ -26,10 +26,15 @@ from tests.support.hosts.job import Job
 ARGUMENTS = {
     "grad_monitor": "{log_layer_grad_norms: true, every: {elapsed: 1h}}",
     "speed_monitor": "{count_flops: true}",
+    "non_finite_guard": "{keep_batch: true}",
     "checkpoint_saver": "{save_interval: {elapsed: 1h}, monitor: train/loss}",
     "preemption": "{flag_dir: flags, job_id: 1, time_limit: 1h}",
 }
-CASES = [(name, "") for name in CALLBACKS.built_in] + list(ARGUMENTS.items())
+REQUIRED = {
+    "early_stopper": "{monitor: train/loss, patience: 100}",
+    "threshold_stopper": "{monitor: train/loss, threshold: 0}",
+}
+CASES = [(name, REQUIRED.get(name, "")) for name in CALLBACKS.built_in] + list(ARGUMENTS.items())
 
 
 @pytest.fixture(params=HOSTS)
@@ -79,9 +84,10 @@ def installed(model):
             len(v) for owner in owners for k, v in owner.items() if k.endswith("_hooks") and v
         ],
         "tensor hooks": [
-            (p._backward_hooks, p._post_accumulate_grad_hooks) for p in model.parameters()
+            (p._backward_hooks, p._post_accumulate_grad_hooks or None) for p in model.parameters()
         ],
         "files": {file.path for file in psutil.Process().open_files()},
+        "children": {child.pid for child in psutil.Process().children()},
         "others": (sys.excepthook, sys.stdout, sys.stderr, gc.isenabled(), len(gc.callbacks)),
     }
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from stepwatch.core.callback import Callback as Callback
     from stepwatch.core.errors import CheckpointError as CheckpointError
     from stepwatch.core.errors import ConfigError as ConfigError
+    from stepwatch.core.errors import GuardError as GuardError
     from stepwatch.core.errors import RunFolderError as RunFolderError
     from stepwatch.core.errors import StepwatchError as StepwatchError
     from stepwatch.core.errors import UnsupportedError as UnsupportedError
@@ -31,6 +32,13 @@ if TYPE_CHECKING:
     from stepwatch.core.sink import RunInfo as RunInfo
     from stepwatch.core.sink import Sink as Sink
     from stepwatch.core.when import When as When
+    from stepwatch.guards.hang.watchdog import HangWatchdog as HangWatchdog
+    from stepwatch.guards.nonfinite import NonFiniteGuard as NonFiniteGuard
+    from stepwatch.guards.rollback import Rollback as Rollback
+    from stepwatch.guards.spike import SpikeGuard as SpikeGuard
+    from stepwatch.guards.stoppers import EarlyStopper as EarlyStopper
+    from stepwatch.guards.stoppers import ThresholdStopper as ThresholdStopper
+    from stepwatch.guards.straggler import StragglerDetector as StragglerDetector
     from stepwatch.hosts.attach import attach as attach
     from stepwatch.hosts.lightning.standalone import (
         PyTorchLightningCallback as PyTorchLightningCallback,
@@ -56,6 +64,7 @@ _EXPORTS = {
     "core.errors": (
         "CheckpointError",
         "ConfigError",
+        "GuardError",
         "RunFolderError",
         "StepwatchError",
         "UnsupportedError",
@@ -76,6 +85,12 @@ _EXPORTS = {
     ),
     "core.sink": ("RunInfo", "Sink"),
     "core.when": ("When",),
+    "guards.hang.watchdog": ("HangWatchdog",),
+    "guards.nonfinite": ("NonFiniteGuard",),
+    "guards.rollback": ("Rollback",),
+    "guards.spike": ("SpikeGuard",),
+    "guards.stoppers": ("EarlyStopper", "ThresholdStopper"),
+    "guards.straggler": ("StragglerDetector",),
     "hosts.attach": ("attach",),
     "hosts.lightning.standalone": ("PyTorchLightningCallback",),
     "hosts.lightning.unified": ("LightningCallback",),

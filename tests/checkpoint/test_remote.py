@@ -73,7 +73,7 @@ def test_damage_is_passed_over_and_a_killed_upload_is_cleared(url, run_dir):
             f"{url}/9/stepwatch-rank0.pt": b"",
         }
     )
-    assert [(entry.name, bool(damage)) for entry, damage in verify(url)] == [
+    assert [(entry.name, bool(damage)) for entry, damage, _ in verify(url)] == [
         ("2", True),
         ("1", False),
     ]

@@ -24,6 +24,20 @@ def test_the_demo_learns_and_ends_with_a_summary(run_dir):
     assert f"{losses[0]:.3f} -> {losses[-1]:.3f}" in output.partition("Summary")[2]
 
 
+def test_the_demo_catches_what_it_injects_and_is_ruined_without_guards(run_dir):
+    output = stepwatch("demo", "--run-dir", run_dir, "--steps", 160).stdout
+    found = [(each["step"], each["kind"], each["action"]) for each in sw.read_incidents(run_dir)]
+    assert output.count("Injected on purpose") == 3
+    assert {(48, "spike", "skip"), (99, "rollback", "rollback"), (136, "nonfinite", "skip")} <= {
+        *found
+    }
+    assert toy.values(run_dir, "eval/loss")[-1] < 2.3
+
+    output = stepwatch("demo", "--run-dir", run_dir, "--steps", 10, "--no-guards").stdout
+    assert math.isnan(toy.values(run_dir, "eval/loss")[-1])
+    assert "ruined" in output
+
+
 def test_the_demo_takes_any_text_that_is_long_enough():
     Path("text").write_bytes(bytes(range(256)) + b"\xff" * 4)
     stepwatch("demo", "--text", "text", "--steps", 1)
@@ -52,7 +66,7 @@ def test_check_finds_a_users_module_beside_the_file():
     Path("project").mkdir()
     Path("project/mine.py").write_text("import stepwatch as sw\nclass Mine(sw.Callback): pass\n")
     Path("project/good.yaml").write_text("callbacks:\n  - mine:Mine\n")
-    assert "MemoryMonitor, Mine" in stepwatch("check", "project/good.yaml").stdout
+    assert "SpikeGuard, Mine" in stepwatch("check", "project/good.yaml").stdout
 
 
 def test_list_shows_every_class_with_its_documented_arguments():

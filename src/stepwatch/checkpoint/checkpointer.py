@@ -12,10 +12,11 @@ from stepwatch.checkpoint.save import Save
 from stepwatch.checkpoint.saver import CheckpointSaver
 from stepwatch.checkpoint.timing import Timing
 from stepwatch.core.engine import Engine
-from stepwatch.core.errors import CheckpointError, ConfigError, unknown
+from stepwatch.core.errors import CheckpointError, ConfigError, describe
 from stepwatch.core.exchange import gather_now, on_rank_zero
 from stepwatch.core.folder import layout
 from stepwatch.core.host import Ranks
+from stepwatch.core.monitored import never_appeared
 from stepwatch.core.notices import warn
 from stepwatch.core.plan import Plan
 from stepwatch.core.schedules import Never
@@ -45,6 +46,7 @@ class Checkpointer:
         self._main = self._keeper_for_requests()
         self._preemption = next((c for c in plan.callbacks if isinstance(c, Preemption)), None)
         self.interrupts_evaluation = self._preemption is not None
+        self.saves_regularly = any(not saver.weights_only for saver in self._savers)
         self.resumed: Resume | None = None
         self._is_users_choice = False
         self._faults: dict[str, str] = {}
@@ -118,6 +120,27 @@ class Checkpointer:
 
     def save(self) -> None:
         self._wanted.append(self._main)
+
+    def distrust(self, since_step: int, reason: str) -> list[str]:
+        self._settle()
+        run_id = self._running.outputs.run_id
+
+        def mark() -> list[str]:
+            marked = []
+            for keeper in self._keepers:
+                try:
+                    marked += keeper.distrust(run_id, since_step, reason)
+                except OSError as error:
+                    warn(
+                        f"could not mark the checkpoints from step {since_step} on in "
+                        f"{keeper.store.location()} as suspect ({describe(error)})"
+                    )
+            return marked
+
+        for keeper in self._keepers:
+            if keeper.saved_step is not None and keeper.saved_step >= since_step:
+                keeper.saved_step = None  # This step may have to be saved again.
+        return on_rank_zero(self._ranks, mark)
 
     def save_point(self, *, final: bool = False) -> None:
         """On all ranks. `final` says that training ends here."""
@@ -248,7 +271,7 @@ class Checkpointer:
         if self._save is None:
             return
         (keeper, save), self._save = self._save, None
-        with self._running.stopwatch.paused():
+        with self._running.stopwatch.paused("saving"):
             fault = save.settle_alone() if alone else save.settle()
         self._failures = self._failures + 1 if fault else 0
         if not fault:
@@ -274,11 +297,5 @@ class Checkpointer:
         if engine.should_stop or engine.first_step:
             return  # This start need not have reached an evaluation.
         for saver in self._savers:
-            if saver.monitor and saver.seen_keys and saver.monitor not in saver.seen_keys:
-                keys = ", ".join(
-                    sorted(key for key in saver.seen_keys if not key.startswith("grad_norm/"))
-                )
-                hint = unknown("metric", saver.monitor, saver.seen_keys).partition("; valid")[0]
-                raise ConfigError(
-                    f"CheckpointSaver's monitor never appeared: {hint} (logged: {keys})"
-                )
+            if saver.monitor and (fault := never_appeared(saver, saver.monitor, saver.seen_keys)):
+                raise ConfigError(fault)

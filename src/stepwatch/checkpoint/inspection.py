@@ -21,26 +21,26 @@ def open_store(location: str | os.PathLike[str], scratch: Path = Path()) -> Stor
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | str | None:
-    """The newest checkpoint that verifies, in a folder of checkpoints or a run folder.
+    """The newest checkpoint that verifies and is not suspect, in a folder of them or a run folder.
 
     It fits `resume_from_checkpoint=` and `ckpt_path=`. For a URL it is a URL.
     """
     store, entries = _entries_in(folder)
     for entry in entries:
-        if entry.manifest and store.damage(entry) is None:
+        if entry.manifest and store.is_sound(entry):
             location = f"{store.location(entry.name)}/{entry.manifest.entry}".rstrip("/")
             return Path(location) if isinstance(store, LocalStore) else location
     return None
 
 
-def verify(folder: str) -> Iterator[tuple[Entry, str | None]]:
-    """Each checkpoint with its damage. `folder` may also be one checkpoint."""
+def verify(folder: str) -> Iterator[tuple[Entry, str | None, str | None]]:
+    """Each checkpoint with its damage, and why it is suspect. `folder` may also be just one."""
     store, entries = _entries_in(folder)
     if not entries and (found := locate(folder)):
         store, entries = found[0], [found[1]]
     if not entries:
         raise CheckpointError(f"there is no checkpoint in {folder}")
-    return ((entry, store.damage(entry)) for entry in entries)
+    return ((entry, store.damage(entry), store.suspicion(entry.name)) for entry in entries)
 
 
 def locate(path: str | os.PathLike[str], scratch: Path = Path()) -> tuple[Store, Entry] | None:

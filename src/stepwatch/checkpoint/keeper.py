@@ -1,5 +1,6 @@
 """One saver's folder, for one start of a run."""
 
+import functools
 import itertools
 import sys
 import threading
@@ -47,6 +48,7 @@ class Keeper:
         self._unlock: Callable[[], None] | None = None
         self._uploads: dict[str, futures.Future[bool]] = {}
         self.pinned: Sequence[int] = ()
+        self._doubted_since: int | None = None
         self._pointer: str | None = None
         self._is_shared = ranks.world_size == 1
         self._changing = threading.RLock()
@@ -63,6 +65,7 @@ class Keeper:
     def save(self, engine: Engine, payload: Payload, pinned: Sequence[int]) -> Save:
         saver, values = self.saver, naming.name_values(engine.run)
         self.saved_step, self.pinned = engine.clock.step, pinned
+        self._doubted_since = engine.run.health.doubted_since
         name, sequence, token = on_rank_zero(self._ranks, lambda: self._reserve(engine, values))
         manifest = Manifest(
             run_id=engine.outputs.run_id,
@@ -141,16 +144,27 @@ class Keeper:
                     self.store.add_score(name, saver.monitor, score[1])
                 held = self._held(run_id)
                 keep_best = saver.keep_best if saver.monitor else 0
-                doomed = retention.expendable(held, self.keep, keep_best, self.pinned)
+                doomed = retention.expendable(
+                    held, self.keep, keep_best, self.pinned, self._doubted_since
+                )
                 if self._pointer:
-                    self.store.point(
-                        self._pointer, next((h.name for h in held if h.name not in doomed), None)
-                    )
+                    fit = (h.name for h in held if h.name not in doomed and not h.is_suspect)
+                    self.store.point(self._pointer, next(fit, None))
                 for name in doomed:
                     self.store.delete(name)
                     self._uploads.pop(name, None)
         except Exception as error:
             warn(f"could not tidy {self.store.location()} ({describe(error)})")
+
+    def distrust(self, run_id: str, since_step: int, reason: str) -> list[str]:
+        """Mark the checkpoints from this step on, and return where they are."""
+        names = [e.name for e in self._own(run_id) if e.manifest and e.manifest.step >= since_step]
+        with self._changing:
+            for name in names:
+                retried(functools.partial(self.store.mark_suspect, name, reason))
+        if names:
+            self.tidy(run_id, None)
+        return [self.store.location(name) for name in names]
 
     def close(self, run_id: str | None, *, waits: bool) -> None:
         if self._unlock is None:
@@ -226,15 +240,17 @@ class Keeper:
             monitor, upload = self.saver.monitor, self._uploads.get(name)
             scores = self.store.scores(name) if monitor else {}
             score = scores.get(monitor or "")
+            is_suspect = self.store.suspicion(name) is not None
             held.append(
                 retention.Held(
                     name,
                     manifest.step,
-                    manifest.healthy,
+                    manifest.healthy and not is_suspect,
                     None if score is None else self._loss(score),
                     is_unranked=score is None and _EVALUATION_CUT in scores,
                     is_uploading=upload is not None and not upload.done(),
                     is_uploaded=upload is not None and upload.done() and upload.result(),
+                    is_suspect=is_suspect,
                 )
             )
         return held

@@ -15,6 +15,9 @@ MANIFEST = "manifest.json"
 SCORES = "scores.json"
 """Not in the manifest: a step may be evaluated after its checkpoint is committed."""
 
+SUSPECT = "suspect.txt"
+"""Marks a checkpoint that a guard has come to distrust, and says why."""
+
 _BLOCK = 4 << 20
 
 

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import threading
 import time
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
@@ -17,7 +16,7 @@ from stepwatch.core.callback import Callback
 from stepwatch.core.engine import Engine
 from stepwatch.core.errors import ConfigError, describe, unknown
 from stepwatch.core.exchange import gather_now
-from stepwatch.core.interval import parse_interval
+from stepwatch.core.interval import Seconds, as_seconds
 from stepwatch.core.notices import warn
 from stepwatch.core.options import WHOLE
 from stepwatch.core.run import Run
@@ -38,27 +37,13 @@ def _signal(value: Any) -> signal.Signals:
     return found
 
 
-def _seconds(value: Any) -> float:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    amount, unit = parse_interval(timedelta(seconds=value) if is_number else value)
-    if unit != "s":
-        raise ConfigError(f"expected seconds or wall time such as '3h50m', got {value!r}")
-    return amount
-
-
 if TYPE_CHECKING:
     Signal: TypeAlias = int | str
-    Seconds: TypeAlias = float | str | timedelta
 else:
     Signal = Annotated[
         Any,
         pydantic.PlainValidator(_signal),
         pydantic.WithJsonSchema({"type": ["string", "integer"]}),
-    ]
-    Seconds = Annotated[
-        Any,
-        pydantic.PlainValidator(_seconds),
-        pydantic.WithJsonSchema({"type": ["string", "number"]}),
     ]
 
 
@@ -179,11 +164,11 @@ class Preemption(Callback):
         return (status.st_ino, status.st_mtime_ns) if status else None
 
     def _find_deadline(self) -> float:
-        limits = [] if self.time_limit is None else [_seconds(self.time_limit)]
+        limits = [] if self.time_limit is None else [as_seconds(self.time_limit)]
         if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit():
             limits.append(int(end) - time.time())
         limit = min(limits, default=math.inf)
-        margin = min(limit / 10, _MAX_MARGIN_S) if self.margin is None else _seconds(self.margin)
+        margin = min(limit / 10, _MAX_MARGIN_S) if self.margin is None else as_seconds(self.margin)
         return time.monotonic() + limit - margin
 
     def _requeue(self) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stepwatch.checkpoint.inspection import locate
 from stepwatch.checkpoint.keeper import Keeper
 from stepwatch.checkpoint.local import LocalStore
-from stepwatch.checkpoint.manifest import MANIFEST, Manifest
+from stepwatch.checkpoint.manifest import MANIFEST, SUSPECT, Manifest
 from stepwatch.core.errors import CheckpointError, CheckpointExistsError
 from stepwatch.core.folder import layout
 from stepwatch.core.notices import warn
@@ -65,7 +65,10 @@ def newest_good(keepers: Sequence[Keeper], faults: dict[str, str]) -> str | None
             key=lambda pair: -pair[1].manifest.time if pair[1].manifest else -float("inf")
         )
     for keeper, entry in candidates:
-        fault = keeper.store.damage(entry)
+        if suspicion := keeper.store.suspicion(entry.name):
+            fault: str | None = f"it is suspect ({suspicion}; its {SUSPECT} says so)"
+        else:
+            fault = keeper.store.damage(entry)
         if fault is None and entry.manifest and not entry.manifest.healthy:
             fault = "its weights are not all finite"
         if fault is None:
@@ -101,8 +104,8 @@ def check_room(keepers: Sequence[Keeper], step: int) -> None:
         if keeper.saver.overwrite or not (step or keeper.saver.save_folder):
             continue
         entries = [e for e in keeper.store.entries() if e.manifest and e.manifest.step > step]
-        # Damaged ones are why `latest_checkpoint` may have chosen an older one.
-        if any(keeper.store.damage(entry) is None for entry in entries):
+        # The others are why `latest_checkpoint` may have chosen an older one.
+        if any(keeper.store.is_sound(entry) for entry in entries):
             later = [entry.name for entry in entries]
             raise CheckpointExistsError(
                 f"{keeper.store.location()} has checkpoints from after step {step}, where this "

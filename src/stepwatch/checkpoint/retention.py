@@ -15,6 +15,7 @@ class Held(NamedTuple):
     """Its evaluation was cut short, so it may be the best."""
     is_uploading: bool = False
     is_uploaded: bool = False
+    is_suspect: bool = False
 
 
 def best(held: Sequence[Held], count: int) -> list[Held]:
@@ -25,7 +26,11 @@ def best(held: Sequence[Held], count: int) -> list[Held]:
 
 
 def expendable(
-    held: Sequence[Held], keep: int, keep_best: int, pinned: Collection[int]
+    held: Sequence[Held],
+    keep: int,
+    keep_best: int,
+    pinned: Collection[int],
+    doubted_since: int | None = None,
 ) -> list[str]:
     """`held` is newest first. `pinned` are steps that the trainer still needs."""
     if keep < 0:
@@ -36,6 +41,9 @@ def expendable(
     ]
     if keep:
         kept += [*held[:keep], *[each for each in held if each.healthy][:1]]
+        if doubted_since is not None:
+            # A step's loss judges the weights of the step before it.
+            kept += [each for each in held if each.healthy and each.step < doubted_since - 1][:1]
     else:
         kept += [each for each in held if not each.is_uploaded]
     return [each.name for each in held if each not in kept]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from stepwatch.checkpoint.manifest import MANIFEST, SCORES, Manifest, measure, rank_file
+from stepwatch.checkpoint.manifest import MANIFEST, SCORES, SUSPECT, Manifest, measure, rank_file
 
 
 class Entry(NamedTuple):
@@ -62,6 +62,18 @@ class Store(ABC):
 
     def add_score(self, name: str, key: str, value: float) -> None:
         self.put(f"{name}/{SCORES}", json.dumps({**self.scores(name), key: value}).encode())
+
+    def suspicion(self, name: str) -> str | None:
+        """Why a guard distrusts this checkpoint, if one does."""
+        with contextlib.suppress(FileNotFoundError), self.open(name, SUSPECT) as file:
+            return file.read().decode(errors="replace").strip() or "no reason is given"
+        return None
+
+    def is_sound(self, entry: Entry) -> bool:
+        return self.suspicion(entry.name) is None and self.damage(entry) is None
+
+    def mark_suspect(self, name: str, reason: str) -> None:
+        self.put(f"{name}/{SUSPECT}", f"{reason}\n".encode())
 
     @abstractmethod
     def names(self) -> list[str]:

@@ -41,15 +41,41 @@ def demo(
         ),
     ] = None,
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="Updates to train for.")] = 400,
+    guards: Annotated[bool, typer.Option(help="Without them, the run is ruined.")] = True,
 ) -> None:
-    """Train a small transformer on real text, and watch it."""
+    """Train a small transformer on real text, and guard it through three staged accidents."""
     from stepwatch.demo.corpus import read_corpus
 
     with _plain_errors():
         corpus = read_corpus(text)
         from stepwatch.demo.training import run_demo
 
-        run_demo(corpus, run_dir, steps)
+        run_demo(corpus, run_dir, steps, guards=guards)
+
+
+@app.command()
+def replay(
+    file: Annotated[Path, typer.Argument(help="A run folder, a trainer_state.json or a CSV file.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the alarms as JSON.")] = False,
+    step: Annotated[str | None, typer.Option(metavar="NAME", help="The step's column.")] = None,
+    loss: Annotated[str | None, typer.Option(metavar="NAME", help="The loss's column.")] = None,
+    grad_norm: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The norm's column.")
+    ] = None,
+) -> None:
+    """Run SpikeGuard's rules over a past run."""
+    from stepwatch.cli.replaying import account
+    from stepwatch.guards.replay.alarms import find_alarms
+    from stepwatch.guards.replay.curves import read_curve
+    from stepwatch.guards.replay.table import Columns
+
+    with _plain_errors():
+        curve = read_curve(file, Columns(step, loss, grad_norm))
+    alarms = find_alarms(curve.points)
+    if as_json:
+        typer.echo(json.dumps({"alarms": [{"step": a.step, "kind": a.kind} for a in alarms]}))
+    else:
+        typer.echo("\n".join(account(curve, alarms)))
 
 
 @app.command()
@@ -61,7 +87,7 @@ def check(file: Annotated[Path, typer.Argument(help="A YAML or JSON configuratio
     sys.path += [str(Path.cwd()), str(file.absolute().parent)]
     with _plain_errors():
         config = load_config(file)
-    callbacks = [*(defaults_beside(config.callbacks) if config.defaults else []), *config.callbacks]
+    callbacks = [*defaults_beside(config.callbacks, wanted=config.defaults), *config.callbacks]
     typer.echo(f"{file} is valid.")
     for section, built in (("callbacks", callbacks), ("sinks", config.sinks)):
         names = ["the default"] if built is None else [type(each).__name__ for each in built]
@@ -94,7 +120,7 @@ def verify(
 
     damaged = 0
     with _plain_errors():
-        for (name, manifest, _), damage in verify(folder):
+        for (name, manifest, _), damage, suspicion in verify(folder):
             damaged += damage is not None
             if damage or manifest is None:
                 typer.echo(f"{name}: DAMAGED: {damage}")
@@ -102,6 +128,8 @@ def verify(
             notes = ", weights only" * manifest.weights_only + ", weights not finite" * (
                 not manifest.healthy
             )
+            if suspicion:
+                notes += f", suspect: {suspicion}"
             typer.echo(f"{name}: ok (step {manifest.step}{notes})")
     raise typer.Exit(1 if damaged else 0)
 

@@ -10,6 +10,9 @@ from stepwatch.core.callback import Callback
 from stepwatch.core.errors import ArgumentError, ConfigError, KeyPath, Problem, describe, unknown
 from stepwatch.core.options import Configurable, arguments_of, fields_of
 from stepwatch.core.sink import Sink
+from stepwatch.guards.nonfinite import NonFiniteGuard
+from stepwatch.guards.rollback import Rollback
+from stepwatch.guards.spike import SpikeGuard
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -48,14 +51,19 @@ def describe_config(callbacks: Sequence[Callback], sinks: Sequence[Sink]) -> dic
         registry.section: [{registry.name_of(type(each)): arguments_of(each)} for each in built]
         for registry, built in ((CALLBACKS, callbacks), (SINKS, sinks))
     }
-    if defaults_beside(callbacks):
+    if defaults_beside(callbacks, wanted=True):
         config["defaults"] = False
     return config
 
 
-def defaults_beside(chosen: Sequence[Callback]) -> list[Callback]:
+def defaults_beside(chosen: Sequence[Callback], *, wanted: bool) -> list[Callback]:
     """The defaults that no callback of the same class replaces."""
-    return [each for each in defaults() if not any(isinstance(c, type(each)) for c in chosen)]
+    offered = defaults()
+    if not wanted:
+        # Without the guards, nothing would ever ask for a rollback.
+        rolls_back = any(isinstance(each, Rollback) for each in chosen)
+        offered = [e for e in offered if rolls_back and isinstance(e, NonFiniteGuard | SpikeGuard)]
+    return [each for each in offered if not any(isinstance(c, type(each)) for c in chosen)]
 
 
 def _build(content: Any, problems: list[Problem]) -> Config:

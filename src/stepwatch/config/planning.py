@@ -38,7 +38,7 @@ def make_plan(
         # Absolute, so that a later chdir cannot split the run over two folders.
         folder=Path(Path("runs", name) if run_dir is None else run_dir).expanduser().absolute(),
         resume=resume,
-        defaults=defaults_beside(chosen) if defaults and loaded.defaults else [],
+        defaults=defaults_beside(chosen, wanted=defaults and loaded.defaults),
         chosen=chosen,
         sinks=[*(loaded.sinks or []), *_instances("sinks", sinks, Sink)],
         describe=describe_config,

@@ -12,6 +12,12 @@ from stepwatch.core.errors import ConfigError, describe, unknown
 from stepwatch.core.imports import import_object, import_path, is_import_path
 from stepwatch.core.options import Configurable
 from stepwatch.core.sink import Sink
+from stepwatch.guards.hang.watchdog import HangWatchdog
+from stepwatch.guards.nonfinite import NonFiniteGuard
+from stepwatch.guards.rollback import Rollback
+from stepwatch.guards.spike import SpikeGuard
+from stepwatch.guards.stoppers import EarlyStopper, ThresholdStopper
+from stepwatch.guards.straggler import StragglerDetector
 from stepwatch.monitors.grad import GradMonitor
 from stepwatch.monitors.lr import LRMonitor
 from stepwatch.monitors.memory import MemoryMonitor
@@ -20,8 +26,8 @@ from stepwatch.sinks.console import Console
 from stepwatch.sinks.tensorboard import TensorBoard
 from stepwatch.sinks.trainer_loggers import TrainerLoggers
 
-# The spelling that a strict snake_case of the class name gives.
-_ALIASES = {"tensor_board": "tensorboard"}
+# Other ways to put a class name into snake_case.
+_ALIASES = {"tensor_board": "tensorboard", "nonfinite_guard": "non_finite_guard"}
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,13 @@ CALLBACKS = Registry(
         "lr_monitor": LRMonitor,
         "speed_monitor": SpeedMonitor,
         "memory_monitor": MemoryMonitor,
+        "non_finite_guard": NonFiniteGuard,
+        "spike_guard": SpikeGuard,
+        "rollback": Rollback,
+        "hang_watchdog": HangWatchdog,
+        "straggler_detector": StragglerDetector,
+        "early_stopper": EarlyStopper,
+        "threshold_stopper": ThresholdStopper,
         "checkpoint_saver": CheckpointSaver,
         "preemption": Preemption,
     },
@@ -88,4 +101,11 @@ SINKS = Registry(
 
 def defaults() -> list[Callback]:
     """New instances of the callbacks that a run has unless told otherwise."""
-    return [GradMonitor(), LRMonitor(), SpeedMonitor(), MemoryMonitor()]
+    return [
+        GradMonitor(),
+        LRMonitor(),
+        SpeedMonitor(),
+        MemoryMonitor(),
+        NonFiniteGuard(),
+        SpikeGuard(action="warn"),
+    ]

@@ -2,7 +2,7 @@
 
 import traceback
 
-from stepwatch.core.errors import describe
+from stepwatch.core.errors import GuardError, describe
 from stepwatch.core.run import Run
 
 _MAX_SUMMARY = 500
@@ -17,7 +17,7 @@ def is_crash(error: BaseException | None) -> bool:
 
 def report_crash(run: Run) -> None:
     error = run.error
-    if error is None or not is_crash(error):
+    if error is None or not is_crash(error) or isinstance(error, GuardError):
         return
     frames = traceback.extract_tb(error.__traceback__)
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""

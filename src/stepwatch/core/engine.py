@@ -2,18 +2,19 @@
 
 import atexit
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from stepwatch.core import saved_state
+from stepwatch.core.boundary import act_on_requests
 from stepwatch.core.clock import Clock
 from stepwatch.core.closing import cause_of_exit, close_run
 from stepwatch.core.delivery import Delivery
 from stepwatch.core.dispatch import Dispatcher
 from stepwatch.core.errors import StepwatchError
+from stepwatch.core.health import is_nonfinite
 from stepwatch.core.host import Array, Host, Scalar
 from stepwatch.core.interruption import Interruption
 from stepwatch.core.metrics.buffer import Reduce
@@ -62,6 +63,8 @@ class Engine:
         self.first_step = clock.step
         self.in_step = self.in_evaluation_batch = False
         self.closed = False
+        self.hears_of_batches_late = False
+        """Whether the host calls `start_batch` only after the forward pass."""
         self.metrics = MetricsPipeline(host.arrays, host.ranks, clock.step)
         self.stopwatch = Stopwatch(clock.elapsed_s)
         self._plan = plan
@@ -75,7 +78,8 @@ class Engine:
             clock=clock,
             buffer=self.metrics.buffer,
             requests=self._requests,
-            record_incident=self.outputs.write_incident,
+            stopwatch=self.stopwatch,
+            outputs=self.outputs,
         )
         self.hooks = Dispatcher(plan.callbacks, self.run)
         self._delivery = Delivery(self.metrics, self.outputs, self.hooks)
@@ -95,7 +99,7 @@ class Engine:
 
     @property
     def should_stop(self) -> bool:
-        return not self.in_step and ("stop" in self._requests.agreed or self.is_preempted)
+        return not self.in_step and self.run.is_stopping
 
     @property
     def is_preempted(self) -> bool:
@@ -118,13 +122,14 @@ class Engine:
 
     def start_stage(self, stage: Stage) -> None:
         if stage != "train":
-            self.stopwatch.pause()
+            self.stopwatch.pause("evaluation")
             self._delivery.drain(self.clock.step)
             self._interruption.begin(is_possible=bool(self._stages) and not self.in_step)
         self._stages.append(stage)
         self._enter(stage)
         self.hooks.call("on_stage_start")
         if stage == "train":
+            self._keep_running_statistics()
             self.stopwatch.lap()
 
     def end_stage(self) -> None:
@@ -163,10 +168,19 @@ class Engine:
         if not self._epoch_counted:
             self.clock.finish_epoch()
             self._epoch_counted = True
+        self.stopwatch.enter("idle")
         self.hooks.call("on_epoch_end")
         self._act_on_requests()
 
     # One step
+
+    def fetch(self, batches: Iterator[T], end: T) -> T:
+        """The next batch or `end`, timed as a wait for data."""
+        self.stopwatch.enter("data")
+        started = time.perf_counter()
+        batch = next(batches, end)
+        self.waited_for_data(time.perf_counter() - started)
+        return batch
 
     def waited_for_data(self, seconds: float | None) -> None:
         """`None` takes back the waits so far, which were a replay's."""
@@ -180,6 +194,7 @@ class Engine:
             self.clock.batch_in_epoch += 1
             self.run.update.micro_batches += 1
             self._tally.add_counts(self.run._counter.count(batch))
+        self.stopwatch.enter("forward")
         self._call_for_batch("on_batch_start", batch)
 
     def adjust_loss(self, loss: Array) -> Array:
@@ -193,6 +208,7 @@ class Engine:
     @_metered
     def end_batch(self, *, was_trained_on: bool = True) -> None:
         self.in_evaluation_batch = False
+        self.stopwatch.enter("between")
         if not was_trained_on:
             self._tally.drop_last_counts()
         self._call_for_batch("on_batch_end")
@@ -215,7 +231,17 @@ class Engine:
         run, update = self.run, self.run.update
         update.data_wait_s, self._data_wait_s = self._data_wait_s, None
         self.hooks.call("on_gradients")
-        elapsed_s = self._agree(update, loss_divisor)
+        self.stopwatch.enter("sync")
+        elapsed_s = self._tally.settle(
+            update,
+            loss_divisor,
+            elapsed_s=self.stopwatch.elapsed_s,
+            requests=self._requests,
+            metrics=self.metrics,
+            wants_vitals=run.health.is_followed,
+        )
+        self._overhead_s -= self._tally.hosts_own_s
+        self.stopwatch.enter("optimizer")
         if ends_epoch:
             self.clock.finish_epoch()
             self._epoch_counted = True
@@ -223,7 +249,7 @@ class Engine:
 
         run._statistics_ready = True
         self.hooks.call("on_before_update")
-        update.skipped = self._requests.take("skip")
+        update.skipped = self._requests.take("skip") is not None
         self._applies = not update.skipped and not self._overflowed()
         run._statistics_ready = False
         return not update.skipped
@@ -236,13 +262,15 @@ class Engine:
     def end_step(self) -> None:
         self._finish_step()
         self._act_on_requests()
+        if self.should_stop or self.clock.progress == 1:
+            self.stopwatch.enter("idle")
 
     # Saving and closing
 
     @contextmanager
     def saving(self) -> Iterator[None]:
         """Around every save, on all ranks. It is not training time, and no row is left behind."""
-        with self.stopwatch.paused():
+        with self.stopwatch.paused("saving"):
             self._delivery.drain(self.clock.step)
             self.hooks.call("on_save")
             yield
@@ -267,6 +295,7 @@ class Engine:
         self.closed = True
         atexit.unregister(self._close_at_exit)
         self.run.error = error
+        self.stopwatch.pause()
         close_run(
             self.run,
             self._wind_down,
@@ -306,7 +335,13 @@ class Engine:
         self.run.update = Update()
         self._tally = Tally(self._host)
         self.metrics.start_step(self.run.step)
+        if not self.hears_of_batches_late:
+            self._keep_running_statistics()
         self.hooks.call("on_step_start")
+
+    def _keep_running_statistics(self) -> None:
+        if self.run.health.is_followed and self._host.snapshots:
+            self._host.snapshots.keep_running_statistics()
 
     def _call_for_batch(self, hook: str, *args: Any) -> Any:
         if not self.hooks.listens(hook):
@@ -320,35 +355,15 @@ class Engine:
         finally:
             self.run._repeats_step = False
 
-    def _agree(self, update: Update, loss_divisor: int) -> float:
-        statistics = self._host.statistics
-        started = time.perf_counter()
-        shards = statistics.begin() if statistics else None
-        if statistics and statistics.pays_for_clipping:
-            self._overhead_s -= time.perf_counter() - started
-        if self.run.world_size == 1:
-            self._tally.settle_alone(update, loss_divisor)
-            return self.stopwatch.elapsed_s
-        started = time.perf_counter()
-        elapsed_s = self._tally.settle_with_ranks(
-            update,
-            loss_divisor,
-            elapsed_s=self.stopwatch.elapsed_s,
-            requests=self._requests,
-            metrics=self.metrics,
-            shards=shards,
-        )
-        # Mostly a wait for the device and for slower ranks, which the step would have had anyway.
-        self._overhead_s -= time.perf_counter() - started
-        return elapsed_s
-
     def _overflowed(self) -> bool:
-        """Costs a host read, so it is asked only for a callback that needs the answer."""
+        """May cost a host read, so it is asked only for a callback that needs the answer."""
         precision = self._host.precision
         if not (self.hooks.listens("on_after_update") and precision and precision.scales_loss):
             return False
+        if vitals := self.run.update.vitals:
+            return is_nonfinite(vitals.grad_norm)
         norm = self.run.statistic("grad_norm")
-        return norm is not None and not math.isfinite(float(norm.total))
+        return norm is not None and is_nonfinite(float(norm.total))
 
     def _finish_step(self) -> None:
         started = time.perf_counter()
@@ -356,6 +371,11 @@ class Engine:
         update.duration_s = self.stopwatch.lap()
         self.clock.step += 1
         self.in_step = False
+        self.stopwatch.enter("between")
+        if update.skipped and run.health.is_followed and self._host.snapshots:
+            self._host.snapshots.put_back_running_statistics()
+        elif self.hears_of_batches_late:
+            self._keep_running_statistics()
         if update.loss is None:
             run.warn("train/loss is left out of steps whose loss the host did not see")
         else:
@@ -372,15 +392,5 @@ class Engine:
         self._act_on_requests()
 
     def _act_on_requests(self) -> None:
-        if self.in_step or not self._requests.agreed:
-            return
-        if self._requests.take("rollback"):
-            if not self.hooks.listens("on_rollback"):
-                self.run.warn("a rollback was requested, but no callback has an on_rollback hook")
-            with self.stopwatch.paused():
-                self.hooks.call("on_rollback")
-        if self._requests.take("save"):
-            if self._host.checkpoints:
-                self._host.checkpoints.save()
-            else:
-                self.run.warn(f"a save was requested, but {self._host.name} cannot save here")
+        if self._requests.agreed and not self.in_step:
+            act_on_requests(self.run, self.hooks, self._requests)

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from stepwatch.core.stopwatch import Phase
 
 Array: TypeAlias = Any
 """A tensor of the host's framework. It may live on a device, where reading it stalls the step."""
@@ -27,6 +30,9 @@ class Arrays(Protocol):
     def fetch(self, held: Sequence[Array]) -> Callable[[], list[float]]:
         """Start copying held arrays to the host. The result waits, and gives all their elements."""
 
+    def save(self, value: Any, path: Path) -> None:
+        """Write a batch, or any nest of arrays, in the framework's own format."""
+
 
 class Ranks(Protocol):
     """The processes of one run."""
@@ -41,8 +47,16 @@ class Ranks(Protocol):
     def is_connected(self) -> bool:
         """False once the user has torn down what `sum` needs."""
 
-    def sum(self, numbers: Sequence[float], held: Sequence[Array] = ()) -> list[float]:
-        """One collective: the float64 sums over ranks of `numbers`, then of all in `held`."""
+    def sum(
+        self, numbers: Sequence[float], held: Sequence[Array] = (), own: Sequence[Scalar] = ()
+    ) -> list[float]:
+        """One collective: the float64 sums over ranks of `numbers`, then of all in `held`.
+
+        After those comes each rank's `own`, in the order of the ranks.
+        """
+
+    def collectives_begun(self) -> int:
+        """By anyone on this rank. Any thread may ask."""
 
 
 class Statistic(NamedTuple):
@@ -85,9 +99,14 @@ class Checkpoints(Protocol):
 
     interrupts_evaluation: bool
     """Whether a preemption should be looked for between an evaluation's batches."""
+    saves_regularly: bool
+    """Whether the user has asked stepwatch for checkpoints on a schedule."""
 
     def save(self) -> None:
         """Have the run stored, within `Engine.saving`, before it trains on."""
+
+    def distrust(self, since_step: int, reason: str) -> list[str]:
+        """Have a resume pass over the checkpoints from this step on. Returns where they are."""
 
     def mark_weights(self) -> None:
         """An evaluation begins, which may be interrupted."""
@@ -102,13 +121,16 @@ class Checkpoints(Protocol):
 class NativeCheckpoints(Checkpoints):
     """For a host that only passes a request to save on to its trainer."""
 
-    interrupts_evaluation = False
+    interrupts_evaluation = saves_regularly = False
 
     def __init__(self, save: Callable[[], None]) -> None:
         self._save = save
 
     def save(self) -> None:
         self._save()
+
+    def distrust(self, since_step: int, reason: str) -> list[str]:
+        return []
 
     def mark_weights(self) -> None:
         pass
@@ -121,16 +143,30 @@ class NativeCheckpoints(Checkpoints):
 
 
 class Snapshots(Protocol):
-    def take(self) -> object:
-        """Copy this rank's weights, buffers and optimizer state to host memory."""
+    def take(self) -> object | None:
+        """Copy this rank's weights, buffers and optimizer state to host memory, if they exist."""
 
     def restore(self, snapshot: Any) -> None:
         """Put a snapshot back, any number of times. Learning rates stay as they are."""
+
+    def size_bytes(self, count: int) -> int:
+        """What `count` snapshots would take now."""
+
+    def keep_running_statistics(self) -> None:
+        """Remember what a forward pass changes in the model."""
+
+    def put_back_running_statistics(self) -> None: ...
 
 
 class Precision(Protocol):
     @property
     def scales_loss(self) -> bool: ...
+
+    def loss_scale(self) -> float:
+        """Costs a host read."""
+
+    def held_back(self) -> Scalar:
+        """How many optimizers the scaler will not step, given that a gradient has overflowed."""
 
     def compute_dtype(self) -> str | None:
         """What the forward pass multiplies in, such as `bfloat16`; `None` until that is known."""
@@ -142,6 +178,17 @@ class Flops(Protocol):
 
     def count(self) -> float:
         """Stop, and give the forward and backward FLOPs of the calls noted."""
+
+
+class OwnTime(Protocol):
+    """What this rank computes, apart from what it waits for."""
+
+    def start(self) -> None: ...
+
+    def enter(self, phase: Phase) -> None: ...
+
+    def lap(self) -> float:
+        """Seconds since the last lap."""
 
 
 class Device(Protocol):
@@ -163,6 +210,7 @@ class Host:
     arrays: Arrays
     ranks: Ranks
     device: Device
+    own_time: OwnTime
     statistics: Statistics | None = None
     learning_rates: LearningRates | None = None
     checkpoints: Checkpoints | None = None

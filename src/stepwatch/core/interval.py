@@ -3,7 +3,9 @@
 import math
 import re
 from datetime import timedelta
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
+
+import pydantic
 
 from stepwatch.core.errors import ConfigError, unknown
 
@@ -82,3 +84,21 @@ def _check_unit(unit: str, text: str) -> None:
         f"unknown unit {unit!r}; did you mean {meant!r}?" if meant else unknown("unit", unit, units)
     )
     raise ConfigError(f"bad time string {text!r}: {hint}")
+
+
+def as_seconds(value: Any) -> float:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    amount, unit = parse_interval(timedelta(seconds=value) if is_number else value)
+    if unit != "s":
+        raise ConfigError(f"expected seconds or wall time such as '3h50m', got {value!r}")
+    return amount
+
+
+if TYPE_CHECKING:
+    Seconds: TypeAlias = float | str | timedelta
+else:
+    Seconds = Annotated[
+        Any,
+        pydantic.PlainValidator(as_seconds),
+        pydantic.WithJsonSchema({"type": ["string", "number"]}),
+    ]

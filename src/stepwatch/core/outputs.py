@@ -47,10 +47,14 @@ class Outputs:
 
     def write_incident(self, incident: Incident) -> None:
         self._writer.write_incident(incident)
-        for worker in self._workers:
-            worker.put(incident)
+        self.announce(incident)
         if self._rank:
             warn(f"{incident.kind} on rank {self._rank}, step {incident.step}: {incident.message}")
+
+    def announce(self, incident: Incident) -> None:
+        """Give the sinks an incident that is in the run folder already. Any thread may."""
+        for worker in self._workers:
+            worker.put(incident)
 
     def offer_file(self, name: str, path: Path) -> Future[bool] | None:
         """Whether every sink that takes files took this one; `None` if there is no such sink."""

@@ -36,6 +36,6 @@ class Requests:
                 reason = self._waiting.pop(request, "requested on another rank")
                 self.agreed.setdefault(request, reason)
 
-    def take(self, request: Request) -> bool:
-        """Whether `request` is agreed. It is then used up."""
-        return self.agreed.pop(request, None) is not None
+    def take(self, request: Request) -> str | None:
+        """The reason, if `request` is agreed. It is then used up."""
+        return self.agreed.pop(request, None)

@@ -3,19 +3,24 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from stepwatch.core.clock import Clock
 from stepwatch.core.counting import BatchCounter
 from stepwatch.core.errors import StepwatchError, UnsupportedError
+from stepwatch.core.health import Health
 from stepwatch.core.host import Capability, Host, Scalar, Statistic
 from stepwatch.core.metrics.buffer import MetricsBuffer, Reduce
 from stepwatch.core.notices import Notices
 from stepwatch.core.records import Incident
 from stepwatch.core.requests import Requests
 from stepwatch.core.schedules import Moment, Schedule
+from stepwatch.core.stopwatch import Stopwatch
 from stepwatch.core.update import Update
 from stepwatch.core.when import When, as_schedule
+
+if TYPE_CHECKING:
+    from stepwatch.core.outputs import Outputs
 
 Stage: TypeAlias = Literal["train", "validation", "test", "predict"]
 
@@ -32,7 +37,8 @@ class Run:
         clock: Clock,
         buffer: MetricsBuffer,
         requests: Requests,
-        record_incident: Callable[[Incident], None],
+        stopwatch: Stopwatch,
+        outputs: "Outputs",
     ) -> None:
         self.name = name
         self.folder = folder
@@ -47,10 +53,13 @@ class Run:
         self.update = Update()
         self.error: BaseException | None = None
         """In `on_close`, the exception that is ending the run."""
+        # For the built-in callbacks, and no part of the public interface.
+        self.health = Health()
+        self.stopwatch = stopwatch
+        self.outputs = outputs
         self._notices = Notices()
         self._buffer = buffer
         self._requests = requests
-        self._record_incident = record_incident
         self._counter = BatchCounter(self.warn)
         self._repeats_step = False
         self._statistics_ready = False
@@ -62,6 +71,11 @@ class Run:
     @property
     def optimizers(self) -> Sequence[Any]:
         return self.host.optimizers
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the ranks have agreed on a stop or a preemption."""
+        return "stop" in self._requests.agreed or "preemption" in self._requests.agreed
 
     def due(self, when: When) -> bool:
         """Whether `when` picks this step. Batch hooks get a yes for its first micro-batch only."""
@@ -93,10 +107,16 @@ class Run:
         *,
         action: str = "none",
         evidence: Mapping[str, Any] | None = None,
+        step: int | None = None,
+        rank: int | None = None,
     ) -> None:
-        """Record an incident on this rank. `message` gives verdict, evidence and next step."""
-        self._record_incident(
-            Incident(self.step, time.time(), kind, self.rank, action, message, dict(evidence or {}))
+        """Record an incident, by default about this step and this rank.
+
+        `message` gives verdict, evidence and next step.
+        """
+        step, rank = self.step if step is None else step, self.rank if rank is None else rank
+        self.outputs.write_incident(
+            Incident(step, time.time(), kind, rank, action, message, dict(evidence or {}))
         )
 
     def warn(self, message: str) -> None:

@@ -1,18 +1,28 @@
 """Where one rank's time goes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal, TypeAlias
+
+Pause: TypeAlias = Literal["evaluation", "saving", "idle"]
+"""Times without a rhythm. `idle` is before the first step, between epochs and after the last."""
+
+Phase: TypeAlias = Literal["data", "forward", "backward", "sync", "optimizer", "between", Pause]
+"""`sync` waits for the other ranks, and `between` is whatever the loop does around a batch."""
 
 
 class Stopwatch:
-    """Splits wall time into steps, and keeps evaluation and saving out of them."""
+    """Splits wall time into steps and phases, and keeps evaluation and saving out of the steps."""
 
     def __init__(self, elapsed_s: float = 0.0) -> None:
+        self.listeners: list[Callable[[Phase], None]] = []
+        """Told of each phase that begins, and of each batch in a pause."""
         self._lap_start = time.perf_counter()
         self._origin = self._lap_start - elapsed_s
         self._paused_at = 0.0
-        self._pauses = 0
+        self._phase: Phase = "idle"
+        self._pauses: list[Pause] = []
 
     @property
     def elapsed_s(self) -> float:
@@ -24,19 +34,27 @@ class Stopwatch:
         seconds, self._lap_start = now - self._lap_start, now
         return seconds
 
-    def pause(self) -> None:
+    def enter(self, phase: Phase) -> None:
+        if not self._pauses:
+            self._phase = phase
+        for listener in self.listeners:
+            listener(self._pauses[-1] if self._pauses else phase)
+
+    def pause(self, kind: Pause = "idle") -> None:
         if not self._pauses:
             self._paused_at = time.perf_counter()
-        self._pauses += 1
+        self._pauses.append(kind)
+        self.enter(kind)
 
     def resume(self) -> None:
-        self._pauses -= 1
+        self._pauses.pop()
         if not self._pauses:
             self._lap_start += time.perf_counter() - self._paused_at
+        self.enter(self._phase)
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        self.pause()
+    def paused(self, kind: Pause = "idle") -> Iterator[None]:
+        self.pause(kind)
         try:
             yield
         finally:

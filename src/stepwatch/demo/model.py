@@ -37,8 +37,13 @@ class ByteTransformer(nn.Module):
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.head = nn.Linear(width, VOCABULARY, bias=False)
 
-    def forward(self, text: Tensor, following: Tensor) -> Tensor:
+    def forward(self, text: Tensor, following: Tensor, weights: Tensor | None = None) -> Tensor:
         """The mean cross-entropy of `following`, which is `text` moved on by one byte."""
         x = self.blocks(self.embedding(text) + self.position[: text.shape[1]])
         logits = self.head(functional.layer_norm(x, x.shape[-1:]))
-        return functional.cross_entropy(logits.flatten(0, 1), following.flatten())
+        if weights is None:
+            return functional.cross_entropy(logits.flatten(0, 1), following.flatten())
+        losses = functional.cross_entropy(
+            logits.flatten(0, 1), following.flatten(), reduction="none"
+        )
+        return (losses.view_as(text).mean(1) * weights).mean()

@@ -1,5 +1,6 @@
 """What a finished run's folder says, in a few lines."""
 
+import math
 from pathlib import Path
 from statistics import median
 
@@ -20,16 +21,21 @@ def summary(run_dir: Path) -> str:
     def share(key: str) -> str:
         return f"{sum(series(key)) / last['time/train_s']:.1%} of training time"
 
-    largest = max((key for key in last if key.startswith("grad_norm/")), key=last.__getitem__)
+    sound = [row for row in rows if math.isfinite(row["grad/norm"])]
+    norms, layers = [row["grad/norm"] for row in sound], sound[-1]
+    largest = max((key for key in layers if key.startswith("grad_norm/")), key=layers.__getitem__)
+    incidents = [
+        f"{e['kind']} at step {e['step']} ({e['action']})" for e in read_incidents(run_dir)
+    ]
     lines = {
         "steps": f"{last['step']} in {duration(last['time/elapsed_s'])}",
         "training loss": first_and_last("train/loss"),
         "held-out loss": first_and_last("eval/loss"),
         "gradient norm": (
-            f"median {median(series('grad/norm')):.3g}, highest {max(series('grad/norm')):.3g}, "
+            f"median {median(norms):.3g}, highest {max(norms):.3g}, "
             f"clipped in {sum(series('grad/clipped')):.0f} steps"
         ),
-        "largest gradient": f"{largest.removeprefix('grad_norm/')} ({last[largest]:.3g})",
+        "largest gradient": f"{largest.removeprefix('grad_norm/')} ({layers[largest]:.3g})",
         "speed": (
             f"{amount(last['speed/tokens_per_s'])} tokens/s, "
             f"{duration(median(series('speed/step_s')))} a step"
@@ -37,7 +43,10 @@ def summary(run_dir: Path) -> str:
         "waiting for data": share("speed/data_wait_s"),
         "stepwatch itself": share("stepwatch/overhead_s"),
         "memory": f"{size(max(series('memory/rss_bytes')))} resident at most",
-        "incidents": str(len(read_incidents(run_dir)) or "none"),
+        "incidents": ", ".join(incidents) or "none",
+        "outcome": "healthy"
+        if math.isfinite(series("eval/loss")[-1])
+        else "ruined: the weights are NaN",
         "run folder": str(run_dir),
     }
     return "\n".join(["Summary", *(f"  {label:<17} {text}" for label, text in lines.items())])

@@ -10,15 +10,21 @@ from torch.utils.data import DataLoader, TensorDataset
 from stepwatch.demo.corpus import CONTEXT, Corpus
 from stepwatch.demo.model import ByteTransformer
 from stepwatch.demo.summary import summary
+from stepwatch.demo.trouble import Trouble
+from stepwatch.guards.rollback import Rollback
+from stepwatch.guards.spike import SpikeGuard
 from stepwatch.hosts.loop.watch import Watch
 from stepwatch.monitors.grad import GradMonitor
+from stepwatch.monitors.lr import LRMonitor
+from stepwatch.monitors.memory import MemoryMonitor
+from stepwatch.monitors.speed import SpeedMonitor
 
 _BATCH_SIZE = 16
 _EVALUATIONS = 4
 _MAX_HELD_OUT_WINDOWS = 256
 
 
-def run_demo(corpus: Corpus, run_dir: Path, steps: int) -> None:
+def run_demo(corpus: Corpus, run_dir: Path, steps: int, *, guards: bool) -> None:
     # A model this small gains little from more, and threads that wait for a busy core cost much.
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -33,17 +39,25 @@ def run_demo(corpus: Corpus, run_dir: Path, steps: int) -> None:
 
     parameters = sum(parameter.numel() for parameter in model.parameters())
     print(f"Training a transformer of {parameters:,} parameters on {corpus.source}.", flush=True)
+    trouble = Trouble(steps, optimizer)
+    monitors = [
+        GradMonitor(log_layer_grad_norms=True),
+        LRMonitor(),
+        SpeedMonitor(),
+        MemoryMonitor(),
+    ]
     with Watch(
         model,
         optimizer,
         scheduler=scheduler,
         clip_norm=1.0,
-        callbacks=[GradMonitor(log_layer_grad_norms=True)],
+        callbacks=[*monitors, SpikeGuard(), Rollback(every=20)] if guards else monitors,
+        defaults=guards,
         run_dir=run_dir,
         run_name="demo",
     ) as watch:
-        for text, following in watch.batches(loader, steps=steps):
-            watch.backward(model(text, following))
+        for batch in watch.batches(loader, steps=steps):
+            watch.backward(model(*trouble.strike(watch.clock.step + 1, *batch)))
             watch.step()
             if watch.clock.step in evaluated:
                 with watch.evaluating(), torch.no_grad():

@@ -118,8 +118,8 @@ def test_host_reads_do_not_grow_with_the_parameters(tmp_path):
             toy.train(tmp_path / str(depth), 20, model=model, clip_norm=1.0, callbacks=[monitor])
         return counter.count
 
-    # One for each flush of five steps.
-    assert reads(1) == reads(250) == 4
+    # One for each flush of five steps, and the guards' one for each step.
+    assert reads(1) == reads(250) == 4 + 20
 
 
 def test_clipping_and_monitors_share_one_norm_pass(run_dir, monkeypatch):
@@ -132,7 +132,7 @@ def test_clipping_and_monitors_share_one_norm_pass(run_dir, monkeypatch):
     assert len(passes) == 6
 
     passes.clear()
-    toy.train(run_dir, 6, callbacks=[sw.GradMonitor(every=3)])
+    toy.train(run_dir, 6, callbacks=[sw.GradMonitor(every=3)], defaults=False)
     assert len(passes) == 2
 
 
@@ -140,7 +140,8 @@ def test_clipping_and_monitors_share_one_norm_pass(run_dir, monkeypatch):
 def test_monitors_never_synchronise_the_device(run_dir):
     model = toy.Regressor().cuda()
     data = [(x.cuda(), y.cuda()) for x, y in toy.batches(12)]
-    _, watch = toy.watch(run_dir, model, clip_norm=1.0, callbacks=[sw.GradMonitor(True)])
+    monitors = [sw.GradMonitor(True), sw.LRMonitor(), sw.SpeedMonitor(), sw.MemoryMonitor()]
+    _, watch = toy.watch(run_dir, model, clip_norm=1.0, callbacks=monitors, defaults=False)
     with watch:
         torch.cuda.set_sync_debug_mode("error")
         try:

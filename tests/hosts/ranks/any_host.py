@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import stepwatch as sw
+from tests.guards import ranks as guards
 from tests.hosts.ranks.launch import serve
 from tests.support.callbacks import Ask, Due, Heard, Trace
 from tests.support.hosts import HOSTS
@@ -53,6 +54,7 @@ def cost(host, parallel, run_dir):
     with collectives_per_step() as bare:
         bare_model = host.run(job, run_dir, attach=False).model
     callbacks = [sw.GradMonitor(True), sw.GradMonitor(), Chatty(), heard]
+    callbacks += [sw.SpikeGuard(), sw.Rollback(1), sw.HangWatchdog(), sw.StragglerDetector()]
     with collectives_per_step() as watched:
         model = host.run(job, run_dir, callbacks=callbacks, sinks=None).model
     added = [ours - theirs for ours, theirs in zip(watched, bare, strict=True)]
@@ -120,4 +122,5 @@ if __name__ == "__main__":
         for scenario in (parity, cost, requests)
         for parallel in ("ddp", "fsdp2")
     }
+    scenarios |= guards.scenarios(chosen)
     serve(scenarios | {each.__name__: partial(each, chosen) for each in (evaluation, wall_clock)})

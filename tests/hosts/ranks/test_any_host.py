@@ -1,6 +1,7 @@
 import pytest
 
 import stepwatch as sw
+from tests.guards.ranks import SLOW
 from tests.hosts.ranks.launch import Launch
 from tests.support import toy
 from tests.support.hosts import HOSTS, loop
@@ -64,3 +65,35 @@ def test_evaluation_is_averaged_and_one_ranks_stop_holds_at_its_end(launch, run_
 def test_wall_clock_schedules_follow_rank_zeros_clock(launch):
     shared = [[3, 5, 8], [1, 4, 7]]
     assert launch.results("wall_clock") == [[*shared, []], [*shared, [4, 8]]]
+
+
+@parallel
+def test_a_fault_on_one_rank_is_named_and_all_act_on_the_same_step(launch, parallel):
+    run_dir = launch.folder / f"faults-{parallel}"
+    expected = {"unchanged": [3, 6, 42, 48, 49, 50, 51], "is_restored": True}
+    assert launch.results(f"faults-{parallel}") == [expected] * 2
+    nan, inf, spike, *_, rollback = found = sw.read_incidents(run_dir)
+    assert [each["step"] for each in found] == [3, 6, 42, 48, 57, 57]
+    assert nan["rank"] == spike["rank"] == 1
+    assert "the loss was nan on rank 1" in nan["message"]
+    assert nan["evidence"]["batches"] == [str(run_dir / "artifacts/nonfinite/step3-rank1.pt")]
+    assert inf["evidence"]["parameters"] == ["up.bias"]
+    assert rollback["evidence"]["suspect_checkpoints"] == [str(run_dir / "checkpoints/ep12-ba50")]
+
+
+def test_all_ranks_give_up_together(launch):
+    first, second = launch.results("give_up")
+    assert "Skipped steps 1 to 10" in first
+    assert "Skipped steps 1 to 10" in second
+    assert len(sw.read_incidents(launch.folder / "give_up")) == 1
+
+
+def test_ranks_on_either_side_of_a_threshold_stop_together(launch):
+    assert toy.manifest(launch.folder / "early_stop")["starts"][0]["end_step"] == 4
+
+
+@pytest.mark.parametrize(("parallel", "cause"), SLOW)
+def test_the_slow_rank_is_named_with_its_cause(launch, parallel, cause):
+    (incident,) = sw.read_incidents(launch.folder / f"slow-{parallel}-{cause}")
+    assert (incident["kind"], incident["rank"]) == ("straggler", 1)
+    assert incident["evidence"]["cause"] == ("data" if cause == "data" else "compute")

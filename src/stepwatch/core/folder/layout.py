@@ -15,11 +15,12 @@ INCIDENTS = "incidents.jsonl"
 RANKS = "ranks"
 TENSORBOARD = "tensorboard"
 CHECKPOINTS = "checkpoints"
+ARTIFACTS = "artifacts"
 EARLIER = "earlier"
 EVALUATIONS = "evaluations"
 LOCK = ".lock"
 
-RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, "artifacts", "report.html", MANIFEST)
+RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, ARTIFACTS, "report.html", MANIFEST)
 """What belongs to one run. The manifest is last, so a move that is cut short is done again."""
 
 

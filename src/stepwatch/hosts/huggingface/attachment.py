@@ -104,14 +104,15 @@ class StepwatchCallback(TrainerCallback):
             self._running.wrap(self._trainer, internals.SAVE, self._around_save)
             self._running.wrap(self._trainer, internals.IS_NEW_BEST, self._around_is_new_best)
         engine.start_stage("train")
+        is_over = engine.should_stop
         if self._saving and own:
             if own["in_evaluation"]:
                 self._saving.repeat_cut_evaluation()
             if self._saving.has_stopped_early:
                 engine.run.warn("this run was ended by early stopping, so it takes no step")
-            if self._saving.has_stopped_early or state.global_step >= state.max_steps:
-                # The trainer would take one more step before it noticed.
-                self._running.wrap(self._trainer, "get_batch_samples", self._end_at_once)
+            is_over |= self._saving.has_stopped_early or state.global_step >= state.max_steps
+        if is_over:  # The trainer would take one more step before it noticed.
+            self._running.wrap(self._trainer, "get_batch_samples", self._end_at_once)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saving:
@@ -130,6 +131,7 @@ class StepwatchCallback(TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saving:
             self._saving.epoch_ends()
+        self._engine.stopwatch.enter("idle")
         is_cut_short = control.should_training_stop and self._engine.clock.batch_in_epoch
         if not is_cut_short:
             self._engine.end_epoch()
@@ -282,7 +284,7 @@ class StepwatchCallback(TrainerCallback):
         parts = TorchParts(
             trainer.model,
             optimizers,
-            scales_loss=scales_loss,
+            scaler=accelerator.scaler,
             cover="optimized"
             if optimizers and any(each.requires_grad for each in strays)
             else "model",
@@ -290,6 +292,7 @@ class StepwatchCallback(TrainerCallback):
             device=trainer.args.device,
             data_parallel_size=internals.data_parallel_size(trainer),
             local_rank=accelerator.local_process_index,
+            wrapped=trainer.model_wrapped,
         )
         native = NativeCheckpoints(self._ask_trainer_to_save)
         host = parts.host(

@@ -1,8 +1,7 @@
 """Translates one `Trainer.train()` into the engine's events."""
 
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from stepwatch.hosts.huggingface import internals
 from stepwatch.hosts.pytorch import scaler
 from stepwatch.hosts.pytorch.host import TorchParts
 from stepwatch.hosts.trainer.patches import Patches
+
+_END = object()
 
 
 class Steps:
@@ -63,10 +64,16 @@ class Steps:
         self._applies = None
         self._engine.end_step()
 
-    def _around_fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        started = time.perf_counter()
-        fetched = fetch(*args, **kwargs)
-        self._engine.waited_for_data(time.perf_counter() - started)
+    def _around_fetch(
+        self, fetch: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        def timed() -> Iterator[Any]:
+            while (batch := self._engine.fetch(batches, _END)) is not _END:
+                # The trainer may go on to count all ranks' labels, and so wait for the slowest.
+                self._engine.stopwatch.enter("sync")
+                yield batch
+
+        fetched = fetch(timed(), *args, **kwargs)
         self._micro_batches = len(fetched[0])
         return fetched
 
@@ -93,6 +100,7 @@ class Steps:
             if replacement is not whole:
                 loss, self._was_replaced = replacement * (divisor / self._micro_batches), True
         self._losses.append(loss.detach() if divisor == 1 else loss.detach() / divisor)
+        self._engine.stopwatch.enter("backward")
         return backward(loss, **kwargs)
 
     def _around_unscale(self, unscale: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

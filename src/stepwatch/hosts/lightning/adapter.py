@@ -22,7 +22,6 @@ from stepwatch.hosts.lightning.checkpoints import save_natively
 from stepwatch.hosts.lightning.loggers import Loggers
 from stepwatch.hosts.lightning.saving import Saving
 from stepwatch.hosts.lightning.training import Steps
-from stepwatch.hosts.pytorch import scaler
 from stepwatch.hosts.pytorch.host import TorchParts
 from stepwatch.hosts.pytorch.rank_state import read_rank_state
 from stepwatch.hosts.pytorch.ranks import TorchRanks
@@ -113,6 +112,7 @@ class Adapter:
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._session.engine:
             self._session.engine.start_stage("train")
+            self._pass_on_stop()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -120,6 +120,10 @@ class Adapter:
         if self._steps and self._loggers:
             self._loggers.batch_starts()
             self._steps.start_batch(batch, batch_idx)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self._session.engine:
+            self._session.engine.stopwatch.enter("backward")
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         if self._steps:
@@ -281,7 +285,7 @@ class Adapter:
         parts = TorchParts(
             trainer.strategy.model,
             trainer.optimizers if sees_updates else [],
-            scales_loss=scaler.is_active(getattr(plugin, "scaler", None)),
+            scaler=getattr(plugin, "scaler", None),
             autocast=_AUTOCAST.get(plugin.precision) or trainer.lightning_module.dtype,
             cover="groups" if sees_updates else "model",
             device=trainer.strategy.root_device,

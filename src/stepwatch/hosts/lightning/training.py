@@ -85,6 +85,7 @@ class Steps:
 
     def end_epoch(self) -> None:
         trainer = self._trainer
+        self._engine.stopwatch.enter("idle")
         is_stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
         if self._in_epoch and (self._ends_epoch or not is_stopping):
             self._engine.end_epoch()
@@ -92,6 +93,7 @@ class Steps:
 
     def _before_fetch(self, original: Callable[[], None]) -> None:
         original()
+        self._engine.stopwatch.enter("data")
         self._fetch_started = time.perf_counter()
 
     def _after_fetch(self, original: Callable[[], None]) -> None:
@@ -99,7 +101,7 @@ class Steps:
         original()
 
     def _around_validation(self, validate: Callable[[], Any]) -> Any:
-        with self._engine.stopwatch.paused():
+        with self._engine.stopwatch.paused("evaluation"):
             return validate()
 
     def _around_training_step(

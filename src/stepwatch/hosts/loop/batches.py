@@ -85,6 +85,7 @@ class TrainingBatches:
         engine.clock.batch_in_epoch = position
         batch = self._fetch(batches)
         if batch is _END and not position:
+            engine.stopwatch.enter("idle")
             engine.run.warn(
                 f"training ends early: the loader gave no batch in epoch {engine.clock.epoch + 1}. "
                 "A generator can be walked only once."
@@ -101,6 +102,7 @@ class TrainingBatches:
                 yield batch
             except GeneratorExit:
                 stepper.has_left_loop = True
+                engine.stopwatch.enter("idle")
                 raise
             stepper.end_batch()
             if is_last:
@@ -135,6 +137,7 @@ class TrainingBatches:
             if behind:
                 return batches, behind
         started = time.perf_counter()
+        engine.stopwatch.enter("data")
         self._position.mark("iter")
         batches = iter(self._loader)
         engine.waited_for_data(time.perf_counter() - started)
@@ -149,10 +152,7 @@ class TrainingBatches:
         return self._length is None and stepper.reduction.exists and not stepper.next_step_updates
 
     def _fetch(self, batches: Iterator[Any]) -> Any:
-        started = time.perf_counter()
-        batch = next(batches, _END)
-        self._engine.waited_for_data(time.perf_counter() - started)
-        return batch
+        return self._engine.fetch(batches, _END)
 
 
 def _exact_length(loader: Any) -> int | None:

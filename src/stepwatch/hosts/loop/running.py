@@ -48,14 +48,16 @@ class Running:
         self._parts = parts = TorchParts(
             setup.model,
             setup.optimizers,
-            scales_loss=setup.scaler is not None,
+            scaler=setup.scaler,
             cover="optimized",
             data_parallel_size=data_parallel_size,
         )
         self.position: DataPosition | None = None
         self.saves_in_batches = False
         self._checkpointer = None if lacks(setup) else Checkpointer(plan, parts.ranks)
-        host = parts.host(HOST, lacks=lacks(setup), checkpoints=self._checkpointer)
+        host = parts.host(
+            HOST, lacks=lacks(setup), checkpoints=self._checkpointer, extras=setup.state
+        )
         with ExitStack() as on_failure:
             if self._checkpointer:
                 on_failure.callback(self._checkpointer.close)

@@ -37,8 +37,10 @@ class Stepper:
     def next_step_updates(self) -> bool:
         return self._ends_epoch or self.accumulated + 1 >= self._setup.accumulate
 
-    def start_batch(self, batch: Any, *, ends_epoch: bool = False) -> None:
+    def start_batch(self, batch: Any, *, ends_epoch: bool = False, is_late: bool = False) -> None:
+        """`is_late` says that its forward pass has run."""
         self.end_batch()
+        self._engine.hears_of_batches_late = is_late
         self.in_batch, self._was_trained_on = True, False
         self._ends_epoch = ends_epoch
         self._prepare_next()
@@ -64,7 +66,9 @@ class Stepper:
         self._engine.add_loss(loss)
         if self._setup.accumulate > 1:
             loss = loss / self._setup.accumulate
+        self._engine.stopwatch.enter("backward")
         self._setup.backward(loss, options)
+        self._engine.stopwatch.enter("between")
         self._has_unreduced_gradients = self.reduction.is_held
 
     def step(self) -> None:

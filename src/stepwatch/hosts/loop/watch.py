@@ -139,7 +139,7 @@ class Watch:
             raise ConfigError(f"watch.backward() takes a loss tensor of one element, got {got}")
         starts_batch = not stepper.in_batch
         if starts_batch:
-            stepper.start_batch(batch)
+            stepper.start_batch(batch, is_late=True)
         stepper.backward(loss, options)
         if starts_batch:
             stepper.end_batch()

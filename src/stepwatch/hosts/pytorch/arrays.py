@@ -1,7 +1,9 @@
 """Moves tensors to the host with one copy per device, and no wait until they are needed."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,6 +39,20 @@ class TorchArrays:
             return [number for device, size in places for number in islice(numbers[device], size)]
 
         return wait
+
+    def save(self, value: Any, path: Path) -> None:
+        torch.save(_on_host(value), path)
+
+
+def _on_host(value: Any) -> Any:
+    """As plain containers where it can be, which load without running code."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)  # A view would take all its storage along.
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _on_host(item) for key, item in value.items()}
+    return [_on_host(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _start_copy(tensors: list[Tensor]) -> Callable[[], list[float]]:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from stepwatch.hosts.pytorch.arrays import TorchArrays
 from stepwatch.hosts.pytorch.device import TorchDevice
 from stepwatch.hosts.pytorch.flops import TorchFlops
 from stepwatch.hosts.pytorch.learning_rates import TorchLearningRates
+from stepwatch.hosts.pytorch.own_time import TorchOwnTime
 from stepwatch.hosts.pytorch.parameters import Cover, Parameters
 from stepwatch.hosts.pytorch.precision import TorchPrecision
 from stepwatch.hosts.pytorch.ranks import TorchRanks
@@ -30,13 +32,15 @@ class TorchParts:
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         *,
-        scales_loss: bool,
+        scaler: Any,
         autocast: torch.dtype | None = None,
         cover: Cover,
         device: torch.device | None = None,
         data_parallel_size: int | None = None,
         local_rank: int | None = None,
+        wrapped: nn.Module | None = None,
     ) -> None:
+        """`wrapped` is what the trainer calls, if that is not `model`."""
         self.optimizers = optimizers
         self.parameters = Parameters(model, optimizers, cover)
         devices = [tensor.device for tensor in self.parameters.tensors] or [torch.device("cpu")]
@@ -47,9 +51,10 @@ class TorchParts:
         self.statistics = TorchStatistics(self.parameters, self.ranks.world_size)
         self.learning_rates = TorchLearningRates(optimizers)
         self.precision = TorchPrecision(
-            model, self.device, scales_loss=scales_loss, autocast=autocast
+            model, optimizers, self.device, scaler=scaler, autocast=autocast
         )
         self.flops = TorchFlops(model)
+        self._own_time = TorchOwnTime(model if wrapped is None else wrapped, self.device)
 
     def host(
         self,
@@ -59,10 +64,12 @@ class TorchParts:
         checkpoints: Checkpoints | None = None,
         packages: Sequence[str] = (),
         draws_progress: bool = False,
+        extras: Mapping[str, Any] | None = None,
     ) -> Host:
+        """`extras` are further objects with a `state_dict`, which snapshots cover."""
         if "statistics" not in lacks:
             self._check_same_model()
-        snapshots = TorchSnapshots(self.parameters, self.optimizers)
+        snapshots = TorchSnapshots(self.parameters, self.optimizers, extras or {})
         return Host(
             name=name,
             model=wrappers.unwrap(self.parameters.model),
@@ -70,6 +77,7 @@ class TorchParts:
             arrays=TorchArrays(),
             ranks=self.ranks,
             device=TorchDevice(self.device),
+            own_time=self._own_time,
             statistics=None if "statistics" in lacks else self.statistics,
             learning_rates=None if "learning_rates" in lacks else self.learning_rates,
             checkpoints=checkpoints,
@@ -86,6 +94,7 @@ class TorchParts:
         self.learning_rates.remove_factor()
         self.precision.release()
         self.flops.release()
+        self._own_time.release()
 
     def _check_same_model(self) -> None:
         digest = zlib.crc32("\n".join(self.parameters.names).encode())

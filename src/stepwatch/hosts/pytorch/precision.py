@@ -1,10 +1,14 @@
 """Finds out which dtype a model computes in."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
+
+from stepwatch.hosts.pytorch.scaler import is_active, will_hold_back
 
 
 class TorchPrecision:
@@ -13,16 +17,27 @@ class TorchPrecision:
     def __init__(
         self,
         model: nn.Module,
+        optimizers: Sequence[Optimizer],
         device: torch.device,
         *,
-        scales_loss: bool,
+        scaler: Any,
         autocast: torch.dtype | None = None,
     ) -> None:
-        self.scales_loss = scales_loss
+        self.scales_loss = is_active(scaler)
+        self._scaler = scaler
+        self._optimizers = optimizers
         self._model = model
         self._device_type = device.type
         self._dtype = autocast
         self._probe: RemovableHandle | None = None
+
+    def loss_scale(self) -> float:
+        return float(self._scaler.get_scale()) if self.scales_loss else 1.0
+
+    def held_back(self) -> Any:
+        if not self.scales_loss:
+            return 0.0
+        return sum((will_hold_back(self._scaler, each) for each in self._optimizers), 0.0)
 
     def compute_dtype(self) -> str | None:
         if self._dtype is not None:

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,18 +44,26 @@ class TorchRanks:
     def is_connected(self) -> bool:
         return self.world_size == 1 or dist.is_initialized()
 
-    def sum(self, numbers: Sequence[float], held: Sequence[Tensor] = ()) -> list[float]:
+    def sum(
+        self, numbers: Sequence[float], held: Sequence[Tensor] = (), own: Sequence[Any] = ()
+    ) -> list[float]:
         packet = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         packet = packet.to(self._device, non_blocking=True)
         if held:
             packet = torch.cat([packet, *(tensor.to(self._device) for tensor in held)])
-        if self.world_size == 1:
-            return packet.tolist()
-        size = len(packet)
+        size = len(packet) + len(own) * self.world_size
         buffer, _ = _lasting_buffer(1 << (size - 1).bit_length(), self._device)
-        buffer.zero_()[:size] = packet
-        dist.all_reduce(buffer)
+        buffer.zero_()[: len(packet)] = packet
+        for place, value in enumerate(own, start=len(packet) + len(own) * self.rank):
+            buffer[place : place + 1] = value
+        if self.world_size > 1:
+            dist.all_reduce(buffer)
         return buffer[:size].tolist()
+
+    def collectives_begun(self) -> int:
+        if self.world_size == 1:
+            return 0
+        return int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
 
 
 @functools.cache

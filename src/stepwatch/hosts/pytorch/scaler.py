@@ -20,6 +20,15 @@ def pending_scale(scaler: Any, optimizer: torch.optim.Optimizer) -> torch.Tensor
     return scale
 
 
+def will_hold_back(scaler: Any, optimizer: torch.optim.Optimizer) -> Any:
+    """1 if the scaler has seen an overflow, or has yet to look, and otherwise 0. No host read."""
+    if pending_scale(scaler, optimizer) is not None:
+        return float(any(p.grad is not None for g in optimizer.param_groups for p in g["params"]))
+    state = scaler._per_optimizer_states.get(id(optimizer), {})
+    flags = list(state.get("found_inf_per_device", {}).values())
+    return torch.stack([each.to(flags[0].device) for each in flags]).max() if flags else 0.0
+
+
 def drop_gradients(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
     """Make the optimizer's next step change nothing. Zeros would still move momentum and decay."""
     if pending_scale(scaler, optimizer) is not None:

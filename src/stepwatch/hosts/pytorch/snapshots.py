@@ -1,75 +1,148 @@
 """Copies of one rank's training state in host memory."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stepwatch.hosts.pytorch import wrappers
 from stepwatch.hosts.pytorch.parameters import Parameters
-from stepwatch.hosts.pytorch.weights import local
+from stepwatch.hosts.pytorch.running_statistics import RunningStatistics
+from stepwatch.hosts.pytorch.weights import local, reshard
+
+_SAMPLE = 1024
+
+
+class _Held:
+    """A tensor's values in host memory. Of a sharded one, this rank's."""
+
+    def __init__(self, tensor: Tensor, *, in_place: bool = False) -> None:
+        self.copy = local(tensor).detach().to("cpu", copy=True)
+        self._device = tensor.device
+        self._live = tensor if in_place or wrappers.is_dtensor(tensor) else None
+
+    def put_back(self) -> Tensor:
+        if self._live is None:
+            return self.copy.to(self._device, copy=True)
+        local(self._live).copy_(self.copy)
+        return self._live
 
 
 class Snapshot(NamedTuple):
-    weights: list[tuple[Tensor, Tensor]]
-    """Each live parameter with its copy."""
-    buffers: dict[str, Tensor]
-    optimizer_states: list[dict[Tensor, dict[str, Any]]]
-
-
-class _Held(NamedTuple):
-    live: Tensor
-    copy: Tensor
+    weights: dict[Tensor, _Held]
+    buffers: dict[str, _Held]
+    optimizer_states: list[dict[Tensor, Any]]
+    extras: dict[str, Any]
 
 
 class TorchSnapshots:
-    """Each rank copies the shards it holds and writes them back in place, with no collective."""
+    """Each rank copies the shards it holds and writes them back, with no collective."""
 
-    def __init__(self, parameters: Parameters, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(
+        self, parameters: Parameters, optimizers: Sequence[Optimizer], extras: Mapping[str, Any]
+    ) -> None:
         self._parameters = parameters
-        self._optimizers = optimizers
+        # A ZeroRedundancyOptimizer keeps this rank's state in another one.
+        self._optimizers = [getattr(each, "optim", each) for each in optimizers]
+        self._extras = extras
+        self._frozen: dict[Tensor, _Held] = {}
+        self._statistics = RunningStatistics(parameters)
+
+    def keep_running_statistics(self) -> None:
+        self._statistics.keep()
+
+    def put_back_running_statistics(self) -> None:
+        self._statistics.put_back()
+
+    def size_bytes(self, count: int) -> int:
+        shared = [each for each in self._weights() if not each.requires_grad]
+        own = [each for each in self._weights() if each.requires_grad]
+        own += self._parameters.model.buffers()
+        for optimizer in self._optimizers:
+            own += _tensors_in(optimizer.state)
+        for each in self._extras.values():
+            own += _tensors_in(each.state_dict())
+        return _size(shared) + count * _size(own)
 
     @torch.no_grad()
-    def take(self) -> Snapshot:
+    def take(self) -> Snapshot | None:
+        weights, buffers = self._weights(), dict(self._parameters.model.named_buffers())
+        if any(map(nn.parameter.is_lazy, [*weights, *buffers.values()])):
+            return None
         return Snapshot(
-            [(tensor, _to_host(tensor)) for tensor in self._parameters.tensors],
-            {name: _to_host(buffer) for name, buffer in self._parameters.model.named_buffers()},
+            {each: _Held(each) if each.requires_grad else self._shared(each) for each in weights},
+            {name: _Held(buffer) for name, buffer in buffers.items()},
+            # In place, since a captured or compiled optimizer holds on to the addresses.
             [
-                {
-                    parameter: {key: _hold(value) for key, value in state.items()}
-                    for parameter, state in optimizer.state.items()
-                }
-                for optimizer in self._optimizers
+                _converted(dict(each.state), Tensor, partial(_Held, in_place=True))
+                for each in self._optimizers
             ],
+            {
+                name: _converted(each.state_dict(), Tensor, _Held)
+                for name, each in self._extras.items()
+            },
         )
 
     @torch.no_grad()
     def restore(self, snapshot: Snapshot) -> None:
-        for live, held in snapshot.weights:
-            local(live).copy_(held)
-        for name, buffer in self._parameters.model.named_buffers():
-            held = snapshot.buffers.get(name, local(buffer))
-            # A buffer that has changed shape is a cache, which its module rebuilds.
-            if held.shape == local(buffer).shape:
-                local(buffer).copy_(held)
+        reshard(self._parameters.model)
+        for live, held in snapshot.weights.items():
+            local(live).copy_(held.copy)
+        with torch.inference_mode():  # A buffer may have been made in it.
+            for name, buffer in self._parameters.model.named_buffers():
+                kept = snapshot.buffers.get(name)
+                # A buffer that has changed shape is a cache, which its module rebuilds.
+                if kept is not None and kept.copy.shape == local(buffer).shape:
+                    local(buffer).copy_(kept.copy)
         for optimizer, states in zip(self._optimizers, snapshot.optimizer_states, strict=True):
             optimizer.state.clear()
-            for parameter, state in states.items():
-                optimizer.state[parameter] = {key: _put_back(held) for key, held in state.items()}
+            optimizer.state.update(_converted(states, _Held, _Held.put_back))
+        for name, state in snapshot.extras.items():
+            self._extras[name].load_state_dict(_converted(state, _Held, _Held.put_back))
+        self._statistics.keep()
+
+    def _weights(self) -> list[Tensor]:
+        reshard(self._parameters.model)
+        return list(dict.fromkeys([*self._parameters.tensors, *self._parameters.unoptimized]))
+
+    def _shared(self, frozen: Tensor) -> _Held:
+        """Snapshots share a frozen weight, unless something changes it, as a moving average."""
+        held = self._frozen.get(frozen)
+        if held is None or not torch.equal(_sample(held.copy), _sample(local(frozen))):
+            held = self._frozen[frozen] = _Held(frozen)
+        return held
 
 
-def _to_host(tensor: Tensor) -> Tensor:
-    return local(tensor).to("cpu", copy=True)
+def _sample(tensor: Tensor) -> Tensor:
+    return tensor.flatten()[:: max(1, tensor.numel() // _SAMPLE)].cpu()
 
 
-def _hold(value: Any) -> Any:
-    return _Held(value, _to_host(value)) if isinstance(value, Tensor) else copy.deepcopy(value)
+def _size(tensors: Sequence[Tensor]) -> int:
+    pieces = (local(each) for each in tensors if not nn.parameter.is_lazy(each))
+    return sum(each.numel() * each.element_size() for each in pieces)
 
 
-def _put_back(held: Any) -> Any:
-    if not isinstance(held, _Held):
-        return copy.deepcopy(held)
-    local(held.live).copy_(held.copy)
-    return held.live
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """A deep copy, in which each `kind` is converted. Keys stay the same objects."""
+    if isinstance(value, kind):
+        return convert(value)
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = _converted(item, kind, convert)
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(_converted(item, kind, convert) for item in value)
+    return copy.deepcopy(value)

@@ -1,0 +1,51 @@
+"""What guards judge a step by, and what they tell each other and the checkpoints."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Vitals(NamedTuple):
+    """One step as plain numbers, the same on every rank. `None` is unknown."""
+
+    loss: float | None
+    grad_norm: float | None
+    """Before clipping. Where ranks differ, the worst."""
+    losses: tuple[float | None, ...]
+    """Each rank's own."""
+    grad_norms: tuple[float | None, ...]
+    """Of the gradients as each rank has them after the reduction, so normally all alike."""
+    held_back: tuple[float, ...]
+    """On each rank, how many optimizers a loss scaler will not step if the norm is not finite."""
+
+
+def is_nonfinite(value: float | None) -> bool:
+    return value is not None and not math.isfinite(value)
+
+
+class Health:
+    """Guards keep this the same on every rank."""
+
+    def __init__(self) -> None:
+        self.is_followed = False
+        """Whether steps get their `Vitals`, and a skipped one its running statistics back."""
+        self.can_roll_back = False
+        self.rollback_reason = ""
+        self.after_rollback: list[Callable[[], None]] = []
+        self._doubts: dict[int, int] = {}
+
+    def doubt(self, guard: object, since: int | None) -> None:
+        """The first step of the trouble that `guard` sees now, or `None` if it sees none."""
+        if since is None:
+            self._doubts.pop(id(guard), None)
+        else:
+            self._doubts[id(guard)] = since
+
+    @property
+    def doubted_since(self) -> int | None:
+        return min(self._doubts.values(), default=None)
+
+    def rolled_back(self) -> None:
+        self._doubts.clear()
+        for listener in self.after_rollback:
+            listener()

@@ -1,0 +1,1 @@
+"""Callbacks that stop a run from ruining itself."""

@@ -1,0 +1,1 @@
+"""Finds a hang from outside the process that hangs."""

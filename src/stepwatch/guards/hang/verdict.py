@@ -1,0 +1,72 @@
+"""Says which rank is behind, from the reports of all."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from stepwatch.guards.wording import some
+
+Report = Mapping[str, Any]
+
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_DOING = {
+    "data": "waiting for data",
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "sync": "in a collective",
+    "optimizer": "in the optimizer's step",
+    "between": "between batches",
+    "evaluation": "in an evaluation",
+    "saving": "saving",
+    "idle": "outside the steps",
+}
+
+
+def innermost_frame(stacks: str, thread: int) -> str | None:
+    """Where a thread stands, in the text that `faulthandler` writes."""
+    header = re.search(rf"hread 0x0*{thread:x} ", stacks)
+    frame = header and _FRAME.search(stacks, header.end())
+    return f"{frame[3]} ({frame[1]}:{frame[2]})" if frame else None
+
+
+def behind(reports: Mapping[int, Report], world_size: int) -> list[int]:
+    """Empty if all stand at the same place."""
+
+    def progress(rank: int) -> tuple[int, int, int]:
+        # One that waits for another can answer, and has begun a collective that the other has not.
+        report = reports[rank]
+        return report["collectives"], report["step"], report["in_step"]
+
+    last = min(map(progress, reports))
+    ranks = [rank for rank in sorted(reports) if progress(rank) == last]
+    if len(ranks) < len(reports) or world_size == 1:
+        return ranks
+    return [rank for rank in range(world_size) if rank not in reports]
+
+
+def judge(reports: Mapping[int, Report], world_size: int, writer: int) -> dict[str, Any]:
+    """An incident's `step`, `rank` and `evidence`, with the start of its `message`."""
+    ranks = behind(reports, world_size)
+    rank = ranks[0] if ranks else writer
+    report = reports.get(rank, reports[writer])
+    place = f"in step {report['step']}, {_DOING[report['phase']]}"
+    place += f", at {report['frame']}" if report["frame"] else ""
+    if world_size == 1:
+        finding = f"The run hangs {place}."
+    elif not ranks:
+        finding = f"All ranks hang {place}. None is behind, so suspect the network."
+    elif rank not in reports:
+        finding = f"Rank {some(ranks)} is silent, so its node may be gone. The others wait {place}."
+    else:
+        also = f" So does rank {some(ranks[1:])}." if ranks[1:] else ""
+        finding = f"Rank {rank} is behind: it hangs {place}.{also}"
+    if rank in reports and report["collectives"] < 0:
+        finding += " It does not answer: a native call holds the GIL, or the process is stopped."
+    own = reports[writer]
+    return {
+        "step": report["step"],
+        "rank": rank,
+        "message": f"{finding} Nothing has moved for {own['stalled_s']:.0f} s, "
+        f"and the limit is {own['limit_s']:.3g} s.",
+        "evidence": {"behind": ranks, "ranks": {str(r): reports[r] for r in sorted(reports)}},
+    }

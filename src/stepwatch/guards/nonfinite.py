@@ -1,0 +1,180 @@
+"""`NonFiniteGuard`: no NaN or Inf reaches the weights."""
+
+import math
+from typing import Any, Literal
+
+from stepwatch.core.callback import Callback
+from stepwatch.core.errors import GuardError, describe
+from stepwatch.core.exchange import gather_now
+from stepwatch.core.folder import layout
+from stepwatch.core.health import Vitals, is_nonfinite
+from stepwatch.core.options import Count
+from stepwatch.core.run import Run
+from stepwatch.guards.episodes import Episodes, Finding
+from stepwatch.guards.wording import marked_suspect, on_ranks, some
+
+_MAX_BATCHES_KEPT = 10
+_MAX_PARAMETERS_LISTED = 100
+
+
+class NonFiniteGuard(Callback):
+    """Skips an update whose loss or gradients are NaN or Inf on any rank."""
+
+    needs = ("statistics", "updates")
+    critical = True
+
+    action: Literal["skip", "warn", "stop"] = "skip"
+    """`warn` lets the update through. `stop` skips it and ends the run with an error."""
+    max_consecutive: Count = 10
+    """After this many in a row it rolls back if it can, and otherwise stops with an error."""
+    keep_batch: bool = False
+    """Write the batches of the first ten episodes to `artifacts/nonfinite/`."""
+
+    _in_a_row: int = 0
+    _overflows: int = 0
+
+    def on_start(self, run: Run) -> None:
+        run.health.is_followed = True
+        run.health.after_rollback.append(self._forget_streak)
+        if not run.clock.step:
+            self._in_a_row = self._overflows = 0
+        self._episodes = Episodes("nonfinite", "warn" if self.action == "warn" else "skip")
+        self._batches: list[Any] = []
+        self._batches_kept = 0
+        self._share_doubt(run)
+
+    def on_batch_start(self, run: Run, batch: Any) -> None:
+        if self.keep_batch and run.stage == "train":
+            self._batches.append(batch)
+
+    def on_before_update(self, run: Run) -> None:
+        vitals = run.update.vitals
+        assert vitals is not None
+        if self._is_bad(run, vitals):
+            self._in_a_row += 1
+            self._episodes.add(run, lambda: self._examine(run, vitals))
+            if self.action != "warn":
+                run.request_skip("the step is not finite", unanimous=True)
+        else:
+            self._in_a_row = 0
+            self._episodes.end(run)
+        self._batches.clear()
+        self._share_doubt(run)
+
+    def on_step_end(self, run: Run) -> None:
+        if run.host.precision and run.host.precision.scales_loss:
+            run.log({"guard/overflows": self._overflows}, reduce="none")
+        if self._in_a_row < (1 if self.action == "stop" else self.max_consecutive):
+            return
+        count = self._in_a_row
+        reason = (
+            "a step was not finite" if count == 1 else f"{count} steps in a row were not finite"
+        )
+        if run.health.can_roll_back and self.action != "stop":
+            self._episodes.escalate(run, "rollback", f"Since {reason}, the run rolls back.")
+            run.request_rollback(reason, unanimous=True)
+        elif self.action != "warn":
+            self._stop(run, reason)
+
+    def on_close(self, run: Run) -> None:
+        if hasattr(self, "_episodes"):
+            self._batches.clear()
+            self._episodes.close(run)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"in_a_row": self._in_a_row, "overflows": self._overflows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._in_a_row, self._overflows = state["in_a_row"], state["overflows"]
+
+    def _forget_streak(self) -> None:
+        self._in_a_row = 0
+
+    def _share_doubt(self, run: Run) -> None:
+        run.health.doubt(self, run.step - self._in_a_row + 1 if self._in_a_row else None)
+
+    def _is_bad(self, run: Run, vitals: Vitals) -> bool:
+        if is_nonfinite(vitals.loss):
+            return True
+        if not is_nonfinite(vitals.grad_norm):
+            return False
+        precision, statistics = run.host.precision, run.host.statistics
+        # A scaler that has come down to 1 is no longer the cause.
+        if not (precision and statistics and any(vitals.held_back)) or precision.loss_scale() <= 1:
+            return True
+        self._overflows += 1
+        # The scaler holds back only the ranks and optimizers in which it saw the overflow, and
+        # clipping by a NaN would then spread it to the others.
+        spreads = statistics.clip_norm != math.inf and vitals.grad_norm != math.inf
+        is_whole = vitals.held_back[0] == len(run.optimizers)
+        is_shared = len(set(vitals.held_back)) == 1 and all(map(is_nonfinite, vitals.grad_norms))
+        if not is_shared or (spreads and not is_whole):
+            run.request_skip("the scaled gradients overflowed", unanimous=True)
+        return False
+
+    def _examine(self, run: Run, vitals: Vitals) -> Finding:
+        bad_losses = [rank for rank, each in enumerate(vitals.losses) if is_nonfinite(each)]
+        bad_norms = [rank for rank, each in enumerate(vitals.grad_norms) if is_nonfinite(each)]
+        ranks = bad_losses or bad_norms or list(range(run.world_size))
+        parameters = _parameters_hit(run, bad_norms)
+        if is_nonfinite(vitals.loss):
+            verdict = f"the loss was {vitals.loss}{on_ranks(ranks, run.world_size)}"
+            advice = "Look for a bad sample, a fully masked batch or an overflow in the model."
+        else:
+            verdict = "the loss was finite"
+            advice = "Look for a square root, logarithm or division at zero in those layers."
+        if parameters:
+            where = on_ranks(bad_norms, run.world_size) * (len(bad_norms) < run.world_size)
+            verdict += f", and the gradients of {some(parameters)} were not finite{where}"
+        evidence: dict[str, Any] = {
+            "loss": vitals.loss,
+            "grad_norm": vitals.grad_norm,
+            "ranks": ranks,
+            "parameters": parameters[:_MAX_PARAMETERS_LISTED],
+        }
+        if not self.keep_batch:
+            advice += " NonFiniteGuard(keep_batch=True) keeps the batch."
+        elif files := self._keep_batches(run, ranks):
+            advice += f" The batch is in {some(files)}."
+            evidence["batches"] = files
+        return Finding(verdict, advice, evidence, ranks[0])
+
+    def _keep_batches(self, run: Run, ranks: list[int]) -> list[str]:
+        self._batches_kept += 1
+        if self._batches_kept > _MAX_BATCHES_KEPT:
+            return []
+        path = run.folder / layout.ARTIFACTS / "nonfinite" / f"step{run.step}-rank{run.rank}.pt"
+        written = None
+        if all(batch is None for batch in self._batches):
+            run.warn("keep_batch has nothing to keep: give watch.backward() the batch")
+        elif run.rank in ranks:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                run.host.arrays.save(self._batches, path)
+                written = str(path)
+            except Exception as error:
+                run.warn(f"could not keep a batch in {path.parent} ({describe(error)})")
+        return list(gather_now(run.host.ranks, written).values())
+
+    def _stop(self, run: Run, reason: str) -> None:
+        checkpoints, since = run.host.checkpoints, run.step - self._in_a_row + 1
+        marked = checkpoints.distrust(since, reason) if checkpoints else []
+        message = self._episodes.escalate(
+            run,
+            "stop",
+            f"The run stops, since {reason}.{marked_suspect(marked)} Check the data and the "
+            "learning rate, or add Rollback() to have the run heal itself.",
+        )
+        gather_now(run.host.ranks, None)  # A launcher would end rank 0 before it has written.
+        raise GuardError(message)
+
+
+def _parameters_hit(run: Run, bad_ranks: list[int]) -> list[str]:
+    norm = run.statistic("grad_norm")
+    names = []
+    if norm is not None and run.rank in bad_ranks[:1]:
+        values = run.host.arrays.fetch([run.host.arrays.hold(norm.values)])()
+        names = [name for name, x in zip(norm.names, values, strict=True) if not math.isfinite(x)]
+    if bad_ranks and bad_ranks[0]:
+        names = gather_now(run.host.ranks, names)[bad_ranks[0]]
+    return names

@@ -1,0 +1,1 @@
+"""`stepwatch replay`: the spike rules, over a past run."""

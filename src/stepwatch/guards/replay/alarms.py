@@ -1,0 +1,43 @@
+"""The alarms that a curve would have raised."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from stepwatch.core.health import is_nonfinite
+from stepwatch.guards.rules.judge import Judge
+
+_EPISODE_GAP = 10
+"""Bad points with at most this many good ones between them are one episode."""
+
+
+class Point(NamedTuple):
+    step: int
+    loss: float | None
+    grad_norm: float | None
+
+
+class Alarm(NamedTuple):
+    step: int
+    kind: Literal["spike", "divergence", "nonfinite"]
+    finding: str
+
+
+def find_alarms(points: Iterable[Point]) -> list[Alarm]:
+    """One for each episode, at the step where it was recognised."""
+    judge, alarms = Judge(), []
+    latest: dict[str, int] = {}
+    for index, (step, loss, norm) in enumerate(points):
+        spike, divergence = judge.observe(step, loss, norm)
+        found = []
+        if is_nonfinite(loss) or is_nonfinite(norm):
+            name, value = ("loss", loss) if is_nonfinite(loss) else ("gradient norm", norm)
+            found.append(Alarm(step, "nonfinite", f"the {name} was {value}"))
+        elif spike:
+            found.append(Alarm(step, "spike", str(spike)))
+        if divergence:
+            found.append(Alarm(step, "divergence", str(divergence)))
+        for alarm in found:
+            if alarm.kind not in latest or index - latest[alarm.kind] > _EPISODE_GAP + 1:
+                alarms.append(alarm)
+            latest[alarm.kind] = index
+    return alarms

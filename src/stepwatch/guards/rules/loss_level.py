@@ -1,0 +1,170 @@
+"""Where a run's loss stands, how noisy it is, and whether it has lastingly risen."""
+
+import math
+import statistics
+from collections import deque
+from typing import Any, NamedTuple
+
+from stepwatch.guards.rules.window import Window
+
+WARM_UP = 32
+_SHORT, _LONG = 21, 64
+_MARK_EVERY = 8
+_MARKS = 128
+_REBASE_AFTER = 128
+
+
+class Divergence(NamedTuple):
+    loss: float
+    baseline: float
+    limit: float
+    since: int
+    """The first step of the rise."""
+
+    def __str__(self) -> str:
+        return (
+            f"the loss has been too high since step {self.since}: it stands at {self.loss:.4g}, "
+            f"and was {self.baseline:.4g}"
+        )
+
+
+class LossLevel:
+    """The baseline is the lowest median of the last thousand steps, so it cannot follow a rise."""
+
+    def __init__(self, min_rise: float) -> None:
+        self._min_rise = min_rise
+        self._short, self._long, self._residuals = Window(_SHORT), Window(_LONG), Window(_LONG)
+        self._levels: deque[float] = deque(maxlen=_MARKS)
+        self._noises: deque[float] = deque(maxlen=_MARKS)
+        self._swings: deque[float] = deque(maxlen=_MARKS)
+        """How far above the baseline the loss has stood, in stretches that came to nothing."""
+        self._open_swings: deque[float] = deque(maxlen=_MARKS)
+        self._count = 0
+        self._highest: float | None = None
+        self._diverged_for: int | None = None
+        self._after_rollback: list[float] | None = None
+        self.raised_since: int | None = None
+        """The step from which the loss has been too high to call it healthy."""
+        self._refresh()
+
+    @property
+    def has_diverged(self) -> bool:
+        return self._diverged_for is not None
+
+    def spike_limit(self) -> tuple[float, float] | None:
+        """The usual loss, and the highest that one hard batch may have."""
+        if not self._levels or self._highest is None or self._after_rollback is not None:
+            return None
+        usual, high = self._long.median, self._long.quantile(0.9)
+        # Near zero, a multiple of the loss says nothing; the way that it has come down does.
+        rise = max(
+            1.5 * abs(usual),
+            0.5 * (self._highest - usual),
+            10 * max(self._high_noise, self._residuals.deviation),
+            usual * min(high / usual, 1e3) ** 5 - usual if usual > 0 else 0.0,
+        )
+        return (usual, usual + rise) if rise else None
+
+    def observe(self, step: int, loss: float) -> Divergence | None:
+        """Returns a divergence at the one step that establishes it."""
+        self._add(loss)
+        if not self._levels or self._after_rollback is not None:
+            return None
+        baseline, rise = self._baseline, self._rise
+        level = self._short.median if self._short.is_full else baseline
+        if level <= baseline + rise / 3 and loss <= baseline + max(rise, 4 * self._noise):
+            self.raised_since = self._diverged_for = None
+            return None
+        if self.raised_since is None:
+            self.raised_since = step
+        if self._diverged_for is not None:
+            self._diverged_for += 1
+            if self._diverged_for >= _REBASE_AFTER:
+                earlier = self._levels[-min(len(self._levels), _REBASE_AFTER // _MARK_EVERY)]
+                if max(level, self._long.median) <= earlier + rise / 4:  # It has stopped rising.
+                    self._start_from(self._long.median)
+            return None
+        # The long median sees through noise that hides a rise from the short one.
+        for median, allowed in [(level, rise), (self._long.median, self._slow_rise)]:
+            if allowed and median > baseline + allowed:
+                self._diverged_for = 0
+                return Divergence(median, baseline, baseline + allowed, self.raised_since)
+        return None
+
+    def rolled_back(self) -> None:
+        """The next losses are those of trusted weights. If they are high, the data has changed."""
+        self._short, self._long = Window(_SHORT), Window(_LONG)
+        self._after_rollback = []
+        self.raised_since = self._diverged_for = None
+
+    def _add(self, loss: float) -> None:
+        if self._long:
+            self._residuals.add(loss - self._long.median)
+        self._short.add(loss)
+        self._long.add(loss)
+        self._count += 1
+        if self._after_rollback is not None:
+            self._after_rollback.append(loss)
+            if len(self._after_rollback) == 2:  # The first may be a hard batch.
+                lowest, self._after_rollback = min(self._after_rollback), None
+                if self._levels:
+                    self._start_from(max(lowest, self._baseline))
+        elif len(self._long) >= WARM_UP and self._count % _MARK_EVERY == 0:
+            level = self._long.median
+            self._highest = level if self._highest is None else max(self._highest, level)
+            self._levels.append(level)
+            self._noises.append(self._residuals.quantile(0.84) - self._residuals.median)
+            self._open_swings.append(level - min(self._levels))
+            if self.raised_since is None:
+                self._swings += self._open_swings
+                self._open_swings.clear()
+            self._refresh()
+
+    def _start_from(self, level: float) -> None:
+        self._levels.clear()
+        self._levels.append(level)
+        if self.has_diverged:
+            self._swings += self._open_swings
+        self._open_swings.clear()
+        self.raised_since = self._diverged_for = None
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self._baseline = min(self._levels, default=math.inf)
+        noises = Window(_MARKS, self._noises or [0.0])
+        self._noise, self._high_noise = noises.median, noises.quantile(0.9)
+        descent = 0.0 if self._highest is None else self._highest - self._baseline
+        scale, noise = max(abs(self._baseline), 0.05 * descent), self._noise
+        least = max(self._min_rise * scale, 4 * statistics.median(self._swings or [0.0]))
+        if self._long and min(self._baseline, self._long.quantile(0.1)) < 0:
+            least = max(least, 6 * noise)  # Its zero is arbitrary, so only the noise is a measure.
+        # A small rise counts once it is far outside the noise, a large one once it is outside.
+        self._rise = max(least, min(4 * noise, 0.25 * scale), 1.8 * noise)
+        self._slow_rise = max(least, 0.25 * scale, 1.1 * noise)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "losses": list(self._long.values),
+            "residuals": list(self._residuals.values),
+            "levels": list(self._levels),
+            "noises": list(self._noises),
+            "swings": list(self._swings),
+            "open_swings": list(self._open_swings),
+            "count": self._count,
+            "highest": self._highest,
+            "diverged_for": self._diverged_for,
+            "after_rollback": self._after_rollback,
+            "raised_since": self.raised_since,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._short, self._long = Window(_SHORT, state["losses"]), Window(_LONG, state["losses"])
+        self._residuals = Window(_LONG, state["residuals"])
+        self._levels = deque(state["levels"], _MARKS)
+        self._noises = deque(state["noises"], _MARKS)
+        self._swings = deque(state["swings"], _MARKS)
+        self._open_swings = deque(state["open_swings"], _MARKS)
+        self._count, self._highest = state["count"], state["highest"]
+        self._diverged_for, self.raised_since = state["diverged_for"], state["raised_since"]
+        self._after_rollback = state["after_rollback"]
+        self._refresh()

@@ -1,0 +1,153 @@
+"""`EarlyStopper` and `ThresholdStopper`: end a run by one of its metrics."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from stepwatch.core.callback import Callback
+from stepwatch.core.errors import ConfigError
+from stepwatch.core.monitored import never_appeared
+from stepwatch.core.options import WHOLE, Count
+from stepwatch.core.run import Run
+
+_STEPS_BEFORE_WARNING = 100
+_Finite = Annotated[float, pydantic.Field(allow_inf_nan=False), WHOLE]
+
+
+class _Stopper(Callback):
+    """Hears each step's value once, and remembers across a resume that it has stopped the run."""
+
+    critical = True
+
+    monitor: str
+
+    def __post_init__(self) -> None:
+        self._step: int
+        self._forget()
+
+    def on_start(self, run: Run) -> None:
+        if not run.clock.step:
+            self._forget()
+        self._seen: set[str] = set()
+        self._is_training = False
+        self._overdue_at = run.clock.step + _STEPS_BEFORE_WARNING
+
+    def on_stage_start(self, run: Run) -> None:
+        if run.stage == "train":
+            self._is_training = True
+            self._stop_if_due(run)
+
+    def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
+        if self._step < 0:
+            self._seen.update(metrics)
+            if step == self._overdue_at and not self.monitor.startswith("eval/"):
+                self._warn_if_missing(run)
+        if self._is_training and self.monitor in metrics and step != self._step:
+            self._step = step
+            self._hear(metrics[self.monitor])
+            self._stop_if_due(run)
+
+    def on_stage_end(self, run: Run) -> None:
+        if run.stage == "validation":
+            self._warn_if_missing(run)
+        elif run.stage == "train" and not run.is_stopping and (fault := self._missing()):
+            raise ConfigError(fault)
+
+    def _missing(self) -> str | None:
+        is_unheard = self._is_training and self._step < 0
+        return never_appeared(self, self.monitor, self._seen) if is_unheard else None
+
+    def _warn_if_missing(self, run: Run) -> None:
+        """No error yet: something later in the run may still log it."""
+        if fault := self._missing():
+            run.warn(fault)
+
+    def _stop_if_due(self, run: Run) -> None:
+        if reason := self._reason():
+            run.request_stop(reason, unanimous=True)
+
+    def _forget(self) -> None:
+        self._step = -1
+        """Of the latest value."""
+
+    def _hear(self, value: float) -> None:
+        raise NotImplementedError
+
+    def _reason(self) -> str | None:
+        raise NotImplementedError
+
+
+class EarlyStopper(_Stopper):
+    """Stops the run when a metric has not improved for a while."""
+
+    monitor: str = "eval/loss"
+    """A metric's key."""
+    patience: Count = 3
+    """How many values in a row may fail to improve on the best. NaN and Inf never do."""
+    mode: Literal["min", "max"] = "min"
+    """Whether lower or higher is better."""
+    min_delta: Annotated[_Finite, pydantic.Field(ge=0)] = 0.0
+    """An improvement must be larger than this."""
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._best: float | None = None
+        self._waited = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        goal = [self.monitor, self.mode]
+        return {"goal": goal, "step": self._step, "best": self._best, "waited": self._waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if list(state["goal"]) == [self.monitor, self.mode]:
+            self._step, self._best, self._waited = state["step"], state["best"], state["waited"]
+
+    def _hear(self, value: float) -> None:
+        sign = 1 if self.mode == "max" else -1
+        gain = math.inf if self._best is None else sign * (value - self._best)
+        if math.isfinite(value) and gain > self.min_delta:
+            self._best, self._waited = value, 0
+        else:
+            self._waited += 1
+
+    def _reason(self) -> str | None:
+        if self._waited < self.patience:
+            return None
+        best = "been finite" if self._best is None else f"improved on {self._best:.6g}"
+        return f"{self.monitor} has not {best} in its last {self._waited} values"
+
+
+class ThresholdStopper(_Stopper):
+    """Stops the run when a metric reaches a value."""
+
+    monitor: str
+    """A metric's key."""
+    threshold: _Finite
+    """The value to reach. NaN and Inf never do."""
+    mode: Literal["min", "max"] = "min"
+    """`min` stops at or below the threshold, `max` at or above it."""
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._reached: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": self.monitor, "step": self._step, "reached": self._reached}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["monitor"] == self.monitor:
+            self._step, self._reached = state["step"], None
+            if state["reached"] is not None:  # The threshold may have been moved since.
+                self._hear(state["reached"])
+
+    def _hear(self, value: float) -> None:
+        is_past = value >= self.threshold if self.mode == "max" else value <= self.threshold
+        if self._reached is None and is_past and math.isfinite(value):
+            self._reached = value
+
+    def _reason(self) -> str | None:
+        if self._reached is None:
+            return None
+        return f"{self.monitor} has reached {self._reached:.6g}; the threshold is {self.threshold}"

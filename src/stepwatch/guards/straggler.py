@@ -1,0 +1,120 @@
+"""`StragglerDetector`: the rank that the others wait for."""
+
+import re
+import statistics
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple
+
+import pydantic
+
+from stepwatch.core.callback import Callback
+from stepwatch.core.options import WHOLE, Count, Positive
+from stepwatch.core.run import Run
+
+_KEY = re.compile(r"rank(\d+)/(data_wait|compute)_s")
+# Below this, a difference is the operating system's doing and not worth anyone's time.
+_MIN_DELAY_S = 0.005
+_ALL_RANKS = -1
+_ADVICE = {
+    "data": "Check its storage and its loader's workers, and whether its samples are larger.",
+    "compute": "Check its device's clocks and temperature, and what else runs on its node.",
+}
+
+
+class _Delay(NamedTuple):
+    seconds: float
+    others_s: float
+    step_s: float
+
+
+class StragglerDetector(Callback):
+    """Names a rank that is lastingly slow and the cause, or a run that is starved of data."""
+
+    window: Annotated[int, pydantic.Field(ge=2), WHOLE] = 10
+    """Steps that each rank averages its own durations over."""
+    patience: Count = 3
+    """Windows in a row in which a rank must be slow."""
+    threshold: Annotated[Positive, pydantic.Field(lt=1)] = 0.2
+    """The share of a step that it must cost."""
+
+    def on_start(self, run: Run) -> None:
+        self._durations: dict[str, list[float]] = {"data_wait": [], "compute": []}
+        self._streaks: dict[tuple[int, str], int] = {}
+        self._told: dict[tuple[int, str], int] = {}
+        """The step at which each that was reported was last seen."""
+        self._first_step = run.clock.step + 1
+        run.host.own_time.start()
+        run.stopwatch.listeners.append(run.host.own_time.enter)
+
+    def on_before_update(self, run: Run) -> None:
+        compute_s = run.host.own_time.lap()
+        if run.step == self._first_step:
+            return  # It pays for compilation and for starting the loader.
+        self._durations["compute"].append(compute_s)
+        if run.update.data_wait_s is not None:
+            self._durations["data_wait"].append(run.update.data_wait_s)
+        if len(self._durations["compute"]) == self.window:
+            for name, values in self._durations.items():
+                if len(values) > 1:
+                    # Without the longest: one stall is not lasting, but every fourth batch's is.
+                    run.log({f"rank{run.rank}/{name}_s": statistics.fmean(sorted(values)[:-1])})
+                values.clear()
+
+    def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
+        if run.rank or "rank0/compute_s" not in metrics:
+            return
+        seconds: dict[str, dict[int, float]] = {"data_wait": {}, "compute": {}}
+        for key, value in metrics.items():
+            if match := _KEY.fullmatch(key):
+                seconds[match[2]][int(match[1])] = value
+        delays = self._delays(seconds["data_wait"], seconds["compute"])
+        self._streaks = {who: self._streaks.get(who, 0) + 1 for who in delays}
+        for who, streak in self._streaks.items():
+            if streak >= self.patience:
+                # One that comes and goes is told of again only after a long while without it.
+                if who not in self._told or step - self._told[who] > 100 * self.window:
+                    self._report(run, step, *who, delays[who])
+                self._told[who] = step
+
+    def _delays(
+        self, waits: dict[int, float], computes: dict[int, float]
+    ) -> dict[tuple[int, str], _Delay]:
+        step_s = max(waits.get(rank, 0.0) + each for rank, each in computes.items())
+        least = max(self.threshold * step_s, _MIN_DELAY_S)
+        # Data first: where a wait for it hides in the other ranks' compute, they are not to blame.
+        for cause, by_rank in (("data", waits), ("compute", computes)):
+            usual = statistics.median_low(by_rank.values() or [0.0])
+            slow = {
+                (rank, cause): _Delay(each, usual, step_s)
+                for rank, each in by_rank.items()
+                if each - usual >= least
+            }
+            if slow:
+                return slow
+        usual = statistics.median_low(waits.values() or [0.0])
+        return {(_ALL_RANKS, "data"): _Delay(usual, 0.0, step_s)} if usual >= least else {}
+
+    def _report(self, run: Run, step: int, rank: int, cause: str, delay: _Delay) -> None:
+        steps, share = self.window * self.patience, (delay.seconds - delay.others_s) / delay.step_s
+        own, others = f"{1000 * delay.seconds:,.0f} ms", f"{1000 * delay.others_s:,.0f} ms"
+        if rank == _ALL_RANKS:
+            message = (
+                f"The run is starved of data: for {steps} steps it has waited {own} a step, "
+                f"{share:.0%} of its time. Give the loader more workers, or prepare the data ahead."
+            )
+        else:
+            verb = "waited for data" if cause == "data" else "computed"
+            message = (
+                f"Rank {rank} is slow because of its {cause}: for {steps} steps it has {verb} for "
+                f"{own} a step, where others take {others}. That costs {share:.0%} of every step. "
+                f"{_ADVICE[cause]}"
+            )
+        evidence = {"cause": cause, "slow_rank": None if rank == _ALL_RANKS else rank}
+        run.report(
+            "straggler",
+            message,
+            action="warn",
+            evidence={**evidence, "share": share, **delay._asdict()},
+            step=step,
+            rank=max(rank, 0),
+        )

@@ -1,0 +1,21 @@
+"""The fault drill, cut short."""
+
+import json
+
+import pytest
+
+from tests.support.hosts import HOSTS
+from tests.support.processes import ROOT, python
+
+
+@pytest.mark.parametrize("name", HOSTS)
+def test_each_fault_is_caught_and_the_run_ends_near_the_clean_loss(name):
+    options = ["--hosts", name, "--steps", 200, "--guarded-only", "--json"]
+    result = json.loads(python(ROOT / "benchmarks/fault_drill.py", *options).stdout)[name]
+    rows = {row["fault"]: row for row in result["faults"]}
+
+    assert result["identical_without_fault"]
+    assert all(row["guarded"] <= 1.05 * row["clean"] for row in rows.values())
+    assert [rows[fault]["rank"] for fault in ("nan", "spike", "hang")] == [1, 1, 1]
+    assert [rows[fault]["steps_lost"] for fault in ("nan", "spike", "hang")] == [1, 1, 4]
+    assert rows["hang"]["guarded"] == rows["hang"]["clean"]

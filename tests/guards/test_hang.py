@@ -1,0 +1,141 @@
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import stepwatch as sw
+from stepwatch.guards.hang import verdict
+from stepwatch.guards.hang.limits import Limits
+from tests.hosts.ranks.launch import Launch
+from tests.support import toy
+from tests.support.callbacks import Keep
+from tests.support.faults import incidents, outline
+from tests.support.hosts.job import Job
+from tests.support.processes import python
+
+
+def test_a_call_that_holds_the_gil_is_found_with_its_stack_and_killed(run_dir):
+    done = python("-m", "tests.guards.hanging", run_dir, check=False)
+
+    assert done.returncode == -signal.SIGKILL
+    (incident,) = incidents(run_dir)
+    assert (incident["step"], incident["kind"], incident["action"]) == (4, "hang", "abort")
+    assert "in the forward pass, at stuck_with_the_gil" in incident["message"]
+    assert "holds the GIL" in done.stderr
+    stacks = Path(incident["evidence"]["stacks"], "rank0.txt").read_text()
+    assert stacks.startswith("rank 0, step 4, phase forward")
+    assert "in train" in stacks
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    return Launch(tmp_path_factory.mktemp("hang"), "tests.guards.hanging")
+
+
+@pytest.mark.parametrize("place", ["data", "backward"])
+def test_of_two_ranks_the_one_that_is_behind_is_named(launch, place):
+    (incident,) = incidents(launch.folder / place)
+    assert (incident["step"], incident["rank"], incident["evidence"]["behind"]) == (4, 1, [1])
+    assert incident["evidence"]["ranks"]["1"]["phase"] == place
+    assert "Rank 1 is behind" in incident["message"]
+    stacks = [Path(incident["evidence"]["stacks"], f"rank{r}.txt").read_text() for r in (0, 1)]
+    assert ["stuck_in_python" in each for each in stacks] == [False, True]
+    assert "in backward" in stacks[0]
+
+
+@pytest.mark.parametrize("place", ["evaluation", "saving"])
+def test_waiting_for_another_ranks_slow_pause_is_no_hang(launch, place):
+    assert incidents(launch.folder / place) == []
+
+
+class Stall(sw.Callback):
+    """Sleeps in the first step, in each evaluation and in each save."""
+
+    seconds: float
+
+    def on_step_start(self, run):
+        time.sleep(self.seconds * (run.step == 1))
+
+    def on_stage_end(self, run):
+        time.sleep(self.seconds * (run.stage == "validation"))
+
+    def on_save(self, run):
+        time.sleep(self.seconds)
+
+
+def test_the_first_step_evaluations_and_saves_have_their_own_limits(host, run_dir):
+    callbacks = [sw.HangWatchdog(1, "warn"), Stall(1.3), sw.CheckpointSaver(save_interval=9)]
+    host.run(Job(steps=3, evaluate_every=2), run_dir, callbacks=callbacks)
+    assert incidents(run_dir) == []
+
+
+def test_an_evaluation_past_its_own_limit_is_a_hang_and_reaches_the_sinks(run_dir):
+    sink, watchdog = Keep(), sw.HangWatchdog(0.5, "warn", evaluation_timeout=0.5)
+    model, watch = toy.watch(run_dir, callbacks=[watchdog], sinks=[sink])
+    with watch:
+        for batch in watch.batches(toy.batches(1)):
+            watch.backward(model(*batch))
+            watch.step()
+        with watch.evaluating():
+            while not sink.incidents:
+                time.sleep(0.05)
+    assert outline(run_dir) == [(1, "hang", "warn")]
+    assert "in an evaluation" in sink.incidents[0].message
+
+
+def test_work_after_the_loop_is_no_hang(run_dir):
+    model, watch = toy.watch(run_dir, callbacks=[sw.HangWatchdog(1, "warn")])
+    with watch:
+        for batch in watch.batches(toy.batches(5)):
+            watch.backward(model(*batch))
+            watch.step()
+            if watch.clock.step == 3:
+                break
+        time.sleep(1.5)
+    assert incidents(run_dir) == []
+
+
+def test_a_sentinel_that_dies_is_missed(run_dir, said):
+    before = set(psutil.Process().children())
+    with toy.watch(run_dir, callbacks=[sw.HangWatchdog()])[1]:
+        (sentinel,) = set(psutil.Process().children()) - before
+        sentinel.kill()
+        while not said("hangs go unseen"):
+            time.sleep(0.05)
+    assert len(said("hangs go unseen")) == 1
+
+
+def test_the_limit_is_learned_from_steps_and_not_from_pauses(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    limits = Limits(fixed_s=None, least_s=60, first_step_s=900, evaluation_s=700, saving_s=800)
+
+    def after(phase, steps_done, seconds):
+        allowance = limits.allowance(phase, steps_done)
+        now[0] += seconds
+        limits.allowance("idle", steps_done)
+        return allowance, limits.step_s
+
+    assert after("forward", 0, 20) == (900, 60)
+    assert after("forward", 1, 40) == (900, 80)
+    assert after("forward", 3, 2) == (None, 80)
+    assert after("evaluation", 3, 500) == (700, 80)
+    assert after("saving", 3, 500) == (800, 80)
+    assert after("data", 4, 30) == (None, 300)
+
+
+@pytest.mark.parametrize(
+    ("collectives", "world_size", "expected"),
+    [
+        ({0: 8, 1: 8, 2: 7}, 3, "Rank 2 is behind"),
+        ({0: 8, 1: -1}, 2, "Rank 1 is behind"),
+        ({0: 8, 2: 8}, 3, "Rank 1 is silent"),
+        ({0: 8, 1: 8}, 2, "None is behind"),
+    ],
+)
+def test_the_verdict(collectives, world_size, expected):
+    place = {"step": 5, "in_step": 2, "phase": "sync", "frame": None, "stalled_s": 9, "limit_s": 8}
+    reports = {rank: {**place, "collectives": count} for rank, count in collectives.items()}
+    assert expected in verdict.judge(reports, world_size, writer=0)["message"]

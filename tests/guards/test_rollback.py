@@ -1,0 +1,171 @@
+import copy
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+import stepwatch as sw
+from tests.support import toy
+from tests.support.callbacks import Ask
+from tests.support.faults import BadLoss, BadWeights, States, SteadyJob, incidents, outline
+from tests.support.hosts import loop
+from tests.support.processes import python
+
+
+def restored(run_dir):
+    return [(e["step"], e["evidence"]["restored_step"]) for e in incidents(run_dir, "rollback")]
+
+
+def test_it_restores_a_proven_snapshot_while_step_data_and_scheduler_go_on(host, run_dir, tmp_path):
+    states = States()
+    callbacks = [BadWeights([65]), sw.Rollback(every=20, lr_factor=0.5), states]
+    host.run(SteadyJob(steps=90, accumulate=2), run_dir, callbacks=callbacks)
+
+    # Step 60's snapshot is sound, but six steps had not proved that.
+    assert restored(run_dir) == [(76, 40)]
+    assert states.restored[76] == states.after[40]
+    rates = [1e-3 * 0.999 ** (step - 1) * (0.5 if step > 76 else 1) for step in range(1, 91)]
+    assert toy.values(run_dir, "lr/group0") == pytest.approx(rates)
+    assert toy.values(run_dir, "train/samples") == list(range(8, 721, 8))
+    assert toy.values(run_dir, "guard/rollbacks") == [0] * 75 + [1] * 15
+    losses = toy.series(run_dir, "train/loss")
+    assert losses[77] == losses[41] > losses[89]  # The same batch comes every four steps.
+    assert not (run_dir / "checkpoints").exists()
+
+
+def test_a_slow_rise_is_undone_from_before_it_began(run_dir):
+    class Creep(sw.Callback):
+        @torch.no_grad()
+        def on_after_update(self, run):
+            if run.step > 90 and not restored(run.folder):
+                run.model.down.bias += 0.01 * torch.arange(-4, 4)
+
+    loop.run(SteadyJob(steps=200), run_dir, callbacks=[Creep(), sw.Rollback(every=50)])
+    ((step, snapshot),) = restored(run_dir)
+    assert snapshot == 50
+    assert step > 100 + 20  # So the snapshot of step 100 had seemed proven.
+
+
+def test_a_streak_of_nans_rolls_back_to_the_start_and_needs_no_defaults(host, run_dir):
+    callbacks = [BadWeights([5], 1e30), sw.Rollback()]
+    host.run(SteadyJob(steps=20), run_dir, callbacks=callbacks, defaults=False)
+
+    assert outline(run_dir) == [(6, "nonfinite", "rollback"), (15, "rollback", "rollback")]
+    assert toy.series(run_dir, "train/loss")[17] < toy.series(run_dir, "train/loss")[1] + 0.1
+
+
+def test_suspect_checkpoints_are_passed_over_and_the_factor_survives_a_resume(host, run_dir):
+    def callbacks():
+        return [sw.Rollback(every=20, lr_factor=0.5), sw.CheckpointSaver(save_interval=35)]
+
+    host.run(SteadyJob(steps=78), run_dir, callbacks=[BadWeights([65]), *callbacks()])
+    marked = [path.parent.name for path in run_dir.glob("checkpoints/*/suspect.txt")]
+    assert marked == ["ep17-ba70"]
+    assert toy.checkpoints(run_dir) == ["ep17-ba70", "ep19-ba76", "ep19-ba78", "ep8-ba35"]
+
+    host.run(SteadyJob(steps=80), run_dir, callbacks=callbacks())
+    assert toy.series(run_dir, "lr/group0")[80] == pytest.approx(0.5e-3 * 0.999**79)
+    assert toy.series(run_dir, "guard/rollbacks")[80] == 1
+
+    for name in ("ep19-ba76", "ep19-ba78", "ep20-ba80"):  # As if killed before these were saved.
+        (run_dir / "checkpoints" / name).rename(name)
+    assert "ep8-ba35" in str(sw.latest_checkpoint(run_dir))
+    host.run(SteadyJob(steps=36), run_dir, callbacks=callbacks())
+    assert toy.manifest(run_dir)["starts"][-1]["step"] == 35
+    assert "is suspect" in incidents(run_dir, "checkpoint")[0]["message"]
+
+
+def test_verify_says_which_checkpoints_are_suspect(run_dir):
+    callbacks = [BadWeights([65]), sw.Rollback(), sw.CheckpointSaver(save_interval=35)]
+    loop.run(SteadyJob(steps=78), run_dir, callbacks=callbacks)
+    lines = python("-m", "stepwatch", "verify", run_dir).stdout.splitlines()
+    assert [line.split(":")[0] for line in lines if "suspect" in line] == ["ep17-ba70"]
+
+
+def test_out_of_attempts_it_stops_with_the_good_state_saved(host, run_dir):
+    states = States()
+    saver = sw.CheckpointSaver(save_interval=5, num_checkpoints_to_keep=1)
+    callbacks = [BadWeights([65, 85, 105]), sw.Rollback(20, max_rollbacks=2), saver, states]
+    host.run(SteadyJob(steps=200), run_dir, callbacks=callbacks)
+
+    assert restored(run_dir) == [(76, 40), (94, 40), (116, 40)]
+    assert [e["action"] for e in incidents(run_dir, "rollback")] == ["rollback"] * 2 + ["stop"]
+    assert toy.manifest(run_dir)["starts"][0]["status"] == "stopped"
+    assert toy.checkpoints(run_dir) == ["ep29-ba116"]
+    resumed = host.run(SteadyJob(steps=116), run_dir, callbacks=[saver]).model
+    weights = [each.flatten().tolist() for each in resumed.parameters()]
+    assert weights == states.after[40][: len(weights)]
+
+
+def test_the_last_good_state_is_saved_without_a_saver_too(host, run_dir):
+    host.run(SteadyJob(steps=99), run_dir, callbacks=[BadWeights([45]), sw.Rollback(20, 0)])
+    saved = [*Path().glob("run*/checkpoint*-56"), *Path().glob("run*/checkpoints/*56*")]
+    assert len(saved) == 1
+
+
+def test_a_run_that_resumes_into_trouble_goes_back_a_checkpoint(run_dir):
+    def run(steps, *faults):
+        saver = sw.CheckpointSaver(save_interval=10)
+        loop.run(SteadyJob(steps=steps), run_dir, callbacks=[*faults, sw.Rollback(), saver])
+
+    run(70, BadWeights([65]))
+    with pytest.raises(sw.GuardError, match="no snapshot from before step 66"):
+        run(99)
+    run(99)
+    assert [start["step"] for start in toy.manifest(run_dir)["starts"]] == [0, 70, 40]
+    assert toy.values(run_dir, "train/loss")[-1] < toy.series(run_dir, "train/loss")[40]
+
+
+def test_harder_data_costs_one_rollback_and_not_the_run(run_dir):
+    harder = BadLoss(list(range(70, 400)), 3.0)
+    loop.run(SteadyJob(steps=300), run_dir, callbacks=[harder, sw.SpikeGuard(), sw.Rollback(20)])
+
+    assert len(restored(run_dir)) == 1
+    assert sum(toy.values(run_dir, "guard/skipped")) <= 16
+    assert toy.manifest(run_dir)["starts"][0]["status"] == "finished"
+
+
+def test_state_objects_and_weights_outside_the_optimizer_go_back_too(run_dir):
+    model = toy.Regressor()
+    model.teacher = copy.deepcopy(model.net).requires_grad_(False)
+    average = torch.optim.swa_utils.AveragedModel(model.net)
+    optimizer = torch.optim.AdamW(model.net.parameters(), lr=0.01)
+    callbacks = [sw.Rollback(every=20), Ask("rollback", 55), Ask("rollback", 58)]
+    _, watch = toy.watch(run_dir, model, optimizer, state={"ema": average}, callbacks=callbacks)
+    seen = {}
+    with watch:
+        for batch in watch.batches(toy.batches(12), steps=58):
+            watch.backward(model(*batch))
+            average.update_parameters(model.net)
+            model.teacher[0].bias.data.lerp_(model.net[0].bias.data, 0.1)
+            watch.step()
+            seen[watch.clock.step] = copy.deepcopy([model.state_dict(), average.state_dict()])
+
+    assert restored(run_dir) == [(55, 20), (58, 20)]
+    torch.testing.assert_close([seen[55], seen[58]], [seen[20]] * 2, rtol=0, atol=0)
+
+
+def test_it_says_how_much_memory_it_takes(run_dir, said):
+    model = toy.Regressor()
+    model.trained = torch.nn.Parameter(torch.zeros(250_000))
+    model.frozen = torch.nn.Parameter(torch.zeros(1_000_000), requires_grad=False)
+    model.register_forward_hook(lambda _, __, loss: loss + model.trained.sum())
+    optimizer = torch.optim.AdamW(model.parameters())
+    toy.train(run_dir, 1, model=model, optimizer=optimizer, callbacks=[sw.Rollback()])
+    assert said(f"take {2 * 3 * 1 + 4}.0 MB")  # Twice weights and moments, and once the frozen.
+
+
+def test_a_lazy_model_gets_its_first_snapshot_once_it_has_weights(run_dir):
+    model = toy.Regressor()
+    model.net[0] = torch.nn.LazyLinear(8)
+    toy.train(run_dir, 5, model=model, callbacks=[sw.Rollback(), Ask("rollback", 4)])
+    assert restored(run_dir) == [(4, 1)]
+
+
+def test_its_evidence_is_strict_json(run_dir):
+    toy.train(run_dir, 14, callbacks=[BadLoss(list(range(2, 12)), math.inf), sw.Rollback()])
+    lines = (run_dir / "incidents.jsonl").read_text().splitlines()
+    kinds = [json.loads(line, parse_constant=pytest.fail)["kind"] for line in lines]
+    assert kinds == ["nonfinite", "rollback"]

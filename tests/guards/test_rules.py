@@ -1,0 +1,141 @@
+"""The rules on made-up curves, whose truth is known."""
+
+import json
+
+import numpy as np
+import pytest
+
+from stepwatch.guards.replay.alarms import Point, find_alarms
+from stepwatch.guards.rules.judge import MAX_SPIKES_IN_A_ROW, Judge
+from stepwatch.guards.rules.window import Window
+
+STEPS = np.arange(3000)
+
+
+@pytest.fixture(params=range(3))
+def chance(request):
+    return np.random.default_rng(request.param)
+
+
+def healthy(chance):
+    loss = 2.5 + 6 * np.exp(-STEPS / 200) + chance.normal(0, 0.04, len(STEPS))
+    return loss, (0.3 + 2 * np.exp(-STEPS / 100)) * chance.lognormal(0, 0.1, len(STEPS))
+
+
+def points(loss, norm=None):
+    norms = [None] * len(loss) if norm is None else norm.tolist()
+    return [Point(step, *each) for step, each in enumerate(zip(loss.tolist(), norms, strict=True))]
+
+
+def alarms(loss, norm=None):
+    return [(alarm.step, alarm.kind) for alarm in find_alarms(points(loss, norm))]
+
+
+def spikes(loss, norm):
+    judge = Judge()
+    return [point.step for point in points(loss, norm) if judge.observe(*point).spike]
+
+
+def wandering(chance, memory):
+    values = [0.0]
+    for shock in chance.normal(0, (1 - memory**2) ** 0.5, len(STEPS) - 1):
+        values.append(memory * values[-1] + shock)
+    return np.array(values)
+
+
+def test_a_window_gives_numpys_quantiles(chance):
+    window, values = Window(21), chance.integers(0, 10, 200).tolist()
+    for count, value in enumerate(values, start=1):
+        window.add(value)
+        if count >= 21:
+            assert window.median == np.median(values[count - 21 : count])
+            assert window.quantile(0.9) == np.quantile(values[count - 21 : count], 0.9)
+
+
+HARMLESS = {
+    "falling": lambda c: healthy(c)[0],
+    "hard batches": lambda c: healthy(c)[0] + 2.0 * (STEPS % 211 == 100),
+    "drops at epochs": lambda c: 1.2 - 0.35 * (STEPS // 1000) + c.normal(0, 0.03, 3000),
+    "negative": lambda c: -5 - STEPS / 1000 + c.normal(0, 0.3, 3000),
+    "through zero": lambda c: 1 - STEPS / 1500 + c.normal(0, 0.05, 3000),
+    "around zero": lambda c: c.normal(0, 0.01, 3000),
+    "wandering around zero": lambda c: 0.1 * wandering(c, 0.8),
+    "solved": lambda c: 2 * np.exp(-STEPS / 100) + 1e-4 * c.lognormal(0, 1.5, 3000),
+    "tiny and creeping up": lambda c: 2 * np.exp(-STEPS / 50) + 1e-6 * STEPS,
+    "very noisy": lambda c: c.exponential(1, 3000),
+    "two tasks": lambda c: np.where(c.random(3000) < 0.4, 3, 1) + c.normal(0, 0.1, 3000),
+    "constant": lambda c: np.ones(3000),
+    "zero": lambda c: np.zeros(3000),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_harmless_losses_raise_no_alarm(chance, name):
+    assert alarms(HARMLESS[name](chance)) == []
+
+
+def test_widely_scattered_and_vanishing_norms_raise_no_alarm(chance):
+    loss = healthy(chance)[0]
+    assert alarms(loss, chance.lognormal(0, 1, 3000) * (STEPS % 3 > 0)) == []
+    assert alarms(loss, np.exp(-STEPS / 300) * chance.lognormal(0, STEPS / 1500)) == []
+
+
+def test_each_spike_is_found_and_none_hides_the_next(chance):
+    loss, norm = healthy(chance)
+    norm[[500, 530, 1500, 1501, 1504]] *= [1000, 5, 5, 8, 5]
+    loss[2000] *= 4
+    assert spikes(loss, norm) == [500, 530, 1500, 1501, 1504, 2000]
+    assert alarms(loss, norm) == [(step, "spike") for step in (500, 530, 1500, 2000)]
+
+
+@pytest.mark.parametrize("start", [300, 1000, 2500])
+@pytest.mark.parametrize("offset", [0, -10])
+def test_a_rise_is_found_once_and_in_time(chance, start, offset):
+    loss = healthy(chance)[0] * (1 + np.clip((STEPS - start) / 200, 0, 1)) + offset
+    ((step, kind),) = alarms(loss)
+    assert kind == "divergence"
+    assert start < step <= start + 100
+
+
+def test_the_baseline_does_not_follow_a_slow_rise_and_each_rise_is_an_episode(chance):
+    loss = 3 + chance.normal(0, 0.04, 3000) + 0.8 * np.clip((STEPS % 1000 - 300) / 600, 0, 1)
+    loss[STEPS % 1000 > 900] -= 0.8
+    assert [step // 1000 for step, kind in alarms(loss) if kind == "divergence"] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("factor", [4, 100])
+def test_a_lasting_shift_becomes_the_new_normal(chance, factor):
+    loss, norm = healthy(chance)
+    loss[1000:] *= factor
+    norm[1000:] *= factor
+    norm[2000] *= 10
+    *early, late = spikes(loss, norm)
+    assert early == list(range(1000, 1000 + len(early)))
+    assert 5 < len(early) <= MAX_SPIKES_IN_A_ROW
+    assert late == 2000
+    assert [kind for _, kind in alarms(loss, norm)] == ["spike", "divergence", "spike"]
+
+
+def test_norms_that_keep_growing_are_not_skipped_for_ever(chance):
+    loss, norm = healthy(chance)
+    norm[1000:1100] *= 10.0 ** (np.arange(1, 101) ** 1.2)
+    assert len(spikes(loss, norm)) == MAX_SPIKES_IN_A_ROW
+
+
+def test_a_rare_task_with_large_gradients_is_learned_to_be_normal(chance):
+    loss, norm = healthy(chance)
+    norm[500::40] *= 6
+    norm[2501] *= 100
+    assert spikes(loss, norm) == [*range(500, 900, 40), 2501]
+
+
+def test_the_verdicts_survive_a_resume_at_any_step(chance):
+    loss, norm = (each[:700] for each in healthy(chance))
+    loss[400:] *= np.linspace(1, 3, 300)
+    norm[[200, 201, 450]] *= 20
+    unbroken, resumed = Judge(), Judge()
+    for point in points(loss, norm):
+        state, resumed = json.loads(json.dumps(resumed.state_dict(), allow_nan=False)), Judge()
+        resumed.load_state_dict(state)
+        assert resumed.observe(*point) == unbroken.observe(*point)
+        assert resumed.loss.raised_since == unbroken.loss.raised_since

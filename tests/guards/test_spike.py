@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+import stepwatch as sw
+from stepwatch.guards.replay.alarms import find_alarms
+from stepwatch.guards.replay.curves import read_curve
+from stepwatch.guards.replay.table import Columns
+from tests.support import toy
+from tests.support.faults import BadLoss, BadWeights, States, SteadyJob, incidents, outline
+from tests.support.hosts.job import Job
+from tests.support.reads import HostReads
+
+
+def all_guards():
+    return [
+        sw.NonFiniteGuard(keep_batch=True),
+        sw.SpikeGuard(),
+        sw.Rollback(every=20, lr_factor=0.5),
+        sw.HangWatchdog(),
+        sw.StragglerDetector(),
+        sw.EarlyStopper("train/loss", patience=1000),
+        sw.ThresholdStopper("train/loss", -1),
+    ]
+
+
+def test_a_spike_is_skipped_and_replay_finds_the_same(host, run_dir):
+
+    states = States()
+    host.run(SteadyJob(steps=50), run_dir, callbacks=[sw.SpikeGuard(), BadLoss([45], 50), states])
+
+    assert states.unchanged == [45]
+    (incident,) = incidents(run_dir)
+    assert (incident["step"], incident["kind"], incident["action"]) == (45, "spike", "skip")
+    assert incident["evidence"]["value"] == toy.series(run_dir, "grad/norm")[45]
+    assert [alarm[:2] for alarm in find_alarms(read_curve(run_dir, Columns()).points)] == [
+        (45, "spike")
+    ]
+
+
+def test_the_default_reports_a_spike_and_a_divergence_and_changes_nothing(host, run_dir, tmp_path):
+    def run(folder, **options):
+        faults = [BadLoss([45], 50), BadWeights([50])]
+        return host.run(SteadyJob(steps=70), folder, callbacks=faults, **options).model
+
+    assert toy.same_weights(run(run_dir), run(tmp_path / "plain", defaults=False))
+    assert outline(run_dir) == [(45, "spike", "warn"), (51, "spike", "warn"), (60, "spike", "warn")]
+    assert incidents(run_dir)[-1]["evidence"]["since"] == 51
+
+
+def test_what_is_normal_is_remembered_across_a_resume(run_dir):
+    state = toy.train(run_dir, 60).state_dict()
+    toy.train(run_dir, 62, state=state, callbacks=[sw.SpikeGuard(), BadLoss([61], 1e4)])
+    assert outline(run_dir) == [(61, "spike", "skip")]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job(steps=70, accumulate=2, dropout=0.1, evaluate_every=30),
+        SteadyJob(steps=70, precision="fp16", fused=True, clip=None, dropout=0.1),
+    ],
+)
+def test_without_a_fault_all_guards_leave_the_weights_bit_identical(host, job, run_dir, tmp_path):
+    guarded = host.run(job, run_dir, callbacks=all_guards()).model
+    assert toy.same_weights(guarded, host.run(job, tmp_path / "plain", defaults=False).model)
+    assert incidents(run_dir) == []
+
+
+def test_all_guards_together_add_one_host_read_a_step_for_500_parameters(run_dir):
+    class Counts(sw.Callback):
+        def on_step_end(self, run):
+            counts.append(reads.count)
+
+    def per_step(callbacks):
+        counts.clear()
+        model = toy.Regressor(depth=249)
+        assert len(list(model.parameters())) == 500
+        toy.train(run_dir, 16, model=model, callbacks=[*callbacks, Counts()], defaults=False)
+        return torch.tensor(counts).diff()
+
+    counts = []
+    with HostReads() as reads:
+        bare = per_step([sw.GradMonitor()])
+        guarded = per_step([sw.GradMonitor(), *all_guards()])
+    assert (guarded - bare).tolist() == [1] * 15

@@ -1,0 +1,101 @@
+"""Faults that can be injected in any host, and ways to see what they did."""
+
+import copy
+import math
+import time
+
+import torch
+
+import stepwatch as sw
+from tests.support.hosts.job import Job
+
+
+class SteadyJob(Job):
+    """Its loss falls slowly enough to stay far from zero."""
+
+    def optimizer(self, model):
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=self.fused)
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+
+
+class BadLoss(sw.Callback):
+    """Multiplies the loss of these steps' first micro-batches, on one rank."""
+
+    critical = True
+
+    steps: list[int]
+    factor: float = math.nan
+    rank: int = 0
+
+    def on_loss(self, run, loss):
+        is_due = run.step in self.steps and run.rank == self.rank and run.due(1)
+        return loss * self.factor if is_due else None
+
+
+class BadGradient(sw.Callback):
+    critical = True
+
+    steps: list[int]
+    parameter: str = "up.bias"
+    rank: int = 0
+
+    def on_gradients(self, run):
+        if run.step in self.steps and run.rank == self.rank:
+            grad = run.model.get_parameter(self.parameter).grad
+            getattr(grad, "_local_tensor", grad)[0] = math.inf
+
+
+class BadWeights(sw.Callback):
+    """Wrecks the weights in these steps' updates, as a learning rate accident does."""
+
+    critical = True
+
+    steps: list[int]
+    factor: float = -6.0
+
+    @torch.no_grad()
+    def on_after_update(self, run):
+        if run.step in self.steps:
+            for parameter in run.model.parameters():
+                parameter.mul_(self.factor)
+
+
+class Slow(sw.Callback):
+    seconds: float
+    rank: int
+
+    def on_batch_start(self, run, batch):
+        time.sleep(self.seconds * (run.rank == self.rank))
+
+
+def state_of(run):
+    def flat(value):
+        return getattr(value, "_local_tensor", value).detach().flatten().tolist()
+
+    optimizer = [v for each in run.optimizers[0].state.values() for v in each.values()]
+    return [flat(each) for each in [*run.model.parameters(), *run.model.buffers(), *optimizer]]
+
+
+class States(sw.Callback):
+    """Weights, buffers and optimizer state after each step, and after each rollback."""
+
+    def __post_init__(self):
+        self.after, self.restored = {}, {}
+
+    def on_step_end(self, run):
+        self.after[run.step] = copy.deepcopy(state_of(run))
+
+    def on_rollback(self, run):
+        self.restored[run.step] = copy.deepcopy(state_of(run))
+
+    @property
+    def unchanged(self):
+        return [step for step, state in self.after.items() if state == self.after.get(step - 1)]
+
+
+def incidents(run_dir, kind=None):
+    return [each for each in sw.read_incidents(run_dir) if kind in (None, each["kind"])]
+
+
+def outline(run_dir):
+    return [(each["step"], each["kind"], each["action"]) for each in incidents(run_dir)]
