@@ -30,8 +30,8 @@ def ours(points):
 def mean_plus_6_sd(points):
     """OLMo-core and Levanter: loss or norm, over 128 steps, armed at 64."""
     windows = deque(maxlen=128), deque(maxlen=128)
-    for step, *values in points:
-        for window, value in zip(windows, values, strict=True):
+    for step, loss, norm, *_ in points:
+        for window, value in zip(windows, (loss, norm), strict=True):
             if value is None:
                 continue
             if len(window) >= 64:
@@ -44,7 +44,7 @@ def mean_plus_6_sd(points):
 
 def z_score(points):
     """ZClip: the norm against an exponential mean and variance, which take the clipped value."""
-    norms = [(step, norm) for step, _, norm in points if norm is not None]
+    norms = [(step, norm) for step, _, norm, *_ in points if norm is not None]
     if len(norms) > 25:
         first = [norm for _, norm in norms[:25]]
         mean, variance = statistics.fmean(first), statistics.pvariance(first)
@@ -60,7 +60,7 @@ def z_score(points):
 def three_times_the_mean(points):
     """Lightning: the loss, over 10 steps."""
     window = deque(maxlen=10)
-    for step, loss, _ in points:
+    for step, loss, *_ in points:
         if window and loss > window[-1] and loss >= 3 * statistics.fmean(window):
             yield step
         else:
@@ -70,7 +70,7 @@ def three_times_the_mean(points):
 def twice_the_mean_for_5_steps(points):
     """LLM Foundry's rule for spikes, at its shortest window."""
     window, streak = deque(maxlen=100), 0
-    for step, loss, _ in points:
+    for step, loss, *_ in points:
         streak = streak + 1 if len(window) == 100 and loss >= 2 * statistics.fmean(window) else 0
         if streak > 4:
             yield step

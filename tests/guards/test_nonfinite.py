@@ -98,6 +98,18 @@ def test_a_scalers_search_for_its_scale_is_counted_and_changes_nothing(host, run
     assert toy.same_weights(guarded, plain)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_nan_losses_leave_the_scale_alone_and_advance_the_scheduler(host, fused, run_dir):
+    class Scale(sw.Callback):
+        def on_step_end(self, run):
+            run.log({"scale": run.host.precision.loss_scale()})
+
+    job = Job(precision="fp16", fused=fused, clip=None)
+    host.run(job, run_dir, callbacks=[BadLoss([2, 4]), Scale()])
+    assert toy.values(run_dir, "scale") == [1000] * 6
+    assert toy.values(run_dir, "lr/group0") == pytest.approx([0.05 * 0.9**n for n in range(6)])
+
+
 def test_gradients_that_no_scale_cures_are_a_fault(run_dir):
     model, scaler = toy.Regressor(), torch.amp.GradScaler("cpu", init_scale=8.0)
     model.net[0].bias.register_hook(lambda grad: grad * math.nan)

@@ -64,7 +64,7 @@ def test_each_episode_is_one_alarm():
     ids=["plain", "German", "French", "titled", "UTF-16", "resumed and torn", "Lightning"],
 )
 def test_a_table_is_read_however_it_was_saved(content):
-    assert read_curve(written(content), Columns()).points == POINTS
+    assert [each[:3] for each in read_curve(written(content), Columns()).points] == POINTS
 
 
 @pytest.mark.parametrize(

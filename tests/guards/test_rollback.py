@@ -3,6 +3,7 @@ import json
 import math
 from pathlib import Path
 
+import lightning.pytorch as pl
 import pytest
 import torch
 
@@ -10,7 +11,7 @@ import stepwatch as sw
 from tests.support import toy
 from tests.support.callbacks import Ask
 from tests.support.faults import BadLoss, BadWeights, States, SteadyJob, incidents, outline
-from tests.support.hosts import loop
+from tests.support.hosts import lightning, loop
 from tests.support.processes import python
 
 
@@ -100,8 +101,8 @@ def test_out_of_attempts_it_stops_with_the_good_state_saved(host, run_dir):
 
 
 def test_the_last_good_state_is_saved_without_a_saver_too(host, run_dir):
-    host.run(SteadyJob(steps=99), run_dir, callbacks=[BadWeights([45]), sw.Rollback(20, 0)])
-    saved = [*Path().glob("run*/checkpoint*-56"), *Path().glob("run*/checkpoints/*56*")]
+    host.run(SteadyJob(steps=99), run_dir, callbacks=[BadWeights([55]), sw.Rollback(20, 0)])
+    saved = [*Path().glob("run*/checkpoint*-66"), *Path().glob("run*/checkpoints/*66*")]
     assert len(saved) == 1
 
 
@@ -119,11 +120,27 @@ def test_a_run_that_resumes_into_trouble_goes_back_a_checkpoint(run_dir):
 
 
 def test_harder_data_costs_one_rollback_and_not_the_run(run_dir):
-    harder = BadLoss(list(range(70, 400)), 3.0)
-    loop.run(SteadyJob(steps=300), run_dir, callbacks=[harder, sw.SpikeGuard(), sw.Rollback(20)])
+    harder = BadLoss(list(range(90, 400)), 3.0)
+    callbacks = [harder, sw.SpikeGuard(), sw.Rollback(20, lr_factor=0.5)]
+    loop.run(SteadyJob(steps=300), run_dir, callbacks=callbacks)
 
     assert len(restored(run_dir)) == 1
+    assert "rebase" in [each["action"] for each in incidents(run_dir)]
+    assert toy.values(run_dir, "guard/rollbacks")[-1] == 0
+    assert toy.values(run_dir, "lr/group0")[-1] == pytest.approx(1e-3 * 0.999**299)
     assert sum(toy.values(run_dir, "guard/skipped")) <= 16
+    assert toy.manifest(run_dir)["starts"][0]["status"] == "finished"
+
+
+def test_data_that_keeps_getting_harder_does_not_use_the_attempts_up(run_dir):
+    class Curriculum(sw.Callback):
+        def on_loss(self, run, loss):
+            return loss * (1 + max(0, run.step - 80) / 40)
+
+    job = SteadyJob(steps=600)
+    job.optimizer = lambda model: (torch.optim.SGD(model.parameters(), lr=1e-4), None)
+    loop.run(job, run_dir, callbacks=[Curriculum(), sw.Rollback(max_rollbacks=1)])
+    assert len(restored(run_dir)) > 1
     assert toy.manifest(run_dir)["starts"][0]["status"] == "finished"
 
 
@@ -145,6 +162,37 @@ def test_state_objects_and_weights_outside_the_optimizer_go_back_too(run_dir):
 
     assert restored(run_dir) == [(55, 20), (58, 20)]
     torch.testing.assert_close([seen[55], seen[58]], [seen[20]] * 2, rtol=0, atol=0)
+
+
+def test_lightnings_weight_average_goes_back_too(run_dir):
+    job, average = SteadyJob(steps=80), pl.callbacks.WeightAveraging()
+    model, trainer = (
+        lightning.model_for(job),
+        lightning.trainer_for(job, "root", callbacks=[average]),
+    )
+    sw.attach(trainer, run_dir=run_dir, callbacks=[BadWeights([65]), sw.Rollback(20)], sinks=[])
+    trainer.fit(model)
+
+    assert restored(run_dir) == [(76, 40)]
+    assert model.gain.item() == pytest.approx(1, abs=0.05)  # It was -6 for eleven steps.
+
+
+def test_estimates_in_an_optimizers_groups_go_back_and_its_rate_does_not(run_dir):
+    class Counting(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["k"] = self.param_groups[0].get("k", 0) + 1
+            self.param_groups[0]["lr"] /= 2
+
+    model = toy.Regressor()
+    optimizer = Counting(model.parameters(), lr=1.0)
+    callbacks = [sw.Rollback(20), Ask("rollback", 45)]
+    toy.train(run_dir, 45, model=model, optimizer=optimizer, callbacks=callbacks)
+    assert (optimizer.param_groups[0]["k"], optimizer.param_groups[0]["lr"]) == (20, 0.5**45)
+
+
+def test_a_blow_up_in_the_first_steps_goes_back_to_the_start(run_dir):
+    loop.run(SteadyJob(steps=60), run_dir, callbacks=[BadWeights([12]), sw.Rollback()])
+    assert restored(run_dir) == [(15, 0)]
 
 
 def test_it_says_how_much_memory_it_takes(run_dir, said):

@@ -33,7 +33,7 @@ def alarms(loss, norm=None):
 
 def spikes(loss, norm):
     judge = Judge()
-    return [point.step for point in points(loss, norm) if judge.observe(*point).spike]
+    return [point.step for point in points(loss, norm) if judge.observe(*point[:4]).spike]
 
 
 def wandering(chance, memory):
@@ -60,6 +60,7 @@ HARMLESS = {
     "through zero": lambda c: 1 - STEPS / 1500 + c.normal(0, 0.05, 3000),
     "around zero": lambda c: c.normal(0, 0.01, 3000),
     "wandering around zero": lambda c: 0.1 * wandering(c, 0.8),
+    "a policy's drift": lambda c: -0.25 * np.exp(-STEPS / 1500) + c.normal(0, 0.01, 3000),
     "solved": lambda c: 2 * np.exp(-STEPS / 100) + 1e-4 * c.lognormal(0, 1.5, 3000),
     "tiny and creeping up": lambda c: 2 * np.exp(-STEPS / 50) + 1e-6 * STEPS,
     "very noisy": lambda c: c.exponential(1, 3000),
@@ -129,6 +130,33 @@ def test_a_rare_task_with_large_gradients_is_learned_to_be_normal(chance):
     assert spikes(loss, norm) == [*range(500, 900, 40), 2501]
 
 
+def test_a_loss_that_starts_from_zero_does_not_blow_up_by_growing():
+    assert alarms(1e-4 * STEPS[:30] ** 2.0) == []
+
+
+def test_a_corrupt_batch_never_becomes_normal(chance):
+    loss, norm = healthy(chance)
+    norm[300::60] *= 1000
+    assert spikes(loss, norm) == list(range(300, 3000, 60))
+
+
+@pytest.mark.parametrize("start", [6, 15, 20, 31, 45])
+def test_a_blow_up_in_the_first_steps_is_found(chance, start):
+    loss = 3 + chance.normal(0, 0.1, 500)
+    loss[start:] *= 10
+    assert [step for step, kind in alarms(loss) if kind == "divergence"] == [start + 2]
+
+
+@pytest.mark.parametrize(("peak", "expected"), [(1, []), (30, ["divergence"])])
+def test_a_warm_restart_excuses_a_rise_and_a_rate_never_seen_does_not(chance, peak, expected):
+    rate = (1 + np.cos(np.pi * (STEPS % 600) / 600)) / 2
+    loss = 0.5 + np.roll(rate * 0.8 ** (STEPS // 600), 1) + chance.normal(0, 0.02, 3000)
+    loss[0] = loss[1]
+    rate[2400:] *= peak
+    curve = [each._replace(rate=float(rate[each.step])) for each in points(loss)]
+    assert [alarm.kind for alarm in find_alarms(curve)] == expected
+
+
 def test_the_verdicts_survive_a_resume_at_any_step(chance):
     loss, norm = (each[:700] for each in healthy(chance))
     loss[400:] *= np.linspace(1, 3, 300)
@@ -137,5 +165,6 @@ def test_the_verdicts_survive_a_resume_at_any_step(chance):
     for point in points(loss, norm):
         state, resumed = json.loads(json.dumps(resumed.state_dict(), allow_nan=False)), Judge()
         resumed.load_state_dict(state)
-        assert resumed.observe(*point) == unbroken.observe(*point)
-        assert resumed.loss.raised_since == unbroken.loss.raised_since
+        rate = 1 - point.step % 150 / 200
+        assert resumed.observe(*point[:3], rate) == unbroken.observe(*point[:3], rate)
+        assert resumed.raised_since == unbroken.raised_since

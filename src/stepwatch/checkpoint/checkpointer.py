@@ -99,13 +99,17 @@ class Checkpointer:
                 run.warn("no sink takes checkpoints, so num_checkpoints_to_keep=0 deletes none")
         if run.rank:
             return
+        by_fault: dict[str, list[str]] = {}
         for location, fault in self._faults.items():
+            by_fault.setdefault(fault, []).append(location)
+        for fault, (location, *others) in by_fault.items():
+            more = f" and {len(others)} more" if others else ""
             run.report(
                 "checkpoint",
-                f"Passed over {location}, because {fault}. Resumed from step {step} instead. "
+                f"Passed over {location}{more}, because {fault}. Resumed from step {step} instead. "
                 "`stepwatch verify` checks the others.",
                 action="fallback",
-                evidence={"checkpoint": location, "fault": fault},
+                evidence={"checkpoint": location, "fault": fault, "others": others},
             )
         if self.resumed:
             warn(f"resuming at step {step} from {self.resumed.folder}")

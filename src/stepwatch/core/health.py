@@ -31,7 +31,12 @@ class Health:
         """Whether steps get their `Vitals`, and a skipped one its running statistics back."""
         self.can_roll_back = False
         self.rollback_reason = ""
-        self.after_rollback: list[Callable[[], None]] = []
+        self.loss_level: float | None = None
+        """The median of the latest losses."""
+        self.needless_rollbacks = 0
+        """Those after which the restored weights did no better, so that the data was the cause."""
+        self.after_rollback: list[Callable[[float | None], None]] = []
+        """Told the `loss_level` that the restored weights had."""
         self._doubts: dict[int, int] = {}
 
     def doubt(self, guard: object, since: int | None) -> None:
@@ -45,7 +50,7 @@ class Health:
     def doubted_since(self) -> int | None:
         return min(self._doubts.values(), default=None)
 
-    def rolled_back(self) -> None:
+    def rolled_back(self, level_then: float | None) -> None:
         self._doubts.clear()
         for listener in self.after_rollback:
-            listener()
+            listener(level_then)

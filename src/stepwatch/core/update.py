@@ -35,6 +35,11 @@ class Update:
     duration_s: float = 0.0
     """This rank's time for the step, without evaluation and saving. From `on_step_end` on."""
 
+    @property
+    def spares_loss_scale(self) -> bool:
+        """A skipped NaN loss says nothing about the scale, which would shrink to nothing."""
+        return self.skipped and self.vitals is not None and is_nonfinite(self.vitals.loss)
+
 
 class Tally:
     """Adds up one rank's micro-batches, and agrees on the totals with the other ranks."""

@@ -87,7 +87,7 @@ class NonFiniteGuard(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._in_a_row, self._overflows = state["in_a_row"], state["overflows"]
 
-    def _forget_streak(self) -> None:
+    def _forget_streak(self, _: object) -> None:
         self._in_a_row = 0
 
     def _share_doubt(self, run: Run) -> None:

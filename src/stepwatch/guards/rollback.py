@@ -8,7 +8,7 @@ import pydantic
 from stepwatch.core.callback import Callback
 from stepwatch.core.errors import GuardError
 from stepwatch.core.exchange import gather_now
-from stepwatch.core.host import Snapshots
+from stepwatch.core.host import NativeCheckpoints, Snapshots
 from stepwatch.core.options import WHOLE, Positive
 from stepwatch.core.run import Run
 from stepwatch.core.when import When
@@ -22,6 +22,7 @@ _HELD = 2
 class _Snapshot(NamedTuple):
     step: int
     state: object
+    loss_level: float | None
 
 
 class Rollback(Callback):
@@ -49,6 +50,10 @@ class Rollback(Callback):
         self._sound_at = run.clock.step
         """The latest step at which the state was that of a snapshot."""
         self._is_owed = self._has_told_size = False
+        self._has_trained = True
+        """Since the latest rollback."""
+        self._needless: int | None = None
+        """The guards' count of such rollbacks, while the latest may still turn out to be one."""
         if self._factor != 1:
             self._scale_rate(run)
 
@@ -59,6 +64,9 @@ class Rollback(Callback):
     def on_step_end(self, run: Run) -> None:
         if not (self._has_told_size or run.update.skipped):
             self._tell_size(run)  # Only now has the optimizer made its state.
+        self._has_trained |= not run.update.skipped
+        if self._needless is not None and run.health.needless_rollbacks > self._needless:
+            self._take_back_attempt(run)
         self._is_owed |= run.due(self.every)
         is_proven = run.step - self._sound_at >= PROOF_STEPS
         is_due = (self._is_owed and is_proven) or not self._held
@@ -88,9 +96,12 @@ class Rollback(Callback):
         _snapshots(run).restore(snapshot.state)
         del self._held[self._held.index(snapshot) + 1 :]
         self._sound_at = run.step
-        run.health.rolled_back()
+        run.health.rolled_back(snapshot.loss_level)
         is_spent = self._count >= self.max_rollbacks
         outlook = self._give_up(run) if is_spent else self._go_on(run)
+        if not self._has_trained:
+            outlook += " Every step since the last rollback was skipped, so suspect the data."
+        self._has_trained, self._needless = False, run.health.needless_rollbacks
         _report(
             run,
             f"Restored the model and optimizer of step {snapshot.step}, because {reason}."
@@ -119,7 +130,7 @@ class Rollback(Callback):
         with run.stopwatch.paused("saving"):
             state = _snapshots(run).take()
         if state is not None:
-            self._held.append(_Snapshot(run.clock.step, state))
+            self._held.append(_Snapshot(run.clock.step, state, run.health.loss_level))
             self._sound_at, self._is_owed = run.clock.step, False
 
     def _choose(self, since: int, onset: int) -> _Snapshot | None:
@@ -147,12 +158,31 @@ class Rollback(Callback):
         self._scale_rate(run)
         return f"{outlook} and {self._factor:.3g} times the scheduled learning rate."
 
+    def _take_back_attempt(self, run: Run) -> None:
+        self._needless = None
+        self._count -= 1
+        if self.lr_factor != 1:
+            self._factor /= self.lr_factor
+            self._scale_rate(run)
+        if run.rank == 0:
+            run.report(
+                "spike",
+                "The restored weights have the high loss too, so the data has become harder and "
+                "the model was sound. That rollback does not count, and the learning rate is as "
+                "before. From now on, a divergence must be twice as large.",
+                action="rebase",
+                evidence={"rule": "shift", "attempts_used": self._count},
+            )
+
     def _give_up(self, run: Run) -> str:
         run.request_save("the last good state", unanimous=True)
         run.request_stop(f"it still diverges after {self._count} rollbacks", unanimous=True)
+        resume = "start the same command again"
+        if isinstance(run.host.checkpoints, NativeCheckpoints):
+            resume = f"give the trainer its checkpoint of step {run.step} to resume from"
         return (
             f"All {self.max_rollbacks} rollbacks are used, so the run saves this state and stops. "
-            "Lower the learning rate or check the data, and resume from there."
+            f"Lower the learning rate or check the data, and {resume}."
         )
 
     def _scale_rate(self, run: Run) -> None:

@@ -37,7 +37,7 @@ class SpikeGuard(Callback):
             self._judge = Judge(self.norm_ratio, self.loss_rise)
         self._divergence, self._episodes = None, Episodes("spike", self.action)
         run.health.is_followed = True
-        run.health.after_rollback.append(self._judge.loss.rolled_back)
+        run.health.after_rollback.append(self._judge.rolled_back)
 
     def on_stage_start(self, run: Run) -> None:
         self._share_doubt(run)
@@ -45,7 +45,8 @@ class SpikeGuard(Callback):
     def on_before_update(self, run: Run) -> None:
         vitals = run.update.vitals
         assert vitals is not None
-        spike, self._divergence = self._judge.observe(run.step, vitals.loss, vitals.grad_norm)
+        verdict = self._judge.observe(run.step, vitals.loss, vitals.grad_norm, _rate(run))
+        spike, self._divergence = verdict
         if spike:
             self._episodes.add(run, lambda: self._examine(run, vitals, spike))
             if self.action == "skip":
@@ -84,10 +85,12 @@ class SpikeGuard(Callback):
         self._judge.load_state_dict(state)
 
     def _share_doubt(self, run: Run) -> None:
-        """A mere suspicion holds back snapshots, and is of no use without them."""
-        loss = self._judge.loss
-        counts = loss.has_diverged or run.health.can_roll_back
-        run.health.doubt(self, loss.raised_since if counts else None)
+        judge, health = self._judge, run.health
+        health.loss_level = judge.loss.level
+        health.needless_rollbacks = judge.loss.needless_rollbacks
+        # A mere suspicion holds back snapshots, and is of no use without them.
+        counts = judge.has_diverged or health.can_roll_back
+        health.doubt(self, judge.raised_since if counts else None)
 
     def _examine(self, run: Run, vitals: Vitals, spike: Spike) -> Finding:
         evidence = {"rule": "spike", **spike._asdict()}
@@ -106,3 +109,9 @@ class SpikeGuard(Callback):
         if self.action == "warn":
             advice += ' SpikeGuard(action="skip") leaves such steps out.'
         return Finding(verdict, advice, evidence, rank)
+
+
+def _rate(run: Run) -> float | None:
+    """The first group's, unless it is a tensor, which would cost a host read."""
+    rates = run.host.learning_rates.current() if run.host.learning_rates else ()
+    return float(rates[0]) if rates and isinstance(rates[0], int | float) else None

@@ -96,6 +96,13 @@ class EarlyStopper(_Stopper):
         self._best: float | None = None
         self._waited = 0
 
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        run.health.after_rollback.append(self._wait_anew)
+
+    def _wait_anew(self, _: object) -> None:
+        self._waited = 0
+
     def state_dict(self) -> dict[str, Any]:
         goal = [self.monitor, self.mode]
         return {"goal": goal, "step": self._step, "best": self._best, "waited": self._waited}

@@ -109,6 +109,8 @@ class Sentinel:
             _say(f"{place}\n{stacks}")
         _put(folder / f"rank{orders.rank}.json", json.dumps(report))
         incident = self._write_incident(folder, report) if is_writer else _await_incident(folder)
+        if orders.aborts and orders.rank:
+            self._signal(signal.SIGSTOP)  # Or it would report rank 0's end as a crash.
         is_announced = bool(incident) and orders.rank == 0 and self._ask(ANNOUNCE, incident)
         if is_announced:
             time.sleep(_SINKS_WAIT_S)
@@ -116,10 +118,15 @@ class Sentinel:
             _say(incident["message"])
         if orders.aborts:
             if orders.rank:
-                time.sleep(_SINKS_WAIT_S + _ANSWER_WAIT_S)  # A launcher ends rank 0 with us.
+                # Rank 0 goes first, since a launcher ends all with one.
+                time.sleep(1.5 * _SINKS_WAIT_S + _ANSWER_WAIT_S)
             _say(f"killing {place}, because the run hangs. The stacks are in {folder}")
-            if os.getppid() == orders.pid:
-                os.kill(orders.pid, signal.SIGKILL)  # Any other may be caught, or dump core.
+            self._signal(signal.SIGKILL)  # Any other may be caught, or dump core.
+
+    def _signal(self, number: int) -> None:
+        if os.getppid() == self._orders.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._orders.pid, number)
 
     def _report(self, beat: Beat, stalled_s: float) -> tuple[dict[str, Any], str]:
         collectives = self._ask(ASK_COLLECTIVES)
@@ -140,8 +147,7 @@ class Sentinel:
         """`faulthandler` writes them from a signal handler, which needs no GIL."""
         descriptor = self._orders.stacks_fd
         start = end = os.fstat(descriptor).st_size
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._orders.pid, self._orders.dump_signal)
+        self._signal(self._orders.dump_signal)
         for _ in range(20):
             time.sleep(0.1)
             before, end = end, os.fstat(descriptor).st_size

@@ -14,6 +14,9 @@ class Point(NamedTuple):
     step: int
     loss: float | None
     grad_norm: float | None
+    rate: float | None = None
+    rollbacks: float = 0
+    """How many the run had made by the end of this step."""
 
 
 class Alarm(NamedTuple):
@@ -26,8 +29,12 @@ def find_alarms(points: Iterable[Point]) -> list[Alarm]:
     """One for each episode, at the step where it was recognised."""
     judge, alarms = Judge(), []
     latest: dict[str, int] = {}
-    for index, (step, loss, norm) in enumerate(points):
-        spike, divergence = judge.observe(step, loss, norm)
+    rollbacks = 0.0
+    for index, (step, loss, norm, rate, rollbacks_now) in enumerate(points):
+        spike, divergence = judge.observe(step, loss, norm, rate)
+        if rollbacks_now > rollbacks:
+            judge.rolled_back()
+        rollbacks = rollbacks_now
         found = []
         if is_nonfinite(loss) or is_nonfinite(norm):
             name, value = ("loss", loss) if is_nonfinite(loss) else ("gradient norm", norm)

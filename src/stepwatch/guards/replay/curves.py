@@ -28,12 +28,9 @@ def read_curve(path: Path, chosen: Columns) -> Curve:
     try:
         points, columns = _read(path, chosen)
         merged: dict[int, Point] = {}
-        for step, loss, norm in points:
-            if loss is not None or norm is not None:
-                _, old_loss, old_norm = merged.get(step, (step, None, None))
-                merged[step] = Point(
-                    step, old_loss if loss is None else loss, old_norm if norm is None else norm
-                )
+        for point in points:
+            pairs = zip(merged.get(point.step, point), point, strict=True)
+            merged[point.step] = Point._make(old if new is None else new for old, new in pairs)
     except OSError as error:
         raise ConfigError(f"{path}: cannot read it: {error.strerror}") from None
     except ConfigError as error:
@@ -108,7 +105,8 @@ def _from_records(records: Iterable[Any], columns: Columns, chosen: Columns) -> 
             raise ConfigError(f"entry {index} has no whole number for {columns.step!r}")
         if record.get("grad/overflow") and is_nonfinite(norm):
             norm = None  # A scaler's ordinary business.
-        yield Point(int(step), loss, norm)
+        rate = _number(record, "lr/group0" if "lr/group0" in record else "learning_rate", index)
+        yield Point(int(step), loss, norm, rate, _number(record, "guard/rollbacks", index) or 0)
     for key in filter(None, chosen):
         if key not in keys:
             raise ConfigError(unknown("key", key, keys))

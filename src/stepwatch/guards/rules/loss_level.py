@@ -5,17 +5,20 @@ import statistics
 from collections import deque
 from typing import Any, NamedTuple
 
+from stepwatch.guards.rules.rate_memory import RateMemory
 from stepwatch.guards.rules.window import Window
 
 WARM_UP = 32
 _SHORT, _LONG = 21, 64
 _MARK_EVERY = 8
 _MARKS = 128
+_SIGNED_MARKS = 24
 _REBASE_AFTER = 128
 
 
 class Divergence(NamedTuple):
     loss: float
+    """The latest."""
     baseline: float
     limit: float
     since: int
@@ -23,7 +26,7 @@ class Divergence(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"the loss has been too high since step {self.since}: it stands at {self.loss:.4g}, "
+            f"the loss has been too high since step {self.since}: it is now {self.loss:.4g}, "
             f"and was {self.baseline:.4g}"
         )
 
@@ -43,6 +46,12 @@ class LossLevel:
         self._highest: float | None = None
         self._diverged_for: int | None = None
         self._after_rollback: list[float] | None = None
+        self._blames_data_above: float | None = None
+        self.needless_rollbacks = 0
+        """Each doubles the rise that makes a divergence."""
+        self._rates = RateMemory()
+        self._floor: list[float] | None = None
+        """What a learning rate that has come back excuses, and until which count."""
         self.raised_since: int | None = None
         """The step from which the loss has been too high to call it healthy."""
         self._refresh()
@@ -50,6 +59,10 @@ class LossLevel:
     @property
     def has_diverged(self) -> bool:
         return self._diverged_for is not None
+
+    @property
+    def level(self) -> float | None:
+        return self._short.median if self._short.is_full else None
 
     def spike_limit(self) -> tuple[float, float] | None:
         """The usual loss, and the highest that one hard batch may have."""
@@ -63,11 +76,13 @@ class LossLevel:
             10 * max(self._high_noise, self._residuals.deviation),
             usual * min(high / usual, 1e3) ** 5 - usual if usual > 0 else 0.0,
         )
-        return (usual, usual + rise) if rise else None
+        return (
+            (usual, max(usual, self._floor[0] if self._floor else usual) + rise) if rise else None
+        )
 
-    def observe(self, step: int, loss: float) -> Divergence | None:
+    def observe(self, step: int, loss: float, rate: float | None) -> Divergence | None:
         """Returns a divergence at the one step that establishes it."""
-        self._add(loss)
+        self._add(loss, rate)
         if not self._levels or self._after_rollback is not None:
             return None
         baseline, rise = self._baseline, self._rise
@@ -88,37 +103,66 @@ class LossLevel:
         for median, allowed in [(level, rise), (self._long.median, self._slow_rise)]:
             if allowed and median > baseline + allowed:
                 self._diverged_for = 0
-                return Divergence(median, baseline, baseline + allowed, self.raised_since)
+                return Divergence(loss, baseline, baseline + allowed, self.raised_since)
         return None
 
-    def rolled_back(self) -> None:
+    def rolled_back(self, level_then: float | None) -> None:
         """The next losses are those of trusted weights. If they are high, the data has changed."""
+        self._blames_data_above = None
+        if self.has_diverged and level_then is not None:
+            expected = max(level_then, self._baseline)
+            rise = max(self._rise, self._short.quantile(0.75) - expected)
+            self._blames_data_above = expected + rise / 2
         self._short, self._long = Window(_SHORT), Window(_LONG)
         self._after_rollback = []
         self.raised_since = self._diverged_for = None
 
-    def _add(self, loss: float) -> None:
+    def _add(self, loss: float, rate: float | None) -> None:
         if self._long:
             self._residuals.add(loss - self._long.median)
         self._short.add(loss)
         self._long.add(loss)
         self._count += 1
+        self._follow_rate(rate)
         if self._after_rollback is not None:
             self._after_rollback.append(loss)
             if len(self._after_rollback) == 2:  # The first may be a hard batch.
                 lowest, self._after_rollback = min(self._after_rollback), None
                 if self._levels:
                     self._start_from(max(lowest, self._baseline))
+        elif len(self._long) == _MARK_EVERY and self._blames_data_above is not None:
+            self._blame_data_if_still_high(self._blames_data_above)
         elif len(self._long) >= WARM_UP and self._count % _MARK_EVERY == 0:
             level = self._long.median
             self._highest = level if self._highest is None else max(self._highest, level)
             self._levels.append(level)
             self._noises.append(self._residuals.quantile(0.84) - self._residuals.median)
-            self._open_swings.append(level - min(self._levels))
+            self._open_swings.append(max(0.0, level - self._baseline))
             if self.raised_since is None:
                 self._swings += self._open_swings
                 self._open_swings.clear()
+                if rate is not None:
+                    self._rates.note(rate, level)
             self._refresh()
+
+    def _blame_data_if_still_high(self, limit: float) -> None:
+        """The first losses show the restored weights; the median only sees through their noise."""
+        self._blames_data_above = None
+        first, second, *_ = self._long.values
+        if min(first, second) > limit - 1.5 * self._noise and self._long.median > limit:
+            self.needless_rollbacks += 1
+            self._start_from(max(self._long.median, self._baseline))
+
+    def _follow_rate(self, rate: float | None) -> None:
+        """After a warm restart, the loss may go back to what it was at that rate."""
+        level = None if rate is None else self._rates.level_on_return(rate)
+        if level is not None:
+            self._floor = [max(level, (self._floor or [level])[0]), self._count + _REBASE_AFTER]
+            self._refresh()
+        elif self._floor and self._count > self._floor[1]:
+            floor, self._floor = self._floor[0], None
+            if not self.has_diverged:
+                self._start_from(min(floor, self._long.median))
 
     def _start_from(self, level: float) -> None:
         self._levels.clear()
@@ -130,17 +174,24 @@ class LossLevel:
         self._refresh()
 
     def _refresh(self) -> None:
-        self._baseline = min(self._levels, default=math.inf)
+        levels = list(self._levels)
+        is_signed = bool(levels and self._long) and min(*levels, self._long.quantile(0.1)) < 0
+        if is_signed:  # Such losses drift, as a policy's does while it gets better.
+            levels = levels[-_SIGNED_MARKS - (self._diverged_for or 0) // _MARK_EVERY :]
+        self._baseline = min(levels, default=math.inf)
+        if self._floor:
+            self._baseline = max(self._baseline, self._floor[0])
         noises = Window(_MARKS, self._noises or [0.0])
         self._noise, self._high_noise = noises.median, noises.quantile(0.9)
         descent = 0.0 if self._highest is None else self._highest - self._baseline
         scale, noise = max(abs(self._baseline), 0.05 * descent), self._noise
         least = max(self._min_rise * scale, 4 * statistics.median(self._swings or [0.0]))
-        if self._long and min(self._baseline, self._long.quantile(0.1)) < 0:
-            least = max(least, 6 * noise)  # Its zero is arbitrary, so only the noise is a measure.
+        if is_signed:  # Its zero is arbitrary, so only the noise is a measure.
+            least = max(least, 6 * noise)
+        patience = 2**self.needless_rollbacks
         # A small rise counts once it is far outside the noise, a large one once it is outside.
-        self._rise = max(least, min(4 * noise, 0.25 * scale), 1.8 * noise)
-        self._slow_rise = max(least, 0.25 * scale, 1.1 * noise)
+        self._rise = patience * max(least, min(4 * noise, 0.25 * scale), 1.8 * noise)
+        self._slow_rise = patience * max(least, 0.25 * scale, 1.1 * noise)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -154,6 +205,11 @@ class LossLevel:
             "highest": self._highest,
             "diverged_for": self._diverged_for,
             "after_rollback": self._after_rollback,
+            "blames_data_above": self._blames_data_above,
+            "needless_rollbacks": self.needless_rollbacks,
+            "rates": self._rates.marks,
+            "floor": self._floor,
+            "limits": [self._baseline, self._rise, self._slow_rise] if self._levels else None,
             "raised_since": self.raised_since,
         }
 
@@ -167,4 +223,9 @@ class LossLevel:
         self._count, self._highest = state["count"], state["highest"]
         self._diverged_for, self.raised_since = state["diverged_for"], state["raised_since"]
         self._after_rollback = state["after_rollback"]
+        self._blames_data_above = state["blames_data_above"]
+        self.needless_rollbacks = state["needless_rollbacks"]
+        self._rates, self._floor = RateMemory(state["rates"]), state["floor"]
         self._refresh()
+        if state["limits"]:  # As of the latest mark, which a refresh now would not give.
+            self._baseline, self._rise, self._slow_rise = state["limits"]

@@ -52,7 +52,11 @@ class Steps:
         if not self._sees_updates:
             return
         if not self._applies:
-            scaler.drop_gradients(self._trainer.accelerator.scaler, self._parts.optimizers[0])
+            scaler.drop_gradients(
+                self._trainer.accelerator.scaler,
+                self._parts.optimizers[0],
+                spares_scale=self._engine.run.update.spares_loss_scale,
+            )
         self._parts.learning_rates.apply_factor()
 
     def after_optimizer(self) -> None:

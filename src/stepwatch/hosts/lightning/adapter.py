@@ -297,6 +297,7 @@ class Adapter:
             checkpoints=checkpoints,
             packages=("lightning", "pytorch-lightning"),
             draws_progress=trainer.progress_bar_callback is not None,
+            extras=internals.averaged_models(trainer),
         )
         return parts, host
 

@@ -83,3 +83,9 @@ def keep_checkpoint_folders(trainer: Any) -> None:
         saved = states.get(callback.state_key, {}).get("dirpath")
         if saved and Path(callback.dirpath).parent.name.startswith("version_"):
             callback.dirpath = saved
+
+
+def averaged_models(trainer: Any) -> dict[str, Any]:
+    """Those of `WeightAveraging` and its kin, which replace the model's weights at the end."""
+    found = (getattr(each, "_average_model", None) for each in trainer.callbacks)
+    return {f"average{index}": each for index, each in enumerate(found) if each is not None}

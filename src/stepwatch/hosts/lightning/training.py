@@ -137,7 +137,9 @@ class Steps:
         applies = self._gradients_ready()
         original(module, optimizer)
         if not applies:
-            scaler.drop_gradients(loss_scaler, optimizer)
+            scaler.drop_gradients(
+                loss_scaler, optimizer, spares_scale=self._engine.run.update.spares_loss_scale
+            )
         self._parts.learning_rates.apply_factor()
 
     def _around_clip(self, clip: Callable[..., None], optimizer: Any, clip_val: float) -> None:

@@ -14,6 +14,7 @@ from stepwatch.core.errors import StepwatchError
 from stepwatch.hosts.loop.reduction import Reduction
 from stepwatch.hosts.loop.setup import Setup
 from stepwatch.hosts.pytorch.host import TorchParts
+from stepwatch.hosts.pytorch.scaler import forget_overflow
 
 
 class Stepper:
@@ -106,6 +107,8 @@ class Stepper:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 self._advance_schedulers()
+        for optimizer in scaled if engine.run.update.spares_loss_scale else ():
+            forget_overflow(setup.scaler, optimizer)
         if setup.scaler and scaled:
             setup.scaler.update()
         for optimizer in setup.optimizers:

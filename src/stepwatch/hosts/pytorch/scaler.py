@@ -29,11 +29,20 @@ def will_hold_back(scaler: Any, optimizer: torch.optim.Optimizer) -> Any:
     return torch.stack([each.to(flags[0].device) for each in flags]).max() if flags else 0.0
 
 
-def drop_gradients(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
+def forget_overflow(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
+    """So that the next `update` does not lower the scale. The gradients must not be applied."""
+    state = scaler._per_optimizer_states.get(id(optimizer), {}) if is_active(scaler) else {}
+    for flag in state.get("found_inf_per_device", {}).values():
+        flag.zero_()
+
+
+def drop_gradients(scaler: Any, optimizer: torch.optim.Optimizer, *, spares_scale: bool) -> None:
     """Make the optimizer's next step change nothing. Zeros would still move momentum and decay."""
     if pending_scale(scaler, optimizer) is not None:
         # A scaler refuses to step an optimizer whose gradients it has never checked.
         scaler.unscale_(optimizer)
+    if spares_scale:
+        forget_overflow(scaler, optimizer)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = None

@@ -15,6 +15,7 @@ from stepwatch.hosts.pytorch.running_statistics import RunningStatistics
 from stepwatch.hosts.pytorch.weights import local, reshard
 
 _SAMPLE = 1024
+_SCHEDULED = ("params", "param_names", "lr", "initial_lr", "momentum", "betas", "weight_decay")
 
 
 class _Held:
@@ -36,6 +37,7 @@ class Snapshot(NamedTuple):
     weights: dict[Tensor, _Held]
     buffers: dict[str, _Held]
     optimizer_states: list[dict[Tensor, Any]]
+    groups: list[list[dict[str, Any]]]
     extras: dict[str, Any]
 
 
@@ -81,6 +83,7 @@ class TorchSnapshots:
                 _converted(dict(each.state), Tensor, partial(_Held, in_place=True))
                 for each in self._optimizers
             ],
+            [_converted(_group_states(each), Tensor, _Held) for each in self._optimizers],
             {
                 name: _converted(each.state_dict(), Tensor, _Held)
                 for name, each in self._extras.items()
@@ -101,6 +104,9 @@ class TorchSnapshots:
         for optimizer, states in zip(self._optimizers, snapshot.optimizer_states, strict=True):
             optimizer.state.clear()
             optimizer.state.update(_converted(states, _Held, _Held.put_back))
+        for optimizer, groups in zip(self._optimizers, snapshot.groups, strict=True):
+            for group, held_group in zip(optimizer.param_groups, groups, strict=False):
+                group.update(_converted(held_group, _Held, _Held.put_back))
         for name, state in snapshot.extras.items():
             self._extras[name].load_state_dict(_converted(state, _Held, _Held.put_back))
         self._statistics.keep()
@@ -115,6 +121,12 @@ class TorchSnapshots:
         if held is None or not torch.equal(_sample(held.copy), _sample(local(frozen))):
             held = self._frozen[frozen] = _Held(frozen)
         return held
+
+
+def _group_states(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """torch's optimizers keep only settings in their groups. Others keep estimates there too."""
+    groups = [] if type(optimizer).__module__.startswith("torch.") else optimizer.param_groups
+    return [{key: group[key] for key in group if key not in _SCHEDULED} for group in groups]
 
 
 def _sample(tensor: Tensor) -> Tensor:
