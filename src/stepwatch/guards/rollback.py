@@ -1,5 +1,6 @@
 """`Rollback`: takes a diverged run back to where it was healthy."""
 
+import math
 from typing import Annotated, Any, NamedTuple
 
 import psutil
@@ -17,6 +18,7 @@ from stepwatch.guards.wording import marked_suspect
 PROOF_STEPS = 20
 """Healthy steps that must follow a snapshot: the rules see a slow rise about this late."""
 _HELD = 2
+_FIRST_LOSSES = 5
 
 
 class _Snapshot(NamedTuple):
@@ -50,6 +52,8 @@ class Rollback(Callback):
         self._sound_at = run.clock.step
         """The latest step at which the state was that of a snapshot."""
         self._is_owed = self._has_told_size = False
+        self._first_losses: list[float] = []
+        """They stand in for the level of a snapshot from before the guards knew one."""
         self._has_trained = True
         """Since the latest rollback."""
         self._needless: int | None = None
@@ -65,6 +69,9 @@ class Rollback(Callback):
         if not (self._has_told_size or run.update.skipped):
             self._tell_size(run)  # Only now has the optimizer made its state.
         self._has_trained |= not run.update.skipped
+        vitals = run.update.vitals
+        if len(self._first_losses) < _FIRST_LOSSES and vitals and vitals.loss is not None:
+            self._first_losses += [vitals.loss] * math.isfinite(vitals.loss)
         if self._needless is not None and run.health.needless_rollbacks > self._needless:
             self._take_back_attempt(run)
         self._is_owed |= run.due(self.every)
@@ -96,7 +103,8 @@ class Rollback(Callback):
         _snapshots(run).restore(snapshot.state)
         del self._held[self._held.index(snapshot) + 1 :]
         self._sound_at = run.step
-        run.health.rolled_back(snapshot.loss_level)
+        level = snapshot.loss_level
+        run.health.rolled_back(max(self._first_losses, default=None) if level is None else level)
         is_spent = self._count >= self.max_rollbacks
         outlook = self._give_up(run) if is_spent else self._go_on(run)
         if not self._has_trained:
