@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+NSIGHT := $(CURDIR)/.venv/nsight
+export PATH := $(PATH):$(NSIGHT)/bin
+
+.PHONY: demo test lint bench nsys
 
 demo: .venv/.base
 	$(BIN)/stepwatch demo
@@ -20,6 +23,13 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/save_pause.py
 	$(BIN)/python benchmarks/kill_drill.py
 	$(BIN)/python benchmarks/fault_drill.py
+
+# Without nsys, its tests are skipped. conda-forge has one inside Nsight Compute (1.3 GB).
+nsys: .venv/.base
+	command -v nsys || { \
+		micromamba create -q -y -p $(NSIGHT) -c conda-forge --no-deps nsight-compute && \
+		ln -s $(NSIGHT)/nsight-compute-*/host/target-linux-*/nsys $(NSIGHT)/bin/nsys && \
+		nsys --version; }
 
 # torch goes in first, so that no other package picks a build of its own.
 .venv/.base: pyproject.toml constraints.txt

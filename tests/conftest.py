@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -18,6 +19,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["loop", "huggingface", "lightning"])
+def host(request):
+    return importlib.import_module(f"tests.support.hosts.{request.param}")
 
 
 @pytest.fixture

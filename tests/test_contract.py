@@ -26,6 +26,10 @@ from tests.support.hosts.job import Job
 ARGUMENTS = {
     "grad_monitor": "{log_layer_grad_norms: true, every: {elapsed: 1h}}",
     "speed_monitor": "{count_flops: true}",
+    "training_state_monitor": "{config: {local_norm_format: log, update_ratio_format: log}}",
+    "activation_monitor": "{every: 1}",
+    "profiler": "{schedule: 3}",
+    "xid": "{kernel_log: stepwatch.yaml}",
     "non_finite_guard": "{keep_batch: true}",
     "checkpoint_saver": "{save_interval: {elapsed: 1h}, monitor: train/loss}",
     "preemption": "{flag_dir: flags, job_id: 1, time_limit: 1h}",

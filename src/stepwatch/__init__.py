@@ -32,6 +32,14 @@ if TYPE_CHECKING:
     from stepwatch.core.sink import RunInfo as RunInfo
     from stepwatch.core.sink import Sink as Sink
     from stepwatch.core.when import When as When
+    from stepwatch.gpu.empty_cache import EmptyCache as EmptyCache
+    from stepwatch.gpu.garbage import GarbageCollector as GarbageCollector
+    from stepwatch.gpu.gpu_monitor import GpuMonitor as GpuMonitor
+    from stepwatch.gpu.memory.observer import MemoryObserver as MemoryObserver
+    from stepwatch.gpu.nsys.capture import Nsys as Nsys
+    from stepwatch.gpu.nvtx_ranges import Nvtx as Nvtx
+    from stepwatch.gpu.profiler import Profiler as Profiler
+    from stepwatch.gpu.xid.callback import Xid as Xid
     from stepwatch.guards.hang.watchdog import HangWatchdog as HangWatchdog
     from stepwatch.guards.nonfinite import NonFiniteGuard as NonFiniteGuard
     from stepwatch.guards.rollback import Rollback as Rollback
@@ -46,10 +54,14 @@ if TYPE_CHECKING:
     from stepwatch.hosts.lightning.unified import LightningCallback as LightningCallback
     from stepwatch.hosts.loop.watch import Watch as Watch
     from stepwatch.hosts.trainer.handle import Handle as Handle
+    from stepwatch.monitors.activation import ActivationMonitor as ActivationMonitor
     from stepwatch.monitors.grad import GradMonitor as GradMonitor
     from stepwatch.monitors.lr import LRMonitor as LRMonitor
     from stepwatch.monitors.memory import MemoryMonitor as MemoryMonitor
     from stepwatch.monitors.speed import SpeedMonitor as SpeedMonitor
+    from stepwatch.monitors.training_state.monitor import (
+        TrainingStateMonitor as TrainingStateMonitor,
+    )
     from stepwatch.sinks.console import Console as Console
     from stepwatch.sinks.tensorboard import TensorBoard as TensorBoard
     from stepwatch.sinks.trainer_loggers import TrainerLoggers as TrainerLoggers
@@ -85,6 +97,14 @@ _EXPORTS = {
     ),
     "core.sink": ("RunInfo", "Sink"),
     "core.when": ("When",),
+    "gpu.empty_cache": ("EmptyCache",),
+    "gpu.garbage": ("GarbageCollector",),
+    "gpu.gpu_monitor": ("GpuMonitor",),
+    "gpu.memory.observer": ("MemoryObserver",),
+    "gpu.nsys.capture": ("Nsys",),
+    "gpu.nvtx_ranges": ("Nvtx",),
+    "gpu.profiler": ("Profiler",),
+    "gpu.xid.callback": ("Xid",),
     "guards.hang.watchdog": ("HangWatchdog",),
     "guards.nonfinite": ("NonFiniteGuard",),
     "guards.rollback": ("Rollback",),
@@ -96,6 +116,8 @@ _EXPORTS = {
     "hosts.lightning.unified": ("LightningCallback",),
     "hosts.loop.watch": ("Watch",),
     "hosts.trainer.handle": ("Handle",),
+    "monitors.activation": ("ActivationMonitor",),
+    "monitors.training_state.monitor": ("TrainingStateMonitor",),
     "monitors.grad": ("GradMonitor",),
     "monitors.lr": ("LRMonitor",),
     "monitors.memory": ("MemoryMonitor",),

@@ -36,6 +36,7 @@ class Checkpointer:
     """
 
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
+        plan.before_start(ranks)
         self._plan = plan
         self._ranks = ranks
         self._savers = [each for each in plan.callbacks if isinstance(each, CheckpointSaver)]
@@ -260,7 +261,7 @@ class Checkpointer:
             for k in self._keepers
             if k in wanted and step not in (k.saved_step, engine.first_step)
         ]
-        if not keepers:
+        if not (keepers and engine.run.may_save):
             return
         with engine.saving():
             for keeper in keepers:

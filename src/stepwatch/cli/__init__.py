@@ -94,6 +94,14 @@ def check(file: Annotated[Path, typer.Argument(help="A YAML or JSON configuratio
         typer.echo(f"{section}: {', '.join(names) or 'none'}")
 
 
+@app.command()
+def doctor() -> None:
+    """Say which diagnostics can work on this machine, and why the others cannot."""
+    from stepwatch.cli.doctor import examination
+
+    typer.echo("\n".join(examination()))
+
+
 @app.command("list")
 def list_() -> None:
     """Show every callback, sink and schedule with its arguments."""

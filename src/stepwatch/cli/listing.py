@@ -3,10 +3,12 @@
 import inspect
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from stepwatch.config.registry import CALLBACKS, SINKS, defaults
 from stepwatch.core.errors import ConfigError
 from stepwatch.core.options import fields_of
+from stepwatch.core.schedules import Schedule
 from stepwatch.core.when import SCHEDULES
 
 
@@ -30,6 +32,10 @@ def listing() -> Iterator[str]:
         yield f"  {name}({arguments})  {_summary(schedule)}"
 
 
+def _spec(value: Any) -> Any:
+    return value.spec() if isinstance(value, Schedule) else str(value)
+
+
 def _summary(cls: type) -> str:
     return (inspect.getdoc(cls) or "").partition("\n")[0]
 
@@ -38,7 +44,7 @@ def _arguments(cls: type) -> Iterator[str]:
     settings = {}
     for name, field in fields_of(cls).items():
         default = field.get_default(call_default_factory=True)
-        shown = "(required)" if field.is_required() else json.dumps(default, default=str)
+        shown = "(required)" if field.is_required() else json.dumps(default, default=_spec)
         settings[f"{name}: {shown}"] = " ".join((field.description or "").split())
     width = max(map(len, settings), default=0)
     for setting, description in settings.items():

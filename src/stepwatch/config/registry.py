@@ -12,16 +12,26 @@ from stepwatch.core.errors import ConfigError, describe, unknown
 from stepwatch.core.imports import import_object, import_path, is_import_path
 from stepwatch.core.options import Configurable
 from stepwatch.core.sink import Sink
+from stepwatch.gpu.empty_cache import EmptyCache
+from stepwatch.gpu.garbage import GarbageCollector
+from stepwatch.gpu.gpu_monitor import GpuMonitor
+from stepwatch.gpu.memory.observer import MemoryObserver
+from stepwatch.gpu.nsys.capture import Nsys
+from stepwatch.gpu.nvtx_ranges import Nvtx
+from stepwatch.gpu.profiler import Profiler
+from stepwatch.gpu.xid.callback import Xid
 from stepwatch.guards.hang.watchdog import HangWatchdog
 from stepwatch.guards.nonfinite import NonFiniteGuard
 from stepwatch.guards.rollback import Rollback
 from stepwatch.guards.spike import SpikeGuard
 from stepwatch.guards.stoppers import EarlyStopper, ThresholdStopper
 from stepwatch.guards.straggler import StragglerDetector
+from stepwatch.monitors.activation import ActivationMonitor
 from stepwatch.monitors.grad import GradMonitor
 from stepwatch.monitors.lr import LRMonitor
 from stepwatch.monitors.memory import MemoryMonitor
 from stepwatch.monitors.speed import SpeedMonitor
+from stepwatch.monitors.training_state.monitor import TrainingStateMonitor
 from stepwatch.sinks.console import Console
 from stepwatch.sinks.tensorboard import TensorBoard
 from stepwatch.sinks.trainer_loggers import TrainerLoggers
@@ -81,6 +91,8 @@ CALLBACKS = Registry(
         "lr_monitor": LRMonitor,
         "speed_monitor": SpeedMonitor,
         "memory_monitor": MemoryMonitor,
+        "activation_monitor": ActivationMonitor,
+        "training_state_monitor": TrainingStateMonitor,
         "non_finite_guard": NonFiniteGuard,
         "spike_guard": SpikeGuard,
         "rollback": Rollback,
@@ -90,6 +102,14 @@ CALLBACKS = Registry(
         "threshold_stopper": ThresholdStopper,
         "checkpoint_saver": CheckpointSaver,
         "preemption": Preemption,
+        "empty_cache": EmptyCache,
+        "garbage_collector": GarbageCollector,
+        "gpu_monitor": GpuMonitor,
+        "memory_observer": MemoryObserver,
+        "nsys": Nsys,
+        "nvtx": Nvtx,
+        "profiler": Profiler,
+        "xid": Xid,
     },
 )
 SINKS = Registry(

@@ -52,6 +52,8 @@ def _arguments(cls: type, definitions: dict[str, Any]) -> dict[str, Any]:
             schema = pydantic.TypeAdapter(cls).json_schema()
         except pydantic.PydanticInvalidForJsonSchema:
             schema = {"propertyNames": {"enum": list(fields_of(cls))}}
+    if getattr(cls, "_gathers_in", None):
+        schema["additionalProperties"] = True
     definitions.update(schema.pop("$defs", {}))
     for name, argument in schema.get("properties", {}).items():
         if name not in schema.get("required", ()):

@@ -13,7 +13,7 @@ def act_on_requests(run: Run, hooks: Dispatcher, requests: Requests) -> None:
         run.health.rollback_reason = reason
         with run.stopwatch.paused():
             hooks.call("on_rollback")
-    if requests.take("save") is not None:
+    if requests.take("save") is not None and run.may_save:
         if run.host.checkpoints:
             run.host.checkpoints.save()
         else:

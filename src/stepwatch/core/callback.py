@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from stepwatch.core.host import Array, Capability
+from stepwatch.core.host import Array, Capability, Ranks
 from stepwatch.core.options import Configurable
 from stepwatch.core.run import Run
+from stepwatch.core.stopwatch import Phase
 
 
 class Callback(Configurable):
@@ -79,5 +80,17 @@ class Callback(Configurable):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave."""
 
+    # For the built-in callbacks, and no part of the public interface.
+
+    def _before_start(self, ranks: Ranks) -> None:
+        """On all ranks, before any folder is touched. It may come twice."""
+
+    def _on_phase(self, run: Run, phase: Phase) -> None:
+        """A phase begins, or an evaluation goes on with another batch."""
+
+    def _on_mark(self, run: Run, name: str) -> None:
+        """Something without a duration has happened in the host."""
+
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+ALL_HOOKS = (*HOOKS, "_on_phase", "_on_mark")

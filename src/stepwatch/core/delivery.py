@@ -9,7 +9,11 @@ from stepwatch.core.records import Row
 
 
 class Delivery:
-    def __init__(self, metrics: MetricsPipeline, outputs: Outputs, hooks: Dispatcher) -> None:
+    def __init__(
+        self, metrics: MetricsPipeline, outputs: Outputs, hooks: Dispatcher, world_size: int
+    ) -> None:
+        self._local = metrics.buffer.local_keys
+        self._is_alone = world_size == 1
         self._metrics = metrics
         self._outputs = outputs
         self._hooks = hooks
@@ -29,6 +33,9 @@ class Delivery:
     def _deliver(self, rows: list[Row], *, announce: bool = True) -> None:
         # All are written first, so that a callback that raises loses none of them.
         for row in rows:
-            self._outputs.write(row)
-        for row in rows if announce else ():
-            self._hooks.call("on_metrics", row.step, MappingProxyType(row.metrics))
+            self._outputs.write(row, self._local)
+        for step, _, metrics in rows if announce else ():
+            if self._local and not self._is_alone:  # Callbacks hear the same on every rank.
+                metrics = {key: value for key, value in metrics.items() if key not in self._local}
+            if metrics:
+                self._hooks.call("on_metrics", step, MappingProxyType(metrics))

@@ -1,13 +1,14 @@
 """Calls the hooks that callbacks override, and keeps their failures apart."""
 
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepwatch.core.callback import HOOKS, Callback
-from stepwatch.core.errors import describe, unknown
+from stepwatch.core.callback import ALL_HOOKS, HOOKS, Callback
+from stepwatch.core.errors import ConfigError, describe, unknown
 from stepwatch.core.host import Array
 from stepwatch.core.notices import warn
 from stepwatch.core.run import Run
@@ -43,14 +44,19 @@ class Dispatcher:
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
         self._run = run
         self._accounts: list[_Account] = []
-        self._table: dict[str, list[tuple[_Account, Callable[..., Any]]]] = {h: [] for h in HOOKS}
+        self._table: dict[str, list[tuple[_Account, Callable[..., Any]]]] = {
+            h: [] for h in ALL_HOOKS
+        }
         for name, callback in by_unique_name(callbacks).items():
             account = _Account(name, callback.critical)
             self._accounts.append(account)
             _warn_of_misspelt_hooks(callback)
-            for hook in HOOKS:
+            for hook in ALL_HOOKS:
                 if overrides(callback, hook):
                     self._table[hook].append((account, getattr(callback, hook)))
+
+        if self.listens("_on_phase"):
+            run.stopwatch.listener = functools.partial(self.call, "_on_phase")
 
     def listens(self, hook: str) -> bool:
         return bool(self._table[hook])
@@ -98,7 +104,7 @@ class Dispatcher:
             return method(self._run, *args)
         except Exception as error:
             account.failures += 1
-            if account.critical:
+            if account.critical or (hook == "on_start" and isinstance(error, ConfigError)):
                 raise
             if account.failures == 1:
                 warn(

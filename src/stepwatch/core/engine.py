@@ -55,6 +55,7 @@ class Engine:
     def __init__(
         self, plan: Plan, host: Host, clock: Clock, state: Mapping[str, Any] | None
     ) -> None:
+        plan.before_start(host.ranks)
         if state is not None:
             saved_state.check_version(state)
             clock.load_state_dict(state["clock"])
@@ -63,8 +64,6 @@ class Engine:
         self.first_step = clock.step
         self.in_step = self.in_evaluation_batch = False
         self.closed = False
-        self.hears_of_batches_late = False
-        """Whether the host calls `start_batch` only after the forward pass."""
         self.metrics = MetricsPipeline(host.arrays, host.ranks, clock.step)
         self.stopwatch = Stopwatch(clock.elapsed_s)
         self._plan = plan
@@ -82,7 +81,7 @@ class Engine:
             outputs=self.outputs,
         )
         self.hooks = Dispatcher(plan.callbacks, self.run)
-        self._delivery = Delivery(self.metrics, self.outputs, self.hooks)
+        self._delivery = Delivery(self.metrics, self.outputs, self.hooks, host.ranks.world_size)
         self._interruption = Interruption(host, self._requests)
         self._stages: list[Stage] = []
         self._tally = Tally(host)
@@ -117,6 +116,9 @@ class Engine:
                 for key, value in metrics.items()
             }
         self.run.log(metrics, reduce=reduce)
+
+    def mark(self, name: str) -> None:
+        self.hooks.call("_on_mark", name)
 
     # Stages and epochs
 
@@ -335,7 +337,7 @@ class Engine:
         self.run.update = Update()
         self._tally = Tally(self._host)
         self.metrics.start_step(self.run.step)
-        if not self.hears_of_batches_late:
+        if not self.run.hears_of_batches_late:
             self._keep_running_statistics()
         self.hooks.call("on_step_start")
 
@@ -374,7 +376,7 @@ class Engine:
         self.stopwatch.enter("between")
         if update.skipped and run.health.is_followed and self._host.snapshots:
             self._host.snapshots.put_back_running_statistics()
-        elif self.hears_of_batches_late:
+        elif self.run.hears_of_batches_late:
             self._keep_running_statistics()
         if update.loss is None:
             run.warn("train/loss is left out of steps whose loss the host did not see")

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from stepwatch.core.stopwatch import Phase
+
+if TYPE_CHECKING:
+    from stepwatch.core.inspector import Inspector
 
 Array: TypeAlias = Any
 """A tensor of the host's framework. It may live on a device, where reading it stalls the step."""
@@ -196,6 +199,9 @@ class Device(Protocol):
     def name(self) -> str | None:
         """The accelerator's name; `None` on a CPU."""
 
+    @property
+    def cuda_index(self) -> int | None: ...
+
     def memory(self) -> Mapping[str, float]:
         """The allocator's figures by metric name, read without waiting for the device."""
 
@@ -215,6 +221,8 @@ class Host:
     learning_rates: LearningRates | None = None
     checkpoints: Checkpoints | None = None
     snapshots: Snapshots | None = None
+    inspector: "Inspector | None" = None
+    """There whenever `statistics` is."""
     precision: Precision | None = None
     flops: Flops | None = None
     lacks: Mapping[Capability, str] = field(default_factory=dict)

@@ -5,7 +5,7 @@ import functools
 import inspect
 import reprlib
 from collections.abc import Callable
-from typing import Annotated, Any, dataclass_transform
+from typing import Annotated, Any, ClassVar, dataclass_transform
 
 import pydantic
 from pydantic.fields import FieldInfo
@@ -47,6 +47,9 @@ Function = Annotated[
 @dataclass_transform(eq_default=False)
 class Configurable:
     """Makes each subclass a pydantic dataclass. Names that start with `_` are state, not fields."""
+
+    _gathers_in: ClassVar[str | None] = None
+    """The field, a dict, that takes the keyword arguments which are no field."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -93,6 +96,10 @@ def _with_plain_errors(cls: type[Configurable]) -> Callable[..., None]:
 
     @functools.wraps(validate)
     def init(self: Configurable, /, *args: Any, **kwargs: Any) -> None:
+        if home := cls._gathers_in:
+            others = {key: kwargs.pop(key) for key in list(kwargs) if key not in fields_of(cls)}
+            if others:
+                kwargs[home] = {**(kwargs.get(home) or {}), **others}
         try:
             validate(self, *args, **kwargs)
         except pydantic.ValidationError as error:

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any
 
+from stepwatch.core.artifacts import Artifacts
 from stepwatch.core.clock import Clock
 from stepwatch.core.exchange import gather_now, on_rank_zero
 from stepwatch.core.folder.manifest import Manifest, versions
@@ -21,7 +22,7 @@ from stepwatch.core.sink_worker import SinkWorker
 
 
 class Outputs:
-    """Rank 0 writes the shared files and feeds the sinks. Other ranks write their own incidents."""
+    """Rank 0 writes the shared files and feeds the sinks. Other ranks write what only they know."""
 
     def __init__(self, plan: Plan, host: Host, clock: Clock, run_id: str | None) -> None:
         self._rank = host.ranks.rank
@@ -35,15 +36,42 @@ class Outputs:
         self.run_id = on_rank_zero(host.ranks, take_folder)
         continues = self._manifest is not None and self._manifest.continues
         self._writer = FolderWriter(plan.folder, self._rank, clock.step if continues else None)
-        info = RunInfo(plan.name, plan.folder, clock.step, clock, host.draws_progress)
-        sinks = [sink for sink in plan.sinks if self._rank == 0 and not sink.fed_by_host]
-        self._workers = [SinkWorker(sink, info) for sink in sinks]
+        self.artifacts = Artifacts(plan.folder, plan.name, self.offer_file)
+        self.listeners: list[Callable[[Row], None]] = []
+        """Get each finished row, with this rank's local values in it."""
+        self.uncharted: set[str] = set()
+        """Groups of metrics that TensorBoard and the trainer's loggers do not get."""
+        self._info = RunInfo(
+            plan.name, plan.folder, clock.step, clock, host.draws_progress, self._rank
+        )
+        sinks = [sink for sink in plan.sinks if not sink.fed_by_host]
+        self._tensorboards = [sink for sink in sinks if sink._is_tensorboard]
+        self._workers = [] if self._rank else [SinkWorker(sink, self._info) for sink in sinks]
 
-    def write(self, row: Row) -> None:
-        if self._rank == 0:
+    @property
+    def has_tensorboard(self) -> bool:
+        return bool(self._tensorboards)
+
+    def charted(self, row: Row) -> Row:
+        if not self.uncharted:
+            return row
+        items = row.metrics.items()
+        return row._replace(
+            metrics={k: v for k, v in items if k.partition("/")[0] not in self.uncharted}
+        )
+
+    def write(self, row: Row, local_keys: Collection[str]) -> None:
+        whole = row
+        if self._rank:
+            row = row._replace(metrics={k: v for k, v in row.metrics.items() if k in local_keys})
+            if not self._workers and self.charted(row).metrics:
+                self._workers = [SinkWorker(sink, self._info) for sink in self._tensorboards]
+        if row.metrics:
             self._writer.write(row)
-        for worker in self._workers:
-            worker.put(row)
+            for worker in self._workers:
+                worker.put(self.charted(row) if worker.is_tensorboard else row)
+        for listener in self.listeners:
+            listener(whole)
 
     def write_incident(self, incident: Incident) -> None:
         self._writer.write_incident(incident)
@@ -78,6 +106,8 @@ class Outputs:
 
     def close(self, ending: Mapping[str, Any]) -> None:
         try:
+            if any(worker.takes_files for worker in self._workers):
+                self.artifacts.hand_over_the_rest(is_in_a_hurry=ending["status"] != "finished")
             for worker in self._workers:
                 worker.begin_close()
             self._writer.close()

@@ -9,7 +9,7 @@ from typing import Any
 from stepwatch.core.callback import Callback
 from stepwatch.core.dispatch import overrides
 from stepwatch.core.errors import UnsupportedError
-from stepwatch.core.host import Capability
+from stepwatch.core.host import Capability, Ranks
 from stepwatch.core.notices import warn
 from stepwatch.core.sink import Sink
 
@@ -43,6 +43,10 @@ class Plan:
     def config(self) -> Mapping[str, Any]:
         """The callbacks and sinks as a configuration that builds them again."""
         return self.describe(self.callbacks, self.sinks)
+
+    def before_start(self, ranks: Ranks) -> None:
+        for callback in self.callbacks:
+            callback._before_start(ranks)
 
     def served_by(self, host: str, lacks: Mapping[Capability, str]) -> "Plan":
         """Refuse a chosen callback that `host` cannot serve, and leave out such a default."""

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias, get_args
 from stepwatch.core.host import Ranks
 from stepwatch.core.notices import warn
 
-Request: TypeAlias = Literal["skip", "save", "stop", "rollback", "preemption"]
+Request: TypeAlias = Literal["skip", "save", "stop", "rollback", "preemption", "no more saves"]
 REQUESTS: tuple[Request, ...] = get_args(Request)
 
 

@@ -54,6 +54,8 @@ class Run:
         self.error: BaseException | None = None
         """In `on_close`, the exception that is ending the run."""
         # For the built-in callbacks, and no part of the public interface.
+        self.hears_of_batches_late = False
+        """Whether a step starts only after its first forward pass."""
         self.health = Health()
         self.stopwatch = stopwatch
         self.outputs = outputs
@@ -81,8 +83,15 @@ class Run:
         """Whether `when` picks this step. Batch hooks get a yes for its first micro-batch only."""
         if self._repeats_step:
             return False
+        return self._picks(when, self.step)
+
+    def due_next(self, when: When) -> bool:
+        """Whether `when` picks the step in progress, or between steps the coming one."""
+        return self._picks(when, self.clock.step + 1)
+
+    def _picks(self, when: When, step: int) -> bool:
         schedule = when if isinstance(when, Schedule) else as_schedule(when)
-        return schedule.fires(Moment(self.step, self.clock, self.rank, self.local_rank, self.warn))
+        return schedule.fires(Moment(step, self.clock, self.rank, self.local_rank, self.warn))
 
     def statistic(self, name: str) -> Statistic | None:
         """A global statistic, such as `grad_norm`, for `on_before_update`. `None` if no data."""
@@ -96,9 +105,9 @@ class Run:
         """Record numbers or one-element tensors. Any subset of the ranks may log a key."""
         self._buffer.record(self.step, metrics, reduce)
 
-    def log_each(self, group: str, statistic: Statistic) -> None:
+    def log_each(self, group: str, statistic: Statistic, *, reduce: Reduce = "none") -> None:
         """Record a statistic for every parameter, as `<group>/<parameter>`."""
-        self._buffer.record_each(self.step, group, statistic.names, statistic.values)
+        self._buffer.record_each(self.step, group, statistic.names, statistic.values, reduce)
 
     def report(
         self,
@@ -123,6 +132,10 @@ class Run:
         """Say this once in the run, on rank 0."""
         if self.rank == 0:
             self._notices.once(message)
+
+    def warn_here(self, message: str) -> None:
+        """Say this once in the run, on this rank."""
+        self._notices.once(f"on rank {self.rank}, {message}" if self.rank else message)
 
     def count_with(
         self,
@@ -159,6 +172,14 @@ class Run:
     def request_preemption(self, reason: str = "requested") -> None:
         """Save and stop as `Preemption` does, even in the middle of an evaluation."""
         self._requests.add("preemption", reason, unanimous=False)
+
+    def forbid_saves(self, reason: str) -> None:
+        """The state may be corrupt, so this start writes no further checkpoint of stepwatch's."""
+        self._requests.add("no more saves", reason, unanimous=False)
+
+    @property
+    def may_save(self) -> bool:
+        return "no more saves" not in self._requests.agreed
 
     def _lacking(self, capability: Capability) -> UnsupportedError:
         reason = self.host.lacks.get(capability, "it does not supply them")

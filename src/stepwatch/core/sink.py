@@ -18,6 +18,7 @@ class RunInfo(NamedTuple):
     clock: Clock
     """The live clock, to read only. It runs a few steps ahead of the rows."""
     host_draws_progress: bool
+    rank: int = 0
 
 
 class Sink(Configurable):
@@ -34,6 +35,8 @@ class Sink(Configurable):
 
     fed_by_host: ClassVar[bool] = False
     """Marks a sink that only stands for something that the host does. It gets no thread."""
+    _is_tensorboard: ClassVar[bool] = False
+    """Such a sink also runs on the other ranks, for their local metrics."""
 
     def open(self, run: RunInfo) -> None:
         """Called first. If it raises, the sink gets nothing but `close`."""
@@ -45,7 +48,7 @@ class Sink(Configurable):
         """Rank 0's incidents, as they happen."""
 
     def write_file(self, name: str, path: Path) -> None:
-        """Take a checkpoint's folder. Returning confirms that it is stored, and may be deleted."""
+        """Take a checkpoint's folder or an artifact. Returning confirms that it is stored."""
 
     @property
     def takes_files(self) -> bool:

@@ -28,6 +28,7 @@ class SinkWorker:
         # Two queues, so that a flood of rows cannot push out an incident.
         self._rows: deque[Row] = deque(maxlen=sink.queue_size)
         self._incidents: deque[Incident] = deque(maxlen=sink.queue_size)
+        self.is_tensorboard = sink._is_tensorboard
         self.takes_files = sink.takes_files
         self._files: deque[tuple[str, Path, Future[bool]]] = deque()
         self._wake = threading.Event()

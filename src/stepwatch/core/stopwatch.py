@@ -16,7 +16,7 @@ class Stopwatch:
     """Splits wall time into steps and phases, and keeps evaluation and saving out of the steps."""
 
     def __init__(self, elapsed_s: float = 0.0) -> None:
-        self.listeners: list[Callable[[Phase], None]] = []
+        self.listener: Callable[[Phase], None] | None = None
         """Told of each phase that begins, and of each batch in a pause."""
         self._lap_start = time.perf_counter()
         self._origin = self._lap_start - elapsed_s
@@ -37,8 +37,8 @@ class Stopwatch:
     def enter(self, phase: Phase) -> None:
         if not self._pauses:
             self._phase = phase
-        for listener in self.listeners:
-            listener(self._pauses[-1] if self._pauses else phase)
+        if self.listener:
+            self.listener(self._pauses[-1] if self._pauses else phase)
 
     def pause(self, kind: Pause = "idle") -> None:
         if not self._pauses:

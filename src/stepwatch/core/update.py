@@ -24,6 +24,8 @@ class Update:
     """How long this rank waited for them."""
     loss: Scalar | None = None
     """The mean over ranks. This and the counts are there from `on_before_update` on."""
+    local_loss: Scalar | None = None
+    """This rank's own."""
     samples: int | None = None
     tokens: int | None = None
     padded_tokens: int | None = None
@@ -86,6 +88,7 @@ class Tally:
             self.hosts_own_s += time.perf_counter() - started
         if self._loss is not None and loss_divisor != 1:
             self._loss = self._loss / loss_divisor
+        update.local_loss = self._loss
         own: list[Scalar] = []
         if wants_vitals:
             # The norm of whole gradients travels too, in case the ranks do not have the same.

@@ -135,7 +135,7 @@ class Rollback(Callback):
 
     def _take(self, run: Run) -> None:
         del self._held[: 1 - _HELD]  # First, so that there is never a third.
-        with run.stopwatch.paused("saving"):
+        with run.stopwatch.paused():
             state = _snapshots(run).take()
         if state is not None:
             self._held.append(_Snapshot(run.clock.step, state, run.health.loss_level))

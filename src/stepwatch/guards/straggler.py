@@ -10,6 +10,7 @@ import pydantic
 from stepwatch.core.callback import Callback
 from stepwatch.core.options import WHOLE, Count, Positive
 from stepwatch.core.run import Run
+from stepwatch.core.stopwatch import Phase
 
 _KEY = re.compile(r"rank(\d+)/(data_wait|compute)_s")
 # Below this, a difference is the operating system's doing and not worth anyone's time.
@@ -44,7 +45,9 @@ class StragglerDetector(Callback):
         """The step at which each that was reported was last seen."""
         self._first_step = run.clock.step + 1
         run.host.own_time.start()
-        run.stopwatch.listeners.append(run.host.own_time.enter)
+
+    def _on_phase(self, run: Run, phase: Phase) -> None:
+        run.host.own_time.enter(phase)
 
     def on_before_update(self, run: Run) -> None:
         compute_s = run.host.own_time.lap()

@@ -14,6 +14,7 @@ class TensorBoard(Sink):
 
     # Importing TensorBoard, which `open` does, can outlast a short run.
     close_timeout_s = 30.0
+    _is_tensorboard = True
 
     log_dir: Path | None = None
     """By default `tensorboard/` in the run folder."""
@@ -27,6 +28,8 @@ class TensorBoard(Sink):
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         log_dir = self.log_dir or run.folder / layout.TENSORBOARD
+        if run.rank:
+            log_dir /= f"rank{run.rank}"
         self._writer = EventFileWriter(str(log_dir), max_queue_size=256)
         if run.first_step:
             # Makes TensorBoard forget the steps that this start is about to repeat.

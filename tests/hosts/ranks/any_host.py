@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import stepwatch as sw
 from tests.guards import ranks as guards
 from tests.hosts.ranks.launch import serve
+from tests.monitors import ranks as monitors
 from tests.support.callbacks import Ask, Due, Heard, Trace
 from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
@@ -122,5 +123,5 @@ if __name__ == "__main__":
         for scenario in (parity, cost, requests)
         for parallel in ("ddp", "fsdp2")
     }
-    scenarios |= guards.scenarios(chosen)
+    scenarios |= guards.scenarios(chosen) | monitors.scenarios(chosen)
     serve(scenarios | {each.__name__: partial(each, chosen) for each in (evaluation, wall_clock)})

@@ -3,6 +3,7 @@ import pytest
 import stepwatch as sw
 from tests.guards.ranks import SLOW
 from tests.hosts.ranks.launch import Launch
+from tests.monitors import ranks as monitors
 from tests.support import toy
 from tests.support.hosts import HOSTS, loop
 from tests.support.hosts.job import Job
@@ -97,3 +98,10 @@ def test_the_slow_rank_is_named_with_its_cause(launch, parallel, cause):
     (incident,) = sw.read_incidents(launch.folder / f"slow-{parallel}-{cause}")
     assert (incident["kind"], incident["rank"]) == ("straggler", 1)
     assert incident["evidence"]["cause"] == ("data" if cause == "data" else "compute")
+
+
+@parallel
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_each_ranks_local_values_are_those_of_one_process_on_its_data(launch, parallel, accumulate):
+    name = f"state-{parallel}-{accumulate}"
+    monitors.check(launch.folder / name, launch.results(name))

@@ -24,8 +24,9 @@ RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, ARTIFACTS, "report.html", MAN
 """What belongs to one run. The manifest is last, so a move that is cut short is done again."""
 
 
-def incidents_path(folder: Path, rank: int) -> Path:
-    return folder / RANKS / str(rank) / INCIDENTS if rank else folder / INCIDENTS
+def rank_folder(folder: Path, rank: int) -> Path:
+    """Where a rank's metrics and incidents are."""
+    return folder / RANKS / str(rank) if rank else folder
 
 
 def holds_run(folder: Path) -> bool:

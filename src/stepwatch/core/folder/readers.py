@@ -12,9 +12,13 @@ from stepwatch.core.folder.strict_json import restore_floats
 from stepwatch.core.notices import warn
 
 
-def read_metrics(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """One dict for each step, in step order. Of two rows for a step, the later stands."""
-    rows = {row["step"]: row for row in read_lines(_checked(run_dir) / layout.METRICS)}
+def read_metrics(run_dir: str | os.PathLike[str], *, rank: int = 0) -> list[dict[str, Any]]:
+    """One dict for each step, in step order. Of two rows for a step, the later stands.
+
+    A rank other than 0 has only its local metrics.
+    """
+    path = layout.rank_folder(_checked(run_dir), rank) / layout.METRICS
+    rows = {row["step"]: row for row in read_lines(path)}
     return [restore_floats(rows[step]) for step in sorted(rows)]
 
 

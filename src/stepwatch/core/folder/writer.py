@@ -15,8 +15,8 @@ class FolderWriter:
     """Each line of metrics.jsonl holds all that its step has so far, so the last one can stand."""
 
     def __init__(self, folder: Path, rank: int, resumed_step: int | None) -> None:
-        self._metrics = Journal(folder / layout.METRICS)
-        self._incidents = Journal(layout.incidents_path(folder, rank))
+        self._metrics = Journal(layout.rank_folder(folder, rank) / layout.METRICS)
+        self._incidents = Journal(layout.rank_folder(folder, rank) / layout.INCIDENTS)
         self._folder = folder
         self._resumed_step = resumed_step
         self._last_line: dict[str, Any] = {}

@@ -10,8 +10,11 @@ from stepwatch.core.errors import ConfigError, describe, unknown
 from stepwatch.core.host import Array, Arrays, Scalar
 from stepwatch.core.notices import warn
 
-Reduce: TypeAlias = Literal["mean", "sum", "max", "none"]
-"""How ranks' values become one. `none` is for a value that is already the same on all."""
+Reduce: TypeAlias = Literal["mean", "sum", "max", "norm", "none", "local"]
+"""How ranks' values become one: `norm` is the root of the sum of their squares.
+
+`none` is for a value that is already the same on all, and a `local` one stays with its rank.
+"""
 
 _REDUCTIONS = get_args(Reduce)
 _RESERVED = ("step", "time")
@@ -35,6 +38,7 @@ class MetricsBuffer:
         self._open: dict[int, LocalRow] = {}
         self._copies: list[tuple[list[LocalRow], Callable[[], list[float]]]] = []
         self.reductions: dict[str, Reduce] = {}
+        self.local_keys: set[str] = set()
         self.vector_groups: set[str] = set()
         """The groups that have a key for each parameter."""
 
@@ -52,11 +56,20 @@ class MetricsBuffer:
                 raise ConfigError(f"metric {key!r} must be one number, got {value!r}") from None
             row.held.pop((key,), None)
 
-    def record_each(self, step: int, group: str, names: tuple[str, ...], values: Array) -> None:
-        """Record a vector that is the same on all ranks, as `<group>/<name>`."""
+    def record_each(
+        self, step: int, group: str, names: tuple[str, ...], values: Array, reduce: Reduce
+    ) -> None:
+        """Record a vector as `<group>/<name>`."""
         self.vector_groups.add(group)
         keys = _keys(group, names)
+        if reduce != "none":
+            for key in keys:
+                self._declare(key, reduce)
         self._row(step).held[keys] = self._hold(keys[0], values, len(keys))
+
+    def partial_keys(self) -> list[str]:
+        """Those of which one rank's value is no stand-in for the whole."""
+        return [key for key, how in self.reductions.items() if how in ("sum", "norm")]
 
     def start_copy(self, through_step: int) -> None:
         rows = [self._open.pop(step) for step in sorted(self._open) if step <= through_step]
@@ -96,6 +109,10 @@ class MetricsBuffer:
         if reduce not in _REDUCTIONS:
             raise ConfigError(unknown("reduction", reduce, _REDUCTIONS))
         self.reductions[key] = reduce
+        if reduce == "local":
+            self.local_keys.add(key)
+        else:
+            self.local_keys.discard(key)
 
     def _hold(self, key: str, value: Array, size: int) -> Array:
         held = self._arrays.hold(value)

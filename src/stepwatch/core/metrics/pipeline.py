@@ -65,8 +65,7 @@ class MetricsPipeline:
         rows = [*self._riding, *self._landed.values()]
         self._rider, self._riding, self._landed = None, [], {}
         if self._ranks.world_size > 1:
-            # One rank's value stands in for a mean or a maximum, but would be wrong as a sum.
-            for key in [key for key, how in self.buffer.reductions.items() if how == "sum"]:
+            for key in self.buffer.partial_keys():
                 for row in rows:
                     row.values.pop(key, None)
         return _unreduced(rows)

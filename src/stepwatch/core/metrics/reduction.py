@@ -23,7 +23,7 @@ class Reducer:
         new = {
             key: how
             for key, how in self._reductions.items()
-            if how != "none" and key not in self._shared
+            if how not in ("none", "local") and key not in self._shared
         }
         for keys in (yield from gather(self._ranks, new or None)).values():
             for key, how in keys.items():
@@ -52,7 +52,8 @@ class Reducer:
             slots = [0.0] * (2 * self._width(how))
             if key in row.values:
                 place = 2 * self._ranks.rank if how == "max" else 0
-                slots[place : place + 2] = 1.0, row.values[key]
+                value = row.values[key]
+                slots[place : place + 2] = 1.0, value * value if how == "norm" else value
             numbers += slots
         return numbers
 
@@ -62,4 +63,6 @@ def _combine(how: Reduce, parts: Sequence[tuple[float, float]]) -> float:
         values = [value for _, value in parts]
         return math.nan if any(map(math.isnan, values)) else max(values)
     ((count, total),) = parts
+    if how == "norm":
+        return math.sqrt(total)
     return total / count if how == "mean" else total

@@ -48,7 +48,7 @@ class Link:
                 run.world_size,
                 aborts,
                 str(folder),
-                str(layout.incidents_path(run.folder, run.rank)),
+                str(layout.rank_folder(run.folder, run.rank) / layout.INCIDENTS),
                 number,
                 *descriptors,
             )

@@ -1,7 +1,6 @@
 """`HangWatchdog`: ends a job that has stopped moving, and says where it stood."""
 
 import faulthandler
-import functools
 import time
 import uuid
 from pathlib import Path
@@ -56,7 +55,6 @@ class HangWatchdog(Callback):
         )
         self._folder = run.folder / layout.ARTIFACTS / f"hang-{name}"
         self._link = Link(run, self._folder, self._next(run, "idle"), aborts=self.action == "abort")
-        run.stopwatch.listeners.append(functools.partial(self._send, run))
 
     def on_close(self, run: Run) -> None:
         link, self._link = self._link, None
@@ -64,7 +62,7 @@ class HangWatchdog(Callback):
             link.close()
             Path(f"{self._folder}.busy").unlink(missing_ok=True)
 
-    def _send(self, run: Run, phase: Phase) -> None:
+    def _on_phase(self, run: Run, phase: Phase) -> None:
         if self._link:
             self._link.heartbeat.write(self._next(run, phase))
 

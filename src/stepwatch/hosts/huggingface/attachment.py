@@ -292,6 +292,7 @@ class StepwatchCallback(TrainerCallback):
             device=trainer.args.device,
             data_parallel_size=internals.data_parallel_size(trainer),
             local_rank=accelerator.local_process_index,
+            accumulates=trainer.args.gradient_accumulation_steps > 1,
             wrapped=trainer.model_wrapped,
         )
         native = NativeCheckpoints(self._ask_trainer_to_save)

@@ -66,6 +66,7 @@ class Steps:
     def end(self) -> None:
         self._gradients_ready()
         self._applies = None
+        self._engine.mark("zero_grad")
         self._engine.end_step()
 
     def _around_fetch(

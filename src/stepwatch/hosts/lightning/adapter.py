@@ -146,7 +146,16 @@ class Adapter:
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close(None)
 
+    def on_before_zero_grad(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self._mark("zero_grad")
+
     # Evaluation
+
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        self._mark("sanity check start")
+
+    def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
+        self._mark("sanity check end")
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
@@ -186,6 +195,10 @@ class Adapter:
     on_validation_end = on_test_end = on_predict_end = _end_stage
 
     # The parts
+
+    def _mark(self, name: str) -> None:
+        if self._session.engine:
+            self._session.engine.mark(name)
 
     def _evaluating(self) -> Engine | None:
         engine = self._session.engine
@@ -290,6 +303,7 @@ class Adapter:
             cover="groups" if sees_updates else "model",
             device=trainer.strategy.root_device,
             local_rank=trainer.local_rank,
+            accumulates=trainer.accumulate_grad_batches > 1,
         )
         host = parts.host(
             support.NAME,

@@ -50,6 +50,7 @@ class Running:
             setup.optimizers,
             scaler=setup.scaler,
             cover="optimized",
+            accumulates=setup.accumulate > 1,
             data_parallel_size=data_parallel_size,
         )
         self.position: DataPosition | None = None
@@ -72,6 +73,8 @@ class Running:
                 self._checkpointer.start(
                     self.engine, LoopSource(setup, parts.ranks, self.rank_state)
                 )
+            if self.resumed:
+                self.engine.mark("checkpoint load")
             self.engine.start_stage("train")
             if self.resumed:
                 self.restore_rng(self.resumed)

@@ -41,7 +41,7 @@ class Stepper:
     def start_batch(self, batch: Any, *, ends_epoch: bool = False, is_late: bool = False) -> None:
         """`is_late` says that its forward pass has run."""
         self.end_batch()
-        self._engine.hears_of_batches_late = is_late
+        self._engine.run.hears_of_batches_late = is_late
         self.in_batch, self._was_trained_on = True, False
         self._ends_epoch = ends_epoch
         self._prepare_next()
@@ -111,6 +111,7 @@ class Stepper:
             forget_overflow(setup.scaler, optimizer)
         if setup.scaler and scaled:
             setup.scaler.update()
+        engine.mark("zero_grad")
         for optimizer in setup.optimizers:
             optimizer.zero_grad()
         if not engine.clock.step and any(

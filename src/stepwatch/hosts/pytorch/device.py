@@ -29,6 +29,10 @@ class TorchDevice:
             return torch.cuda.get_device_name(self._device)
         return None if self._device.type == "cpu" else self._device.type
 
+    @property
+    def cuda_index(self) -> int | None:
+        return self._device.index if self._device.type == "cuda" else None
+
     def memory(self) -> Mapping[str, float]:
         if self._device.type == "mps":
             return {

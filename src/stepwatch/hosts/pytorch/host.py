@@ -15,6 +15,7 @@ from stepwatch.hosts.pytorch import wrappers
 from stepwatch.hosts.pytorch.arrays import TorchArrays
 from stepwatch.hosts.pytorch.device import TorchDevice
 from stepwatch.hosts.pytorch.flops import TorchFlops
+from stepwatch.hosts.pytorch.inspection.inspector import TorchInspector
 from stepwatch.hosts.pytorch.learning_rates import TorchLearningRates
 from stepwatch.hosts.pytorch.own_time import TorchOwnTime
 from stepwatch.hosts.pytorch.parameters import Cover, Parameters
@@ -38,6 +39,7 @@ class TorchParts:
         device: torch.device | None = None,
         data_parallel_size: int | None = None,
         local_rank: int | None = None,
+        accumulates: bool,
         wrapped: nn.Module | None = None,
     ) -> None:
         """`wrapped` is what the trainer calls, if that is not `model`."""
@@ -54,7 +56,11 @@ class TorchParts:
             model, optimizers, self.device, scaler=scaler, autocast=autocast
         )
         self.flops = TorchFlops(model)
-        self._own_time = TorchOwnTime(model if wrapped is None else wrapped, self.device)
+        wrapped = model if wrapped is None else wrapped
+        self._own_time = TorchOwnTime(wrapped, self.device)
+        self._inspector = TorchInspector(
+            wrapped, optimizers, self.ranks, self.precision, accumulates=accumulates
+        )
 
     def host(
         self,
@@ -79,6 +85,7 @@ class TorchParts:
             device=TorchDevice(self.device),
             own_time=self._own_time,
             statistics=None if "statistics" in lacks else self.statistics,
+            inspector=None if "statistics" in lacks else self._inspector,
             learning_rates=None if "learning_rates" in lacks else self.learning_rates,
             checkpoints=checkpoints,
             snapshots=None if "snapshots" in lacks else snapshots,
@@ -95,6 +102,7 @@ class TorchParts:
         self.precision.release()
         self.flops.release()
         self._own_time.release()
+        self._inspector.release()
 
     def _check_same_model(self) -> None:
         digest = zlib.crc32("\n".join(self.parameters.names).encode())

@@ -34,6 +34,11 @@ class TorchPrecision:
     def loss_scale(self) -> float:
         return float(self._scaler.get_scale()) if self.scales_loss else 1.0
 
+    def unscaled(self, values: torch.Tensor) -> torch.Tensor:
+        """Of what was measured during this step's backward passes. No host read."""
+        scale: torch.Tensor | None = self._scaler._scale if self.scales_loss else None
+        return values if scale is None else values / scale.to(values.device)
+
     def held_back(self) -> Any:
         if not self.scales_loss:
             return 0.0

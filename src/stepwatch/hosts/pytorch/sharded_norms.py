@@ -33,7 +33,7 @@ class ShardedNorms:
             if parameter.grad is None:
                 continue
             present[index] = 1.0
-            local, pieces, is_partial = _local_piece(parameter.grad, fsdp1_shards.get(parameter, 1))
+            local, pieces, is_partial = local_piece(parameter.grad, fsdp1_shards.get(parameter, 1))
             if is_partial:
                 self._partial_sizes[index] = local.numel()
                 partials.append(local.flatten().double() * (pieces / world_size))
@@ -62,7 +62,7 @@ class ShardedNorms:
         return Statistic(names, squared.sqrt(), squared.sum().sqrt())
 
 
-def _local_piece(grad: Any, fsdp1_shards: int) -> tuple[Tensor, int, bool]:
+def local_piece(grad: Any, fsdp1_shards: int) -> tuple[Tensor, int, bool]:
     """This rank's piece, how many pieces make the whole, and whether pieces are to be added."""
     if not wrappers.is_dtensor(grad):
         return grad, fsdp1_shards, False

@@ -50,7 +50,12 @@ class Relay:
         return held
 
     def _receive(self, row: Row) -> None:
-        metrics = {k: v for k, v in row.metrics.items() if k not in self.logged_by_trainer}
+        engine = self._engine
+        left_out = set(self.logged_by_trainer)
+        if engine.run.world_size > 1:
+            left_out.update(engine.metrics.buffer.partial_keys())
+        charted = engine.outputs.charted(row).metrics
+        metrics = {key: value for key, value in charted.items() if key not in left_out}
         if row.step == self._step:
             self._held |= metrics
         else:

@@ -68,7 +68,10 @@ class Session:
                 f"the trainer starts at step {trainer_step} with no stepwatch state, so samples, "
                 "tokens and elapsed time are counted from here"
             )
-        return self._start(host, clock, trainer_step, state)
+        engine = self._start(host, clock, trainer_step, state)
+        if restored is not None:
+            engine.mark("checkpoint load")
+        return engine
 
     def start_evaluation(self, host: Host, trainer_step: int) -> Engine:
         """An evaluation outside training joins the run before it, and displaces no other's."""

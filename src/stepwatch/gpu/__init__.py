@@ -1,0 +1,1 @@
+"""Diagnostics for the GPU and the process around it."""

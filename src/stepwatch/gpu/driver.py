@@ -1,0 +1,218 @@
+"""Every call into CUDA and NVML that the diagnostics make. Importing this loads neither."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+Snapshot = Mapping[str, Any]
+"""As `torch.cuda.memory._snapshot` documents it."""
+
+_THROTTLE_REASONS = {
+    "power_cap": 0x4,
+    "hardware_slowdown": 0x8,
+    "software_thermal": 0x20,
+    "hardware_thermal": 0x40,
+    "power_brake": 0x80,
+}
+_oom_listeners: list[Callable[[], None]] = []
+
+
+class UnavailableError(Exception):
+    """This machine cannot do it, and the text says why."""
+
+
+def _cuda() -> Any:
+    import torch
+
+    return torch.cuda
+
+
+def why_no_cuda() -> str | None:
+    import torch
+
+    if torch.cuda.is_available():
+        return None
+    is_cpu_build = torch.version.cuda is None and torch.version.hip is None
+    return "this torch is built without CUDA" if is_cpu_build else "there is no CUDA device"
+
+
+def device_uuid(index: int | None) -> str:
+    """NVML numbers devices in another order than CUDA, and ignores CUDA_VISIBLE_DEVICES."""
+    return f"GPU-{_cuda().get_device_properties(index).uuid}"
+
+
+def empty_cache() -> None:
+    _cuda().empty_cache()
+
+
+def synchronize() -> None:
+    if _cuda().is_initialized():
+        _cuda().synchronize()
+
+
+def is_recording_history() -> bool:
+    import torch
+
+    return bool(torch._C._cuda_isHistoryEnabled())
+
+
+def record_history(options: Mapping[str, Any] | None) -> None:
+    """`None` stops it, and drops what was recorded."""
+    _cuda().memory._record_memory_history(**({"enabled": None} if options is None else options))
+
+
+def snapshot() -> Snapshot:
+    found: Snapshot = _cuda().memory._snapshot()
+    return found
+
+
+def on_out_of_memory(listener: Callable[[], None]) -> Callable[[], None]:
+    """`listener` runs inside the failing allocation. Returns what removes it."""
+    _attach_observer()
+    _oom_listeners.append(listener)
+    return functools.partial(_oom_listeners.remove, listener)
+
+
+@functools.cache
+def _attach_observer() -> None:
+    """torch cannot detach one, so there is one for the process, and it idles."""
+    import torch
+
+    def observe(*_: int) -> None:
+        for listener in _oom_listeners:
+            with contextlib.suppress(Exception):  # It must not take the place of the real error.
+                listener()
+
+    torch.cuda.init()
+    torch._C._cuda_attach_out_of_memory_observer(observe)  # type: ignore[attr-defined]
+
+
+def on_tensor_cycle(listener: Callable[[str], None]) -> Callable[[], None]:
+    """`listener` gets a page of HTML. This also starts the allocator's history."""
+    from torch.utils.viz._cycles import observe_tensor_cycles
+
+    remove: Callable[[], None] = observe_tensor_cycles(listener)
+    return remove
+
+
+def operator_ranges(*, record_shapes: bool) -> contextlib.AbstractContextManager[Any]:
+    """An NVTX range for each of torch's operators."""
+    import torch
+
+    ranges: contextlib.AbstractContextManager[Any] = torch.autograd.profiler.emit_nvtx(
+        record_shapes=record_shapes
+    )
+    return ranges
+
+
+class XidEvent(NamedTuple):
+    code: int
+    bus_id: str
+
+
+class Nvml:
+    """One use of NVML, which counts its users. Any thread may call it."""
+
+    def __init__(self) -> None:
+        try:
+            import pynvml
+        except ImportError:
+            raise UnavailableError("nvidia-ml-py is not installed") from None
+        self._nvml: Any = pynvml
+        self._events: Any = None
+        with self._explained():
+            pynvml.nvmlInit()
+
+    def close(self) -> None:
+        with contextlib.suppress(self._nvml.NVMLError):
+            if self._events is not None:
+                self._nvml.nvmlEventSetFree(self._events)
+            self._nvml.nvmlShutdown()
+
+    def bus_id(self, uuid: str) -> str:
+        with self._explained():
+            return self._bus_id(self._nvml.nvmlDeviceGetHandleByUUID(uuid))
+
+    def sample(self, uuid: str) -> dict[str, float]:
+        """By metric name. What this device does not report is left out."""
+        nvml, figures = self._nvml, {}
+        with self._explained():
+            device = nvml.nvmlDeviceGetHandleByUUID(uuid)
+        readers: dict[str, Callable[[], float]] = {
+            "utilization": lambda: nvml.nvmlDeviceGetUtilizationRates(device).gpu / 100,
+            "power_w": lambda: nvml.nvmlDeviceGetPowerUsage(device) / 1000,
+            "energy_j": lambda: nvml.nvmlDeviceGetTotalEnergyConsumption(device) / 1000,
+            "temperature_c": lambda: nvml.nvmlDeviceGetTemperature(
+                device, nvml.NVML_TEMPERATURE_GPU
+            ),
+            "sm_clock_mhz": lambda: nvml.nvmlDeviceGetClockInfo(device, nvml.NVML_CLOCK_SM),
+        }
+        for name, read in readers.items():
+            with contextlib.suppress(nvml.NVMLError):
+                figures[name] = float(read())
+        # Drivers before 535 have only the second name.
+        for function in ("ClocksEventReasons", "ClocksThrottleReasons"):
+            with contextlib.suppress(nvml.NVMLError):
+                mask = getattr(nvml, f"nvmlDeviceGetCurrent{function}")(device)
+                reasons = _THROTTLE_REASONS.items()
+                return figures | {f"throttle/{k}": float(bool(mask & bit)) for k, bit in reasons}
+        return figures
+
+    def listen_for_xids(self) -> None:
+        """On every device that allows it."""
+        nvml, refusals = self._nvml, []
+        with self._explained():
+            self._events = nvml.nvmlEventSetCreate()
+            count = nvml.nvmlDeviceGetCount()
+        for index in range(count):
+            try:
+                device = nvml.nvmlDeviceGetHandleByIndex(index)
+                nvml.nvmlDeviceRegisterEvents(
+                    device, nvml.nvmlEventTypeXidCriticalError, self._events
+                )
+            except nvml.NVMLError as error:
+                refusals.append(str(error))
+        if len(refusals) == count:
+            raise UnavailableError(f"NVML gives no events ({', '.join(set(refusals)) or 'no GPU'})")
+
+    def next_xid(self) -> XidEvent | None:
+        """Without waiting."""
+        nvml = self._nvml
+        try:
+            event = nvml.nvmlEventSetWait_v2(self._events, 0)
+        except nvml.NVMLError as error:
+            if error.value == nvml.NVML_ERROR_GPU_IS_LOST:
+                return XidEvent(79, "")
+            if error.value == nvml.NVML_ERROR_TIMEOUT:
+                return None
+            raise UnavailableError(f"NVML: {error}") from None
+        bus_id = ""
+        with contextlib.suppress(nvml.NVMLError):  # A lost GPU has no address to give.
+            bus_id = self._bus_id(event.device)
+        return XidEvent(int(event.eventData), bus_id)
+
+    def _bus_id(self, device: Any) -> str:
+        bus_id = self._nvml.nvmlDeviceGetPciInfo(device).busId
+        return str(bus_id.decode() if isinstance(bus_id, bytes) else bus_id)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except self._nvml.NVMLError as error:
+            raise UnavailableError(f"NVML: {error}") from None
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also where a trainer has wrapped it, or a library has its own error for it."""
+    kind = getattr(sys.modules.get("torch"), "OutOfMemoryError", ())
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        is_worded_so = isinstance(error, RuntimeError) and "out of memory" in str(error)
+        if isinstance(error, kind) or is_worded_so:
+            return True
+        error = error.__cause__ or error.__context__
+    return False

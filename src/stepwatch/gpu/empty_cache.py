@@ -1,0 +1,25 @@
+"""`EmptyCache`: gives the allocator's unused memory back to the device."""
+
+from stepwatch.core.run import Run
+from stepwatch.core.when import When
+from stepwatch.gpu import driver
+from stepwatch.gpu.turns import Periodic, Turns, say_idle
+
+
+class EmptyCache(Periodic):
+    """Releases the CUDA allocator's cached memory. That waits for the device."""
+
+    schedule: When | None = None
+    """When to do it. With null, never."""
+
+    def on_start(self, run: Run) -> None:
+        self._turns = None
+        if reason := driver.why_no_cuda():
+            say_idle(self, run, reason)
+        elif self.schedule is None:
+            say_idle(self, run, "it has no schedule")
+        else:
+            self._turns = Turns(self.schedule)
+
+    def _act(self, run: Run, turn: str) -> None:
+        driver.empty_cache()

@@ -1,0 +1,112 @@
+"""`GpuMonitor`: what NVML says of each rank's device."""
+
+import threading
+import time
+from typing import Any
+
+from stepwatch.core.interval import Seconds, as_seconds
+from stepwatch.core.metrics.buffer import Reduce
+from stepwatch.core.run import Run
+from stepwatch.core.when import When
+from stepwatch.gpu import driver
+from stepwatch.gpu.turns import Periodic, Turns, say_idle
+
+_CLOSE_WAIT_S = 2.0
+_STALE_AFTER_S = 10.0
+_MEANS = ("utilization", "power_w", "sm_clock_mhz")
+
+
+class _Sampler:
+    """A driver can take seconds to answer, so only this thread ever waits for it."""
+
+    def __init__(self, nvml: driver.Nvml, uuid: str, interval_s: float) -> None:
+        self.fault: str | None = None
+        self.energy_j: float | None = None
+        """Since the first sample."""
+        self._nvml, self._uuid, self._interval_s = nvml, uuid, interval_s
+        self._latest: dict[str, float] = {}
+        self._latest_at = 0.0
+        self._throttled: set[str] = set()
+        self._lock, self._closing = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="stepwatch-nvml", daemon=True)
+        self._thread.start()
+
+    def take(self) -> dict[str, float]:
+        """The latest sample, with every reason for throttling that was seen since the last call."""
+        with self._lock:
+            throttled, self._throttled = self._throttled, set()
+            is_stale = time.monotonic() - self._latest_at > _STALE_AFTER_S + self._interval_s
+            return {} if is_stale else self._latest | dict.fromkeys(throttled, 1.0)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(_CLOSE_WAIT_S)
+
+    def _serve(self) -> None:
+        first_j = None
+        while not self._closing.is_set():
+            try:
+                sample = self._nvml.sample(self._uuid)
+            except driver.UnavailableError as error:
+                self.fault = str(error)
+            else:
+                if (total_j := sample.pop("energy_j", None)) is not None:
+                    first_j = total_j if first_j is None else first_j
+                    self.energy_j = total_j - first_j
+                with self._lock:
+                    self._latest, self._latest_at = sample, time.monotonic()
+                    self._throttled |= {k for k, on in sample.items() if "throttle/" in k and on}
+            self._closing.wait(self._interval_s)
+        self._nvml.close()
+
+
+class GpuMonitor(Periodic):
+    """Logs utilisation, power, energy, temperature and throttling, sampled in the background."""
+
+    schedule: When = 1
+    """When to log the latest sample."""
+    interval: Seconds = 1
+    """Time between samples."""
+
+    _sampler: _Sampler | None = None
+    _energy_j: float = 0.0
+    """This rank's, in earlier starts."""
+
+    def on_start(self, run: Run) -> None:
+        self._turns = None
+        if not run.clock.step:
+            self._energy_j = 0.0
+        if reason := driver.why_no_cuda():
+            say_idle(self, run, reason)
+            return
+        uuid = driver.device_uuid(run.host.device.cuda_index)
+        try:
+            self._sampler = _Sampler(driver.Nvml(), uuid, as_seconds(self.interval))
+        except driver.UnavailableError as error:
+            say_idle(self, run, str(error))
+        else:
+            self._turns = Turns(self.schedule)
+
+    def on_close(self, run: Run) -> None:
+        if self._sampler:
+            self._sampler.close()
+            self._energy_j, self._sampler = self._total_j(), None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"energy_j": self._total_j()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._energy_j = state["energy_j"]
+
+    def _total_j(self) -> float:
+        return self._energy_j + ((self._sampler and self._sampler.energy_j) or 0.0)
+
+    def _act(self, run: Run, turn: str) -> None:
+        assert self._sampler is not None
+        if self._sampler.fault:
+            run.warn_here(f"gpu/... is left out while it cannot be read ({self._sampler.fault})")
+        for name, value in self._sampler.take().items():
+            how: Reduce = "mean" if name in _MEANS else "max"
+            run.log({f"gpu/{name}": value}, reduce=how)
+        if self._sampler.energy_j is not None:
+            run.log({"gpu/energy_j": self._total_j()}, reduce="sum")

@@ -1,0 +1,154 @@
+"""`MemoryObserver`: what held the memory when it ran out."""
+
+import functools
+import pickle
+from contextlib import ExitStack
+from typing import Any
+
+import pydantic
+
+from stepwatch.core.errors import ArgumentError, Problem, describe, unknown
+from stepwatch.core.options import fields_of
+from stepwatch.core.run import Run
+from stepwatch.core.when import When
+from stepwatch.gpu import driver
+from stepwatch.gpu.memory import sites
+from stepwatch.gpu.memory.flamegraph import flamegraph
+from stepwatch.gpu.turns import Periodic, Turns, say_idle
+
+_HISTORY = {"max_entries": 100_000, "stacks": "python"}
+_HISTORY_OPTIONS = (
+    *_HISTORY,
+    *("enabled", "context", "device", "clear_history"),
+    *("compile_context", "global_record_annotations", "skip_actions"),
+)
+_MAX_SURVIVED, _MAX_CYCLES, _SITES = 3, 10, 5
+
+
+class MemoryObserver(Periodic):
+    """Records the CUDA allocator's history, and dumps it when memory runs out or on a schedule."""
+
+    _gathers_in = "history"
+
+    flamegraph: bool = True
+    """Draw each snapshot as an SVG file."""
+    reset_memory_history: bool = False
+    """Start the history anew after each snapshot."""
+    snapshot_pickle: bool = False
+    """Keep scheduled snapshots for PyTorch's viewer. That of an OOM is always kept."""
+    tensor_cycles: bool = False
+    """Write a page for the first ten reference cycles that held a CUDA tensor. This is slow."""
+    schedule: When | None = None
+    """When to take a snapshot."""
+    oom: bool = True
+    """Take one when memory runs out."""
+    history: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """Further arguments, such as `max_entries`, for `torch.cuda.memory._record_memory_history`."""
+
+    _installed: ExitStack | None = None
+    _at_oom: driver.Snapshot | None = None
+
+    def __post_init__(self) -> None:
+        known = [*_HISTORY_OPTIONS, *fields_of(type(self))]
+        strange = [key for key in self.history if key not in _HISTORY_OPTIONS]
+        problems = [Problem((key,), unknown("argument", key, known)) for key in strange]
+        if self.schedule is not None and not (self.flamegraph or self.snapshot_pickle):
+            problems.append(Problem(("schedule",), "it needs flamegraph or snapshot_pickle"))
+        if problems:
+            raise ArgumentError(problems, type(self).__name__)
+
+    def on_start(self, run: Run) -> None:
+        self._turns = self._at_oom = None
+        self._survived = self._cycles = 0
+        self._has_closed = False
+        if reason := driver.why_no_cuda():
+            say_idle(self, run, reason)
+            return
+        self._installed = installed = ExitStack()
+        if not driver.is_recording_history():  # Otherwise it is the user's, and goes on.
+            installed.callback(driver.record_history, None)
+        if self.tensor_cycles:
+            installed.callback(driver.on_tensor_cycle(functools.partial(self._write_cycle, run)))
+        driver.record_history(_HISTORY | self.history)
+        if self.oom:
+            installed.callback(driver.on_out_of_memory(self._keep_snapshot))
+        if self.schedule is not None:
+            self._turns = Turns(self.schedule)
+
+    def on_batch_end(self, run: Run) -> None:
+        self._report_survived(run)
+        super().on_batch_end(run)
+
+    def on_close(self, run: Run) -> None:
+        installed, self._installed = self._installed, None
+        with installed or ExitStack():
+            is_new, self._has_closed = not self._has_closed, True
+            if is_new and self.oom and driver.is_out_of_memory(run.error):
+                snapshot, self._at_oom = self._at_oom, None
+                if snapshot is None and installed:  # Not the allocator's, but cuBLAS's or NCCL's.
+                    snapshot = driver.snapshot()
+                self._report(run, snapshot, is_fatal=True)
+            self._report_survived(run)
+
+    def _keep_snapshot(self) -> None:
+        """Nothing is written yet: libraries try an allocation, and then do with less."""
+        self._at_oom = driver.snapshot()
+
+    def _report_survived(self, run: Run) -> None:
+        snapshot, self._at_oom = self._at_oom, None
+        if snapshot is not None and self._survived < _MAX_SURVIVED:
+            self._survived += 1
+            self._report(run, snapshot, is_fatal=False)
+
+    def _act(self, run: Run, turn: str) -> None:
+        self._write(run, driver.snapshot(), turn, keeps_pickle=self.snapshot_pickle)
+
+    def _write(
+        self, run: Run, snapshot: driver.Snapshot, moment: str, *, keeps_pickle: bool
+    ) -> list[str]:
+        name, artifacts, files = f"memory/rank{run.rank}-{moment}", run.outputs.artifacts, []
+        with run.stopwatch.paused():
+            if keeps_pickle:
+                files.append(artifacts.write(f"{name}.pickle", pickle.dumps(snapshot)))
+            if self.flamegraph:
+                drawing = flamegraph(sites.stacks(snapshot), f"Rank {run.rank}, {moment}")
+                files.append(artifacts.write(f"{name}.svg", drawing))
+        if self.reset_memory_history and self._installed:
+            driver.record_history(None)
+            driver.record_history(_HISTORY | self.history)
+        return list(map(str, files))
+
+    def _report(self, run: Run, snapshot: driver.Snapshot | None, *, is_fatal: bool) -> None:
+        place = f"step {run.step}" if run.stage == "train" else f"{run.stage} at step {run.step}"
+        message = f"Out of memory in {place}{'' if is_fatal else ', but the run went on'}."
+        evidence: dict[str, Any] = {}
+        advice = "Use smaller batches with more accumulation, or activation checkpointing."
+        if snapshot is not None:
+            allocated, reserved = sites.totals(snapshot)
+            largest = sites.largest_sites(snapshot, _SITES)
+            listed = "; ".join(f"{sites.readable(size)} at {site}" for site, size in largest)
+            message += (
+                f" Of {sites.readable(allocated)} allocated, the most is: {listed or 'none'}."
+            )
+            evidence = {"allocated_bytes": allocated, "reserved_bytes": reserved}
+            evidence["sites"] = [{"site": site, "bytes": size} for site, size in largest]
+            if reserved - allocated > reserved / 5:
+                advice = (
+                    f"{sites.readable(reserved - allocated)} more are reserved but in pieces: try "
+                    f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. {advice}"
+                )
+            moment = f"oom-step{run.step}" + ("" if is_fatal else f"-survived{self._survived}")
+            try:
+                evidence["files"] = self._write(run, snapshot, moment, keeps_pickle=True)
+                advice += f" Open {evidence['files'][0]} at pytorch.org/memory_viz."
+            except OSError as error:
+                advice += f" The snapshot could not be written ({describe(error)})."
+        action = "raise" if is_fatal else "continue"
+        run.report("oom", f"{message} {advice}", action=action, evidence=evidence)
+
+    def _write_cycle(self, run: Run, page: str) -> None:
+        self._cycles += 1
+        if self._cycles <= _MAX_CYCLES:
+            name = f"memory/rank{run.rank}-step{run.step}-cycle{self._cycles}.html"
+            path = run.outputs.artifacts.write(name, page)
+            run.warn_here(f"a reference cycle has held a CUDA tensor; see {path}")

@@ -1,0 +1,136 @@
+"""`Nsys`: Nsight Systems reports of scheduled windows."""
+
+import difflib
+import gzip
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+
+from stepwatch.core.errors import ArgumentError, Problem, StepwatchError, unknown
+from stepwatch.core.exchange import gather_now
+from stepwatch.core.host import Ranks
+from stepwatch.core.notices import warn
+from stepwatch.core.options import WHOLE, fields_of
+from stepwatch.core.run import Run
+from stepwatch.core.when import When
+from stepwatch.gpu import driver
+from stepwatch.gpu.nsys import command, restart
+from stepwatch.gpu.turns import Turns, Windowed, say_idle
+
+_HAS_RESTARTED = "STEPWATCH_NSYS_RESTARTED"
+_SUFFIX = ".nsys-rep"
+
+
+class Nsys(Windowed):
+    """Starts the program again under Nsight Systems, and writes a report for each window."""
+
+    _gathers_in = "flags"
+
+    ranks: list[Annotated[int, pydantic.Field(ge=0), WHOLE]] | None = None
+    """The ranks to capture. By default all."""
+    output_path_prefix: Path | None = None
+    """A folder that gets a copy of each report."""
+    schedule: When | None = None
+    """The steps to capture. With null, none."""
+    compress: bool = True
+    """Gzip the reports."""
+    record_shapes: bool = False
+    """Put input shapes into the ranges of torch's operators, on CUDA."""
+    flags: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """Further arguments are nsys's own flags: `cuda_memory_usage=True`, `trace="cuda,nvtx"`."""
+
+    _idle: str | None = None
+    _capture: ExitStack | None = None
+
+    def __post_init__(self) -> None:
+        # Without nsys there is nothing to check its flags against, but a slip in ours shows.
+        names = list(fields_of(type(self)))
+        slips = [key for key in self.flags if difflib.get_close_matches(key, names, cutoff=0.85)]
+        if slips:
+            problems = [Problem((key,), unknown("argument", key, names)) for key in slips]
+            raise ArgumentError(problems, type(self).__name__)
+
+    def _before_start(self, ranks: Ranks) -> None:
+        is_chosen = self._is_chosen(ranks.rank)
+        reason = None
+        if self.schedule is None:
+            reason = "it has no schedule"
+        elif is_chosen and command.find() is None:
+            reason = command.HOW_TO_GET_IT
+        elif not any(map(self._is_chosen, range(ranks.world_size))):
+            reason = f"this run has none of the ranks {self.ranks}"
+        is_ready = _HAS_RESTARTED in os.environ or command.SESSION_VARIABLE in os.environ
+        if reason is None and not is_ready and (why := restart.why_impossible(ranks)):
+            reason = f"{why} under nsys. Start it with `nsys launch`."
+        self._idle = next(iter(gather_now(ranks, reason).values()), None)
+        if self._idle is None and not is_ready:
+            self._restart(ranks, is_chosen)
+
+    def on_start(self, run: Run) -> None:
+        self._turns = None
+        if self._idle:
+            say_idle(self, run, self._idle)
+        elif self.schedule is not None and self._is_chosen(run.rank):
+            self._start_flags = command.flags(self.flags)["start"]
+            self._turns = Turns(self.schedule)
+
+    def _is_chosen(self, rank: int) -> bool:
+        return self.ranks is None or rank in self.ranks
+
+    def _restart(self, ranks: Ranks, is_chosen: bool) -> None:
+        """All ranks do, or the others would never meet the chosen ones again."""
+        launch_flags = command.flags(self.flags)["launch"] if is_chosen else []
+        environment, fault = dict(os.environ), None
+        try:
+            environment = command.open_session(launch_flags) if is_chosen else environment
+        except (OSError, StepwatchError) as error:
+            fault = str(error)
+        if faults := gather_now(ranks, fault):
+            self._idle = next(iter(faults.values()))
+            return
+        environment |= {_HAS_RESTARTED: "1", **restart.new_meeting_place(ranks)}
+        if ranks.rank == 0:
+            warn("starting the program again, so that nsys can trace it")
+        restart.restart(environment)
+
+    def _open(self, run: Run) -> None:
+        with ExitStack() as capture:
+            self._scratch = Path(capture.enter_context(tempfile.TemporaryDirectory()))
+            driver.synchronize()  # Earlier steps' kernels must not fall into the window.
+            command.run("start", _session(), f"--output={self._scratch}/report", *self._start_flags)
+            self._operators = ExitStack()
+            self._capture = capture.pop_all()
+        if run.host.device.cuda_index is not None:
+            self._operators.enter_context(driver.operator_ranges(record_shapes=self.record_shapes))
+
+    def _finish(self, run: Run, name: str | None) -> None:
+        capture, self._capture = self._capture, None
+        assert capture is not None
+        with capture:
+            try:
+                self._operators.close()  # It waits for the window's kernels.
+            finally:
+                command.run("stop", _session())  # It returns once the report is complete.
+            if name is not None:
+                self._keep(run, self._scratch / f"report{_SUFFIX}", name)
+
+    def _keep(self, run: Run, report: Path, name: str) -> None:
+        name += _SUFFIX + ".gz" * self.compress
+        with run.outputs.artifacts.creating(f"nsys/{name}") as path:
+            if self.compress:
+                with report.open("rb") as source, gzip.open(path, "wb", compresslevel=3) as target:
+                    shutil.copyfileobj(source, target)
+            else:
+                shutil.copyfile(report, path)
+        if self.output_path_prefix:
+            self.output_path_prefix.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path.with_name(name), self.output_path_prefix / name)
+
+
+def _session() -> str:
+    return f"--session={os.environ[command.SESSION_VARIABLE]}"

@@ -1,0 +1,1 @@
+"""The errors that NVIDIA's driver reports."""

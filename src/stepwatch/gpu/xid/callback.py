@@ -1,0 +1,95 @@
+"""`Xid`: acts on the errors that NVIDIA's driver reports."""
+
+import contextlib
+import socket
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+
+from stepwatch.core.errors import describe
+from stepwatch.core.exchange import gather_now
+from stepwatch.core.notices import warn
+from stepwatch.core.run import Run
+from stepwatch.core.when import When
+from stepwatch.gpu import driver
+from stepwatch.gpu.turns import Periodic, Turns, say_idle
+from stepwatch.gpu.xid.actions import by_code
+from stepwatch.gpu.xid.parsing import address
+from stepwatch.gpu.xid.sources import open_sources
+from stepwatch.gpu.xid.watcher import Watcher
+
+
+def _checked(actions: dict[Any, Any]) -> dict[Any, Any]:
+    by_code(actions)
+    return actions
+
+
+class Xid(Periodic):
+    """Watches each node for GPU errors, through NVML and the kernel's log, and acts on them."""
+
+    actions: Annotated[dict[Any, Any], pydantic.AfterValidator(_checked)] | None = None
+    """By codes such as `13,43,63-64`: warn, save, stop, ignore, a command or a function."""
+    schedule: When = 1
+    """When training takes up save, stop and functions. Incidents and commands never wait."""
+    kernel_log: Path | None = None
+    """A file to follow instead of the kernel's own log, such as the host's in a container."""
+
+    _watcher: Watcher | None = None
+
+    def on_start(self, run: Run) -> None:
+        self._turns = None
+        hostname, no_cuda = socket.gethostname(), driver.why_no_cuda()
+        gpus = gather_now(run.host.ranks, [hostname, None if no_cuda else _own_gpu(run)])
+        on_node = {rank: gpu for rank, (host, gpu) in gpus.items() if host == hostname}
+        if no_cuda and self.kernel_log is None:
+            say_idle(self, run, no_cuda)
+        elif run.rank == min(on_node):
+            sources, faults = open_sources(self.kernel_log)
+            if not sources:
+                run.warn_here(
+                    f"Xid is idle: it can read neither the kernel's log nor NVML's events "
+                    f"({'; '.join(faults)})"
+                )
+                return
+            if self.kernel_log and faults and faults[0].startswith(str(self.kernel_log)):
+                run.warn_here(f"Xid has only NVML's events ({faults[0]})")
+            own = {gpu: rank for rank, gpu in on_node.items()} if all(on_node.values()) else None
+            self._watcher = Watcher(run, sources, by_code(self.actions or {}), own, hostname)
+            self._turns = Turns(self.schedule)
+
+    def on_batch_end(self, run: Run) -> None:
+        # Before the step's collective, so that no rank saves this step.
+        is_waiting = self._watcher and self._watcher.waiting and run.stage == "train"
+        if is_waiting and run.due_next(self.schedule):
+            self._act(run, "")
+        super().on_batch_end(run)
+
+    def on_close(self, run: Run) -> None:
+        if self._watcher:
+            self._watcher.close()
+            self._act(run, "", can_request=False)
+        self._watcher = self._turns = None
+
+    def _act(self, run: Run, turn: str, *, can_request: bool = True) -> None:
+        while self._watcher and self._watcher.waiting:
+            error, actions = self._watcher.waiting.popleft()
+            reason = f"Xid {error.code} on GPU {error.gpu or 'unknown'}"
+            if "distrust" in actions.words:
+                run.forbid_saves(reason)
+            if can_request and "save" in actions.words:
+                run.request_save(reason)
+            if can_request and "stop" in actions.words:
+                run.request_stop(reason)
+            for function in actions.functions:
+                try:
+                    function(error)
+                except Exception as failure:
+                    warn(f"the function for Xid {error.code} failed ({describe(failure)})", failure)
+
+
+def _own_gpu(run: Run) -> str | None:
+    """Never raises, since the other ranks wait for the answer."""
+    with contextlib.suppress(Exception), contextlib.closing(driver.Nvml()) as nvml:
+        return address(nvml.bus_id(driver.device_uuid(run.host.device.cuda_index)))
+    return None

@@ -1,0 +1,42 @@
+"""Xid errors in the kernel's log."""
+
+import re
+from typing import NamedTuple
+
+FELL_OFF_THE_BUS = 79
+
+_ADDRESS = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}"
+_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?({_ADDRESS})[^)]*\): (\d{{1,9}})\b,?\s*(.*)")
+_LOST = re.compile(rf"NVRM: GPU (?:at )?(?:PCI:)?({_ADDRESS})(?:\.\d)?:? (.*fallen off the bus.*)")
+_PROCESS = re.compile(r"(?:pid=(?:(\d+)|'[^']*'|[^,]*),\s*)?(?:name=([^,]*),\s*)?(.*)")
+
+
+class XidError(NamedTuple):
+    """One error of one GPU."""
+
+    code: int
+    gpu: str
+    """Its PCI address, such as `0000:9b:00`. Empty if it is not known."""
+    text: str = ""
+    pid: int | None = None
+    process: str | None = None
+
+
+def address(bus_id: str) -> str:
+    """The kernel's short form, also of NVML's `00000000:9B:00.0`."""
+    if not bus_id:
+        return ""
+    domain, bus, device = bus_id.partition(".")[0].lower().split(":")
+    return f"{int(domain, 16):04x}:{bus}:{device}"
+
+
+def parse(line: str) -> XidError | None:
+    if found := _XID.search(line):
+        rest = _PROCESS.match(found[3].strip())
+        assert rest is not None
+        pid, name, text = rest.groups()
+        process = None if name == "<unknown>" else name
+        return XidError(int(found[2]), address(found[1]), text, int(pid) if pid else None, process)
+    if found := _LOST.search(line):
+        return XidError(FELL_OFF_THE_BUS, address(found[1]), found[2].strip())
+    return None

@@ -1,0 +1,1 @@
+"""Measurements inside a torch model, for the monitors that ask for them."""

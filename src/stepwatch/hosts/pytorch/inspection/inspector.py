@@ -1,0 +1,204 @@
+"""The `Inspector` of a torch model."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stepwatch.core.host import Ranks, Statistic
+from stepwatch.core.inspector import Activations, Norms
+from stepwatch.hosts.pytorch import sharding, weights, wrappers
+from stepwatch.hosts.pytorch.inspection.activations import ActivationHooks
+from stepwatch.hosts.pytorch.inspection.local_gradients import LocalGradients
+from stepwatch.hosts.pytorch.inspection.spectrum import top_eigenvalue_and_stable_rank
+from stepwatch.hosts.pytorch.norms import elements, mixed_norms
+from stepwatch.hosts.pytorch.precision import TorchPrecision
+from stepwatch.hosts.pytorch.sharded_norms import local_piece
+
+_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
+
+
+class TorchInspector:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        ranks: Ranks,
+        precision: TorchPrecision,
+        *,
+        accumulates: bool,
+    ) -> None:
+        self._model = model
+        self._optimizers = optimizers
+        self._ranks = ranks
+        self._precision = precision
+        self._local = LocalGradients(model, accumulates=accumulates)
+        self._local_norms: Statistic | None = None
+        self._is_watching = False
+        self._before: dict[int, dict[str, tuple[Tensor, Tensor]]] = {}
+        self._activations: dict[int, ActivationHooks] = {}
+
+    def release(self) -> None:
+        self._local.release()
+        self._before = {}
+        while self._activations:
+            self._activations.popitem()[1].release()
+
+    def parameter_names(self, *, trainable: bool) -> list[str]:
+        return list(self._parameters(trainable=trainable))
+
+    def weight_norms(self, names: Collection[str]) -> Norms | None:
+        return self._norms({name: (each, each) for name, each in self._chosen(names).items()})
+
+    def moment_norms(self, names: Collection[str], moment: Literal["m", "v"]) -> Norms | None:
+        found = {}
+        for name, parameter in self._chosen(names).items():
+            for optimizer in self._optimizers:
+                state = optimizer.state.get(parameter, {})
+                if all(key in state for key in _MOMENTS.values()):
+                    found[name] = parameter, state[_MOMENTS[moment]]
+        # The squares of second moments can be too small for float32.
+        return self._norms(found, is_wide=moment == "v")
+
+    def watch_local_gradients(self) -> None:
+        if not self._is_watching:
+            self._is_watching = True
+            self._local.watch(self._parameters(trainable=True))
+
+    def local_gradient_norms(self) -> Statistic | None:
+        if self._is_watching:  # Otherwise another monitor has asked in this step.
+            self._is_watching, self._local_norms = False, None
+            if found := self._local.norms():
+                names = [name for name, _ in wrappers.named_parameters(self._model)]
+                values = _stacked([found[name] for name in names if name in found])
+                self._local_norms = _statistic(
+                    [name for name in names if name in found], self._precision.unscaled(values)
+                )
+        return self._local_norms
+
+    def keep_weights(self, owner: object, names: Collection[str]) -> None:
+        self._before[id(owner)] = {
+            name: (each, weights.local(each.detach()).clone())
+            for name, each in self._chosen(names).items()
+        }
+
+    @torch.no_grad()
+    def update_ratios(self, owner: object) -> Statistic | None:
+        before = self._before.pop(id(owner), None)
+        if not before:
+            return None
+        copies = [copy for _, copy in before.values()]
+        sizes = mixed_norms(copies)
+        changes = mixed_norms([copy.sub_(weights.local(live)) for live, copy in before.values()])
+        shares = self._shares([live for live, _ in before.values()])
+        if shares is not None:
+            squares = torch.stack([sizes, changes]).double().square()
+            sums = self._ranks.sum([], [(squares * squares.new_tensor(shares)).flatten()])
+            sizes, changes = torch.tensor(sums, dtype=torch.float64).sqrt().view(2, -1)
+        return Statistic(tuple(before), torch.where(changes == 0, 0.0, changes / sizes), None)
+
+    @torch.no_grad()
+    def stable_ranks(
+        self, names: Collection[str], iterations: int | None
+    ) -> tuple[Statistic, Statistic] | None:
+        kernels = {
+            id(module._parameters.get("weight"))
+            for module in self._model.modules()
+            if isinstance(module, nn.modules.conv._ConvNd)
+        }
+        labels, pairs = [], []
+        parameter: Any
+        for name, parameter in self._chosen(names).items():
+            if parameter.dim() < 2 or not parameter.numel():
+                continue
+            whole = parameter.full_tensor() if wrappers.is_dtensor(parameter) else parameter
+            if whole.dim() == 3 and id(parameter) not in kernels:
+                labels += [f"{name}/expert_{index}" for index in range(len(whole))]
+                labels += [f"{name}/expert_{summary}" for summary in ("max", "min", "mean")]
+                experts = top_eigenvalue_and_stable_rank(whole, iterations)
+                pairs += [*experts, experts.amax(0), experts.amin(0), experts.mean(0)]
+            else:
+                labels.append(name)
+                pairs.append(top_eigenvalue_and_stable_rank(whole.flatten(1), iterations))
+        if not labels:
+            return None
+        tops, ranks = _stacked(pairs).unbind(1)
+        return Statistic(tuple(labels), tops, None), Statistic(tuple(labels), ranks, None)
+
+    def module_names(self) -> list[str]:
+        return [name for name, _ in _named_modules(self._model)]
+
+    def watch_activations(self, owner: object, names: Collection[str]) -> None:
+        if id(owner) not in self._activations:
+            modules = {name: each for name, each in _named_modules(self._model) if name in names}
+            self._activations[id(owner)] = ActivationHooks(modules)
+
+    def pause_activations(self, is_paused: bool) -> None:
+        for hooks in self._activations.values():
+            hooks.is_paused = is_paused
+
+    def activations(self, owner: object) -> Activations | None:
+        hooks = self._activations.pop(id(owner))
+        hooks.release()
+        return hooks.result()
+
+    def _parameters(self, *, trainable: bool) -> dict[str, Tensor]:
+        weights.reshard(self._model)
+        first_names: dict[Tensor, str] = {}
+        for name, parameter in wrappers.named_parameters(self._model):
+            if not trainable or (parameter.requires_grad and not nn.parameter.is_lazy(parameter)):
+                first_names.setdefault(parameter, name)
+        return {name: parameter for parameter, name in first_names.items()}
+
+    def _chosen(self, names: Collection[str]) -> dict[str, Tensor]:
+        return {k: each for k, each in self._parameters(trainable=True).items() if k in names}
+
+    def _shares(self, parameters: Sequence[Tensor]) -> list[float] | None:
+        """What this rank's squares count in a sum over all ranks; `None` if nothing is sharded."""
+        cuts = sharding.fsdp1_shard_counts(self._model)
+        pieces = [local_piece(each, cuts.get(each, 1))[1] for each in parameters]
+        return None if max(pieces) == 1 else [each / self._ranks.world_size for each in pieces]
+
+    @torch.no_grad()
+    def _norms(
+        self, found: Mapping[str, tuple[Tensor, Tensor]], *, is_wide: bool = False
+    ) -> Norms | None:
+        """Each tensor comes with the parameter whose layout it has."""
+        if not found:
+            return None
+        pieces = [weights.local(tensor) for _, tensor in found.values()]
+        if is_wide and not pieces[0].is_mps:
+            norms = [
+                torch.linalg.vector_norm(
+                    elements(each), dtype=torch.promote_types(each.dtype, torch.float64)
+                )
+                for each in pieces
+            ]
+            values = _stacked(norms)
+        else:
+            values = mixed_norms(pieces)
+        shares = self._shares([parameter for parameter, _ in found.values()])
+        if shares is None:
+            return Norms(_statistic(found, values), "none")
+        parts = [each * math.sqrt(share) for each, share in zip(values, shares, strict=True)]
+        return Norms(_statistic(found, torch.stack(parts)), "norm")
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([each.to(tensors[0].device) for each in tensors])
+
+
+def _statistic(names: Collection[str], values: Tensor) -> Statistic:
+    return Statistic(tuple(names), values, torch.linalg.vector_norm(values))
+
+
+def _named_modules(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in parent.named_children():
+        if wrappers.is_wrapped_child(parent, name):
+            yield from _named_modules(child, prefix)
+        else:
+            yield prefix + name, child
+            yield from _named_modules(child, f"{prefix}{name}.")

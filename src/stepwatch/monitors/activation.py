@@ -1,0 +1,89 @@
+"""The size of each module's output."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import pydantic
+
+from stepwatch.core.run import Run
+from stepwatch.core.when import When
+from stepwatch.monitors.forward_watcher import ForwardWatcher, inspector_of
+from stepwatch.monitors.targets import ALL, Patterns, choose
+
+
+class ActivationMonitor(ForwardWatcher):
+    """Logs the RMS and the largest magnitude of modules' outputs, and names the first NaN."""
+
+    every: When = 100
+    """The steps to measure. No hook is attached in the others."""
+    target: Patterns = pydantic.Field(default_factory=lambda: [ALL])
+    """Regular expressions to search for in the modules' names, or `*` for all."""
+    invert: bool = False
+    """Measure the modules that no pattern matches."""
+
+    _pending: tuple[int, Sequence[str], Callable[[], list[float]]] | None = None
+
+    def on_start(self, run: Run) -> None:
+        names = inspector_of(run).module_names()
+        self._names = choose("module", names, self.target, self.invert)
+        self._is_attached = False
+        self._told: set[str] = set()
+
+    def on_stage_start(self, run: Run) -> None:
+        if run.stage != "train" and self._is_attached:
+            inspector_of(run).pause_activations(True)
+        super().on_stage_start(run)
+
+    def on_step_start(self, run: Run) -> None:
+        self._report_pending(run)
+        super().on_step_start(run)
+
+    def on_stage_end(self, run: Run) -> None:
+        inspector_of(run).pause_activations(False)
+
+    def on_before_update(self, run: Run) -> None:
+        if not self._is_attached:
+            return
+        self._is_attached = False
+        found = inspector_of(run).activations(self)
+        if found is None:
+            run.warn(
+                "ActivationMonitor's hooks were not called. It cannot see into torch.compile, "
+                "nor a forward pass that was made before its step."
+            )
+            return
+        # The norm over ranks of these is the RMS over all of them.
+        rms = found.rms._replace(values=found.rms.values / math.sqrt(run.world_size))
+        run.log_each("activation_rms", rms, reduce="norm")
+        run.log_each("activation_max", found.largest, reduce="max")
+        arrays = run.host.arrays
+        self._pending = run.step, found.calls, arrays.fetch([arrays.hold(found.largest_by_call)])
+
+    def on_close(self, run: Run) -> None:
+        self._report_pending(run)
+
+    def _attach_if_due(self, run: Run) -> None:
+        if not self._is_attached and run.due_next(self.every):
+            self._is_attached = True
+            inspector_of(run).watch_activations(self, self._names)
+
+    def _report_pending(self, run: Run) -> None:
+        """A step later, when the values have reached the host without anyone waiting."""
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        step, calls, wait = pending
+        sizes = wait()
+        index = next((index for index, size in enumerate(sizes) if not math.isfinite(size)), None)
+        if index is None or calls[index] in self._told:
+            return
+        name = calls[index]
+        self._told.add(name)
+        before = f", after {calls[index - 1]} gave {sizes[index - 1]:.4g} at most" if index else ""
+        run.report(
+            "nonfinite",
+            f"The first module whose output was not finite is {name}{before}. Check its input and "
+            "its weights, and whether it overflows in this precision.",
+            evidence={"module": name, "largest": sizes[index]},
+            step=step,
+        )

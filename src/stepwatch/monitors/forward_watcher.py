@@ -1,0 +1,34 @@
+"""The base of monitors that need hooks in place before a step's first forward pass."""
+
+from stepwatch.core.callback import Callback
+from stepwatch.core.inspector import Inspector
+from stepwatch.core.run import Run
+
+
+class ForwardWatcher(Callback):
+    """A loop without `watch.batches()` tells of a step only after its forward pass.
+
+    So there the hooks go on when the step before has ended. They also go on before the first step,
+    when the kind of loop is not known yet.
+    """
+
+    needs = ("statistics",)
+
+    def on_stage_start(self, run: Run) -> None:
+        if run.stage == "train":
+            self._attach_if_due(run)
+
+    def on_step_start(self, run: Run) -> None:
+        self._attach_if_due(run)
+
+    def on_step_end(self, run: Run) -> None:
+        if run.hears_of_batches_late:
+            self._attach_if_due(run)
+
+    def _attach_if_due(self, run: Run) -> None:
+        raise NotImplementedError
+
+
+def inspector_of(run: Run) -> Inspector:
+    assert run.host.inspector is not None
+    return run.host.inspector

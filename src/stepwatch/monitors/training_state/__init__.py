@@ -1,0 +1,1 @@
+"""`TrainingStateMonitor`, with MindFormers' configuration and tags."""

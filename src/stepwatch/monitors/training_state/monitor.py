@@ -1,0 +1,166 @@
+"""`TrainingStateMonitor`: each rank's own gradients and loss, the weights, and Adam's state."""
+
+import itertools
+import re
+from typing import Annotated
+
+import pydantic
+
+from stepwatch.core.host import Statistic
+from stepwatch.core.metrics.buffer import Reduce
+from stepwatch.core.options import WHOLE, Count
+from stepwatch.core.run import Run
+from stepwatch.core.when import When
+from stepwatch.monitors.forward_watcher import ForwardWatcher, inspector_of
+from stepwatch.monitors.targets import choose
+from stepwatch.monitors.training_state.config import StateConfig, built_from_mapping
+from stepwatch.monitors.training_state.log_lines import LogLines
+
+_Whole = Annotated[int, pydantic.Field(ge=0), WHOLE]
+_LOCAL = frozenset({"local_norm", "device_local_norm", "local_loss"})
+_HIDDEN_EXPERTS = {"full": r"/expert_(max|min|mean)$", "statistics": r"/expert_\d+$"}
+
+
+class TrainingStateMonitor(ForwardWatcher):
+    """Logs each rank's own gradient norms and loss, and the norms of weights and Adam's moments."""
+
+    config: Annotated[StateConfig | None, built_from_mapping(StateConfig)] = None
+    """What to measure and where it goes, as in MindFormers' `monitor_config`."""
+    per_print_times: When = 1
+    """The steps to measure, unless `config` has a `step_interval`."""
+    origin_epochs: Count | None = None
+    """The number of epochs in the log line."""
+    dataset_size: Count | None = None
+    """The steps per epoch in the log line."""
+    initial_epoch: _Whole = 0
+    """Epochs that the log line counts as done before this start."""
+    initial_step: _Whole = 0
+    """Steps that the log line counts as done before this start."""
+    global_batch_size: _Whole | None = None
+    """Samples in a step over all ranks. By default they are counted."""
+
+    def on_start(self, run: Run) -> None:
+        self._config = config = self.config or StateConfig()
+        self._outputs = outputs = config.outputs()
+        self._is_due = False
+        names = inspector_of(run).parameter_names(trainable=False)
+        self._names = choose("parameter", names, config.target, config.invert)
+        self._matrices = choose("parameter", names, config.stable_rank_config.target, False)
+        for message in config.unserved():
+            run.warn(f"TrainingStateMonitor's {message}")
+        if config.monitor_on and not (outputs or config.print_struct):
+            run.warn("TrainingStateMonitor measures nothing, since its config sets no *_format")
+        charted = {group for group, where in outputs.items() if "tensorboard" in where}
+        logged = {group for group, where in outputs.items() if "log" in where}
+        run.outputs.uncharted |= outputs.keys() - charted
+        if charted - logged and not run.outputs.has_tensorboard:
+            run.warn("this run has no TensorBoard sink, so TrainingStateMonitor uses the log")
+            logged |= charted
+        self._lines = LogLines(
+            run,
+            logged & _LOCAL if run.rank else logged,
+            epochs=self.origin_epochs,
+            steps_per_epoch=self.dataset_size,
+            initial_epoch=self.initial_epoch,
+            initial_step=self.initial_step,
+        )
+        run.outputs.listeners.append(self._lines.print)
+
+    def on_stage_start(self, run: Run) -> None:
+        if run.stage == "train" and self._config.print_struct and self._config.monitor_on:
+            if run.rank == 0:
+                print(*inspector_of(run).parameter_names(trainable=True), sep="\n", flush=True)
+            run.request_stop("print_struct has listed the trainable parameters", unanimous=True)
+        super().on_stage_start(run)
+
+    def on_before_update(self, run: Run) -> None:
+        if not self._is_due:
+            return
+        if self._wants_local_norms:
+            self._log_local_norms(run)
+        if "local_loss" in self._outputs and run.update.local_loss is not None:
+            run.log({"local_loss": run.update.local_loss}, reduce="local")
+        if "update_ratio" in self._outputs:
+            inspector_of(run).keep_weights(self, self._names)
+
+    def on_step_end(self, run: Run) -> None:
+        is_due, self._is_due = self._is_due, False
+        self._lines.note(run)
+        if is_due:
+            self._log_state(run)
+        if "weight_stable_rank" in self._outputs:
+            self._log_stable_ranks(run)
+        super().on_step_end(run)
+
+    @property
+    def _wants_local_norms(self) -> bool:
+        return "local_norm" in self._outputs or "device_local_norm" in self._outputs
+
+    def _attach_if_due(self, run: Run) -> None:
+        if self._outputs and run.due_next(self._config.step_interval or self.per_print_times):
+            self._is_due = True
+            if self._wants_local_norms and run.world_size > 1:
+                inspector_of(run).watch_local_gradients()
+
+    def _log_local_norms(self, run: Run) -> None:
+        if run.world_size == 1:
+            norms = run.statistic("grad_norm")
+        else:
+            norms = inspector_of(run).local_gradient_norms()
+        if norms is None:
+            run.warn_here(
+                "local norms are left out of steps in which they could not be seen: under FSDP1, "
+                "inside a compiled FSDP2 model, or in the first that reduces more than once"
+            )
+            return
+        if "device_local_norm" in self._outputs:
+            run.log({"device_local_norm": norms.total}, reduce="local")
+        if "local_norm" in self._outputs:
+            chosen = [name in self._names for name in norms.names]
+            _log_some(run, "local_norm", norms, chosen, "local")
+
+    def _log_state(self, run: Run) -> None:
+        inspector, outputs = inspector_of(run), self._outputs
+        if "weight_norm" in outputs and (norms := inspector.weight_norms(self._names)):
+            run.log({"weight_norm": norms.statistic.total}, reduce=norms.reduce)
+        for moment in ("m", "v") if "adam_m_norm" in outputs else ():
+            if norms := inspector.moment_norms(self._names, moment):
+                run.log_each(f"adam_{moment}_norm", norms.statistic, reduce=norms.reduce)
+            elif not run.update.skipped:
+                run.warn("adam_m_norm and adam_v_norm are left out while the optimizer has none")
+        if "update_ratio" in outputs and (ratios := inspector.update_ratios(self)):
+            run.log_each("update_ratio", ratios)
+        baseline, update = self._config.throughput_baseline, run.update
+        if baseline and (samples := self.global_batch_size or update.samples) and update.duration_s:
+            per_device = samples / run.world_size / update.duration_s
+            run.log({"throughput_linearity": per_device / baseline})
+        elif baseline:
+            run.warn(
+                "throughput_linearity is left out: give TrainingStateMonitor a global_batch_size"
+            )
+
+    def _log_stable_ranks(self, run: Run) -> None:
+        config = self._config.stable_rank_config
+        if not run.due(config.step_interval):
+            return
+        found = inspector_of(run).stable_ranks(self._matrices, config.power_iteration_num)
+        if found is None:
+            run.warn("the stable rank is left out: no parameter that it targets is a matrix")
+            return
+        hidden = _HIDDEN_EXPERTS.get(config.moe_show_mode)
+        shown = [not (hidden and re.search(hidden, name)) for name in found[0].names]
+        for group, statistic in zip(
+            ("weight_eigenvalue", "weight_stable_rank"), found, strict=True
+        ):
+            _log_some(run, group, statistic, shown, "none")
+
+
+def _log_some(run: Run, group: str, statistic: Statistic, chosen: list[bool], how: Reduce) -> None:
+    """By slices: an index would have to be copied to the device, which waits for it."""
+    start = 0
+    for is_chosen, members in itertools.groupby(chosen):
+        end = start + len(list(members))
+        if is_chosen:
+            part = Statistic(statistic.names[start:end], statistic.values[start:end], None)
+            run.log_each(group, part, reduce=how)
+        start = end

@@ -1,0 +1,66 @@
+"""What only real hardware can show."""
+
+import pickle
+
+import pytest
+import torch
+from torch.cuda import _memory_viz
+
+import stepwatch as sw
+from tests.gpu.helpers import At, artifacts, wait_for
+from tests.monitors.truth import everything
+from tests.support import toy
+from tests.support.faults import incidents
+
+pytestmark = pytest.mark.gpu
+
+
+def train(run_dir, steps, callbacks):
+    model = toy.Regressor().cuda()
+    data = [(x.cuda(), y.cuda()) for x, y in toy.batches(12)]
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    options = {"model": model, "optimizer": optimizer, "data": data, "defaults": False}
+    toy.train(run_dir, steps, callbacks=callbacks, **options)
+
+
+def test_a_real_oom_names_the_line_that_holds_the_memory(run_dir):
+    def hoard(run):
+        total = torch.cuda.mem_get_info()[1]
+        return [torch.empty(total // 7, dtype=torch.uint8, device="cuda") for _ in range(8)]
+
+    with pytest.raises(torch.OutOfMemoryError):
+        train(run_dir, 3, [sw.MemoryObserver(), At(2, hoard)])
+    (incident,) = incidents(run_dir, "oom")
+    assert "test_on_a_gpu.py" in incident["evidence"]["sites"][0]["site"]
+    assert not torch._C._cuda_isHistoryEnabled()
+
+
+def test_a_real_snapshot_has_a_bounded_history_and_opens_in_the_viewer(run_dir):
+    train(run_dir, 4, [sw.MemoryObserver(snapshot_pickle=True, schedule=4, max_entries=50)])
+    assert artifacts(run_dir) == ["memory/rank0-step4.pickle", "memory/rank0-step4.svg"]
+    snapshot = pickle.loads((run_dir / "artifacts/memory/rank0-step4.pickle").read_bytes())
+    assert 0 < len(snapshot["device_traces"][torch.cuda.current_device()]) <= 50
+    assert "<html" in _memory_viz.trace_plot(snapshot)
+
+
+def test_nvml_reads_this_device(run_dir):
+    monitor = sw.GpuMonitor(interval=0.05)
+    train(run_dir, 2, [monitor, At(2, lambda _: wait_for(monitor._sampler.take))])
+    assert 0 < toy.values(run_dir, "gpu/temperature_c")[-1] < 120
+
+
+def test_the_diagnostics_add_no_device_sync(run_dir):
+    callbacks = [
+        sw.TrainingStateMonitor(everything(stable_rank_config=None)),
+        sw.ActivationMonitor(2),
+        *(sw.MemoryObserver(), sw.GpuMonitor(), sw.Xid(), sw.Nvtx(), sw.GarbageCollector(4)),
+        At(2, lambda _: torch.cuda.set_sync_debug_mode("error")),
+        At(12, lambda _: torch.cuda.set_sync_debug_mode("default")),
+    ]
+    try:
+        train(run_dir, 12, callbacks)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    costs = toy.manifest(run_dir)["starts"][0]["callbacks"]
+    assert {name: each["failures"] for name, each in costs.items() if each["failures"]} == {}
+    assert len(toy.values(run_dir, "weight_norm")) == 12
