@@ -71,6 +71,7 @@ def test_failing_monitors_and_blocked_sinks_do_not_grow_memory(run_dir, said):
         def on_save(self, run):
             sizes.append(tracemalloc.get_traced_memory()[0])
 
+    toy.train("warm-up", 1, callbacks=[sw.CheckpointSaver()])  # The first save imports a lot.
     sizes = []
     callbacks = [broken(sw.Callback, "on_step_end"), sw.GradMonitor(True), Weigh()]
     sinks = [Stuck(), broken(sw.Sink, "write", queue_size=16)]
