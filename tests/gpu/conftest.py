@@ -61,7 +61,9 @@ def cuda(monkeypatch):
     monkeypatch.setattr(driver, "why_no_cuda", lambda: None)
     monkeypatch.setattr(torch.cuda, "init", lambda: None)
     monkeypatch.setattr(torch.cuda, "empty_cache", empty)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="a"))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid="ab"[index or 0])
+    )
     driver._attach_observer.cache_clear()
     fake.run_out = run_out
     yield fake
@@ -75,6 +77,7 @@ class Library:
 
     def __init__(self):
         self.users, self.samples, self.delay_s, self.throttle = 0, 0, 0.0, 0
+        self.lost = None
         self.events, self.missing, self._cells = deque(), set(), (ctypes.c_int * 2)()
 
     def function(self, name):
@@ -104,8 +107,7 @@ class Library:
         out._obj.contents = self._handle(index.value).contents
 
     def nvmlDeviceGetHandleByUUID(self, uuid, out):
-        assert uuid.value == b"GPU-a"
-        out._obj.contents = self._handle(1).contents
+        out._obj.contents = self._handle([b"GPU-b", b"GPU-a"].index(uuid.value)).contents
 
     def nvmlDeviceGetPciInfo_v3(self, device, out):
         out._obj.busId = self.BUS_IDS[self._index(device)]
@@ -113,6 +115,11 @@ class Library:
     def nvmlDeviceGetUtilizationRates(self, device, out):
         time.sleep(self.delay_s)
         out._obj.gpu = 87
+        return pynvml.NVML_ERROR_GPU_IS_LOST * (self._index(device) == self.lost)
+
+    def nvmlDeviceGetFieldValues(self, device, count, out):
+        assert out._obj[0].fieldId == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
+        out._obj[0].value.uiVal = pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET
 
     def nvmlDeviceGetPowerUsage(self, device, out):
         out._obj.value = 312_500
@@ -142,6 +149,8 @@ class Library:
         assert kinds.value == pynvml.nvmlEventTypeXidCriticalError
 
     def nvmlEventSetWait_v2(self, events, out, timeout):
+        if self.lost is not None:
+            return pynvml.NVML_ERROR_GPU_IS_LOST
         if not self.events:
             return pynvml.NVML_ERROR_TIMEOUT
         index, out._obj.eventData = self.events.popleft()

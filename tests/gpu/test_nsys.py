@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import shutil
+import signal
 import sqlite3
 import subprocess
 from pathlib import Path
@@ -38,7 +39,7 @@ def starts():
     return [json.loads(line) for line in Path("starts").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("name", ["loop", "huggingface", "lightning"])
+@pytest.mark.parametrize("name", ["loop", "huggingface"])
 def test_each_report_has_exactly_its_steps_even_after_a_crash(name, run_dir):
     done = python("-B", "-m", "tests.gpu.traced", name, run_dir, "crash", check=False)
     assert done.returncode == 1 and "ZeroDivisionError" in done.stderr
@@ -54,7 +55,7 @@ def test_each_report_has_exactly_its_steps_even_after_a_crash(name, run_dir):
     expected = {"train:forward": 4, "train:backward": 4, "train:optimizer": 2}
     expected |= {
         "validation:validation": 1,
-        "validation:forward": 8 if name != "huggingface" else 4,
+        "validation:forward": 8 if name == "loop" else 4,
     }
     assert found.items() >= expected.items()
     assert found["train:data"] >= 3 and found["checkpoint:checkpoint"] >= 1
@@ -82,6 +83,13 @@ def test_only_the_chosen_rank_is_captured(run_dir):
     assert artifacts(run_dir) == ["nsys/rank1-step3-4.nsys-rep"]
     assert steps_in(run_dir / "artifacts/nsys/rank1-step3-4.nsys-rep") == [3, 4]
     assert len(starts()) == 4
+
+
+def test_lightning_still_watches_the_ranks_that_it_launched(run_dir):
+    done = python("-m", "tests.gpu.traced", "lightning", run_dir, "launches", check=False)
+    assert done.returncode == -signal.SIGKILL
+    assert "terminated with code 3" in done.stderr
+    assert steps_in(run_dir / "artifacts/nsys/rank0-step2-3.nsys-rep.gz") == [2, 3]
 
 
 def test_keywords_become_the_flags_of_the_right_command():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import stepwatch as sw
+from stepwatch.gpu import driver
 from stepwatch.gpu.xid import sources
 from stepwatch.gpu.xid.actions import by_code
 from stepwatch.gpu.xid.catalogue import look_up
@@ -249,6 +250,39 @@ def test_nvml_and_the_log_tell_of_one_error_once_and_other_jobs_gpus_only_warn(r
     assert "0000:03:00" in theirs and "does not use that GPU" in theirs
     assert "0000:9b:00" in ours and "(rank 0)" in ours
     assert nvml.users == 0
+
+
+def test_a_schedule_puts_off_the_stop_but_not_the_end_of_saving(run_dir, log):
+    xid, saver = sw.Xid(schedule=10, kernel_log=log), sw.CheckpointSaver(save_interval=2)
+    toy.train(run_dir, 20, callbacks=[xid, saver, At(4, append(log, line(48), xid))])
+    assert toy.checkpoints(run_dir) == ["ep0-ba2"]
+    assert toy.manifest(run_dir)["starts"][0]["end_step"] == 10
+
+
+@pytest.mark.parametrize(("in_use", "action"), [([], "warn"), ([0, 1], "stop")])
+def test_a_lost_gpu_is_named_and_counts_if_the_job_uses_it(
+    run_dir, log, nvml, monkeypatch, in_use, action
+):
+    def lose(run):
+        nvml.lost = 0
+        wait_for(lambda: xid._watcher.waiting)
+
+    xid = sw.Xid(kernel_log=log)
+    spread = At(1, lambda _: monkeypatch.setattr(driver, "devices_in_use", lambda: in_use))
+    toy.train(run_dir, 4, callbacks=[xid, spread, At(2, lose)])
+    assert outline(run_dir) == [(2, "xid", action)]
+    assert incidents(run_dir)[0]["evidence"]["gpu"] == "0000:03:00"
+
+
+def test_nvml_alone_learns_which_recovery_is_needed(run_dir, log, nvml):
+    def happen(run):
+        nvml.events.append((1, 154))
+        wait_for(lambda: xid._watcher.waiting)
+
+    xid = sw.Xid(kernel_log=log)
+    toy.train(run_dir, 4, callbacks=[xid, At(2, happen)])
+    assert outline(run_dir) == [(2, "xid", "stop")]
+    assert "asks for: Drain and Reset" in incidents(run_dir)[0]["message"]
 
 
 def test_with_neither_source_it_says_so_once(run_dir, nvml, said):

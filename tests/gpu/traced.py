@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch.distributed as dist
@@ -11,6 +12,18 @@ import torch.distributed as dist
 import stepwatch as sw
 from tests.gpu.helpers import At
 from tests.support.hosts.job import Job
+
+
+def launch_ranks(run_dir):
+    """Lightning starts rank 1 itself, and must end rank 0 when that one dies."""
+    from tests.support.hosts import lightning
+
+    job = Job(steps=10_000)
+    trainer = lightning.trainer_for(job, "root", devices=2, strategy="ddp")
+    die = At(5, lambda run: os._exit(3) if run.rank else time.sleep(60))
+    nsys = sw.Nsys([0], schedule=sw.Fixed(1, 2), trace="nvtx")
+    sw.attach(trainer, run_dir=run_dir, callbacks=[sw.Nvtx(), nsys, die], sinks=[])
+    trainer.fit(lightning.model_for(job))
 
 
 def main(host, run_dir, mode):
@@ -23,6 +36,9 @@ def main(host, run_dir, mode):
         dist.init_process_group("gloo")
         job.parallel = "ddp"
         callbacks.append(sw.Nsys([1], schedule=sw.Fixed(2, 2), compress=False, trace="nvtx"))
+    elif mode == "launches":
+        launch_ranks(run_dir)
+        return
     elif mode == "preempted":
         callbacks += [sw.Nsys(schedule=sw.Fixed(2, 5), trace="nvtx"), sw.Preemption()]
         callbacks.append(At(4, lambda _: os.kill(os.getpid(), signal.SIGUSR1)))

@@ -200,6 +200,28 @@ def test_stable_ranks_of_kernels_experts_and_odd_matrices(run_dir, iterations):
     assert torch.equal(generator, torch.get_rng_state())
 
 
+def test_large_tensors_lose_no_digits(run_dir):
+    model = nn.Sequential(nn.Embedding(4096, 4096), nn.Flatten(0))
+    model.register_forward_hook(lambda _, __, out: out.sum())
+    nn.init.uniform_(model[0].weight, 0.5, 1)
+    expected = toy.norm64([model[0].weight])
+    callbacks = [monitor(weight_state_format="log"), sw.ActivationMonitor(1)]
+    optimizer, data = torch.optim.SGD(model.parameters(), lr=0), [(torch.arange(4096),)]
+    toy.train(run_dir, 1, model=model, optimizer=optimizer, data=data, callbacks=callbacks)
+
+    (row,) = sw.read_metrics(run_dir)
+    assert [row["weight_norm"], 4096 * row["activation_rms/0"]] == pytest.approx(
+        [expected] * 2, 1e-5
+    )
+
+
+def test_a_mindformers_section_loads_and_can_be_switched_off(run_dir, said):
+    config = {"monitor_on": False, "target": ["absent"], "dump_path": "./dump", "invert": None}
+    config["stable_rank_config"] = {"format": "log", "moe_show_mode": ["all"], "step_interval": 1}
+    toy.train(run_dir, 1, callbacks=[monitor(**config)])
+    assert (ours(sw.read_metrics(run_dir)[0]), said()) == ({}, [])
+
+
 def test_it_reads_no_tensor_on_the_host(run_dir):
     def reads(callbacks):
         model = toy.Regressor(depth=20)

@@ -58,6 +58,18 @@ def gather(ranks: Ranks, message: Any) -> Exchange[dict[int, Any]]:
     return messages
 
 
+def beside(exchange: Exchange[T], numbers: list[float]) -> Exchange[tuple[T, list[float]]]:
+    """`exchange`, with `numbers` added up in its first round."""
+    first = next(exchange)
+    sums = yield first + numbers
+    reply, extra = sums[: len(first)], sums[len(first) :]
+    try:
+        while True:
+            reply = yield exchange.send(reply)
+    except StopIteration as done:
+        return done.value, extra
+
+
 def gather_now(ranks: Ranks, message: Any) -> dict[int, Any]:
     if ranks.world_size == 1:
         return {} if message is None else {0: message}

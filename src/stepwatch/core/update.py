@@ -26,6 +26,8 @@ class Update:
     """The mean over ranks. This and the counts are there from `on_before_update` on."""
     local_loss: Scalar | None = None
     """This rank's own."""
+    local_weight: Scalar = 1.0
+    """What the host has multiplied this rank's loss by, for its share of all ranks' labels."""
     samples: int | None = None
     tokens: int | None = None
     padded_tokens: int | None = None

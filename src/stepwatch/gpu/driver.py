@@ -16,6 +16,8 @@ _THROTTLE_REASONS = {
     "hardware_thermal": 0x40,
     "power_brake": 0x80,
 }
+# NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings do not name.
+_RECOVERY_ACTION_FIELD = 230
 _oom_listeners: list[Callable[[], None]] = []
 
 
@@ -43,6 +45,13 @@ def device_uuid(index: int | None) -> str:
     return f"GPU-{_cuda().get_device_properties(index).uuid}"
 
 
+def devices_in_use() -> list[int]:
+    """Those on which this process holds memory."""
+    cuda = _cuda()
+    count = cuda.device_count() if cuda.is_initialized() else 0
+    return [index for index in range(count) if cuda.memory_reserved(index)]
+
+
 def empty_cache() -> None:
     _cuda().empty_cache()
 
@@ -55,6 +64,7 @@ def synchronize() -> None:
 def is_recording_history() -> bool:
     import torch
 
+    torch.cuda.init()  # The binding does not, and would read an allocator that is not there.
     return bool(torch._C._cuda_isHistoryEnabled())
 
 
@@ -85,7 +95,6 @@ def _attach_observer() -> None:
             with contextlib.suppress(Exception):  # It must not take the place of the real error.
                 listener()
 
-    torch.cuda.init()
     torch._C._cuda_attach_out_of_memory_observer(observe)  # type: ignore[attr-defined]
 
 
@@ -110,6 +119,8 @@ def operator_ranges(*, record_shapes: bool) -> contextlib.AbstractContextManager
 class XidEvent(NamedTuple):
     code: int
     bus_id: str
+    recovery: int | None = None
+    """For Xid 154, the action that the driver now asks for."""
 
 
 class Nvml:
@@ -122,6 +133,7 @@ class Nvml:
             raise UnavailableError("nvidia-ml-py is not installed") from None
         self._nvml: Any = pynvml
         self._events: Any = None
+        self._watched: list[tuple[Any, str]] = []
         with self._explained():
             pynvml.nvmlInit()
 
@@ -172,26 +184,38 @@ class Nvml:
                 nvml.nvmlDeviceRegisterEvents(
                     device, nvml.nvmlEventTypeXidCriticalError, self._events
                 )
+                self._watched.append((device, self._bus_id(device)))
             except nvml.NVMLError as error:
                 refusals.append(str(error))
         if len(refusals) == count:
             raise UnavailableError(f"NVML gives no events ({', '.join(set(refusals)) or 'no GPU'})")
 
-    def next_xid(self) -> XidEvent | None:
-        """Without waiting."""
+    def next_xids(self) -> list[XidEvent]:
+        """Without waiting. A lost GPU is in the answer to every call."""
         nvml = self._nvml
         try:
             event = nvml.nvmlEventSetWait_v2(self._events, 0)
         except nvml.NVMLError as error:
-            if error.value == nvml.NVML_ERROR_GPU_IS_LOST:
-                return XidEvent(79, "")
             if error.value == nvml.NVML_ERROR_TIMEOUT:
-                return None
-            raise UnavailableError(f"NVML: {error}") from None
-        bus_id = ""
-        with contextlib.suppress(nvml.NVMLError):  # A lost GPU has no address to give.
+                return []
+            if error.value != nvml.NVML_ERROR_GPU_IS_LOST:
+                raise UnavailableError(f"NVML: {error}") from None
+            lost = [bus_id for device, bus_id in self._watched if self._is_lost(device)]
+            return [XidEvent(79, bus_id) for bus_id in lost or [""]]
+        code, bus_id, recovery = int(event.eventData), "", None
+        with contextlib.suppress(nvml.NVMLError):
             bus_id = self._bus_id(event.device)
-        return XidEvent(int(event.eventData), bus_id)
+            if code == 154:
+                (field,) = nvml.nvmlDeviceGetFieldValues(event.device, [_RECOVERY_ACTION_FIELD])
+                recovery = field.value.uiVal if field.nvmlReturn == nvml.NVML_SUCCESS else None
+        return [XidEvent(code, bus_id, recovery)]
+
+    def _is_lost(self, device: Any) -> bool:
+        try:
+            self._nvml.nvmlDeviceGetUtilizationRates(device)
+        except self._nvml.NVMLError as error:
+            return bool(error.value == self._nvml.NVML_ERROR_GPU_IS_LOST)
+        return False
 
     def _bus_id(self, device: Any) -> str:
         bus_id = self._nvml.nvmlDeviceGetPciInfo(device).busId

@@ -105,3 +105,17 @@ def test_the_slow_rank_is_named_with_its_cause(launch, parallel, cause):
 def test_each_ranks_local_values_are_those_of_one_process_on_its_data(launch, parallel, accumulate):
     name = f"state-{parallel}-{accumulate}"
     monitors.check(launch.folder / name, launch.results(name))
+
+
+def test_keys_that_are_not_due_do_not_travel(launch):
+    sizes, _ = launch.results("packets")
+    assert max(sizes[:10]) > 4000 > 10 * max(sizes[10:])
+    assert sw.read_metrics(launch.folder / "packets")[0]["rare/999"] == 1000
+
+
+def test_local_values_do_not_depend_on_the_other_ranks_labels(launch):
+    if not (launch.folder / "label_shares").exists():
+        pytest.skip("only Hugging Face weights ranks by their labels")
+    for rank, expected in enumerate(launch.results("label_shares")):
+        (row,) = sw.read_metrics(launch.folder / "label_shares", rank=rank)
+        assert [row["local_loss"], row["device_local_norm"]] == pytest.approx(expected, rel=1e-4)

@@ -4,19 +4,24 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from stepwatch.core.exchange import Exchange, gather
+from stepwatch.core.exchange import Exchange, beside, gather
 from stepwatch.core.host import Ranks
 from stepwatch.core.metrics.buffer import LocalRow, Reduce
 from stepwatch.core.records import Row
 
 
 class Reducer:
-    """Ranks tell each other a key once. From then on its values have a fixed place in the sum."""
+    """Ranks tell each other a key once. From then on its values have a fixed place in its group.
+
+    A group travels only for the rows in which some rank has it, so a monitor that is not due adds
+    one number a row, however many keys it has.
+    """
 
     def __init__(self, ranks: Ranks, reductions: Mapping[str, Reduce]) -> None:
         self._ranks = ranks
         self._reductions = reductions
-        self._shared: dict[str, Reduce] = {}
+        self._groups: dict[str, dict[str, Reduce]] = {}
+        self._shared: set[str] = set()
 
     def reduce(self, rows: Sequence[LocalRow]) -> Exchange[list[Row]]:
         """At most three rounds. Every rank must bring rows for the same steps."""
@@ -25,16 +30,29 @@ class Reducer:
             for key, how in self._reductions.items()
             if how not in ("none", "local") and key not in self._shared
         }
-        for keys in (yield from gather(self._ranks, new or None)).values():
+        known = list(self._groups)
+        ours = [{_group(key) for key in row.values if key in self._shared} for row in rows]
+        flags = [float(group in groups) for groups in ours for group in known]
+        news, counts = yield from beside(gather(self._ranks, new or None), flags)
+        grown = set()
+        for keys in news.values():
             for key, how in keys.items():
-                self._shared.setdefault(key, how)
+                self._groups.setdefault(_group(key), {}).setdefault(key, how)
+                self._shared.add(key)
+                grown.add(_group(key))
+        layouts, is_there = [], iter(counts)
+        for _ in rows:
+            present = grown | {group for group in known if next(is_there)}
+            groups = (keys for group, keys in self._groups.items() if group in present)
+            layouts.append([each for keys in groups for each in keys.items()])
 
-        numbers = [number for row in rows for number in self._spread(row)]
+        pairs = list(zip(rows, layouts, strict=True))
+        numbers = [number for row, layout in pairs for number in self._spread(row, layout)]
         sums = iter((yield numbers) if numbers else ())
         reduced = []
-        for row in rows:
+        for row, layout in pairs:
             values = dict(row.values)
-            for key, how in self._shared.items():
+            for key, how in layout:
                 slots = list(islice(sums, 2 * self._width(how)))
                 parts = [(n, total) for n, total in zip(slots[::2], slots[1::2], strict=True) if n]
                 if parts:
@@ -46,9 +64,9 @@ class Reducer:
         # A sum cannot take a maximum, so each rank gets a place of its own.
         return self._ranks.world_size if how == "max" else 1
 
-    def _spread(self, row: LocalRow) -> list[float]:
+    def _spread(self, row: LocalRow, layout: Sequence[tuple[str, Reduce]]) -> list[float]:
         numbers = []
-        for key, how in self._shared.items():
+        for key, how in layout:
             slots = [0.0] * (2 * self._width(how))
             if key in row.values:
                 place = 2 * self._ranks.rank if how == "max" else 0
@@ -56,6 +74,10 @@ class Reducer:
                 slots[place : place + 2] = 1.0, value * value if how == "norm" else value
             numbers += slots
         return numbers
+
+
+def _group(key: str) -> str:
+    return key.partition("/")[0]
 
 
 def _combine(how: Reduce, parts: Sequence[tuple[float, float]]) -> float:

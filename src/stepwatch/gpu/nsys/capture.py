@@ -51,8 +51,10 @@ class Nsys(Windowed):
         # Without nsys there is nothing to check its flags against, but a slip in ours shows.
         names = list(fields_of(type(self)))
         slips = [key for key in self.flags if difflib.get_close_matches(key, names, cutoff=0.85)]
-        if slips:
-            problems = [Problem((key,), unknown("argument", key, names)) for key in slips]
+        problems = [Problem((key,), unknown("argument", key, names)) for key in slips]
+        taken = [key for key in self.flags if command.dashed(key) in command.OURS]
+        problems += [Problem((key,), "Nsys sets this flag itself") for key in taken]
+        if problems:
             raise ArgumentError(problems, type(self).__name__)
 
     def _before_start(self, ranks: Ranks) -> None:
@@ -102,11 +104,25 @@ class Nsys(Windowed):
         with ExitStack() as capture:
             self._scratch = Path(capture.enter_context(tempfile.TemporaryDirectory()))
             driver.synchronize()  # Earlier steps' kernels must not fall into the window.
-            command.run("start", _session(), f"--output={self._scratch}/report", *self._start_flags)
+            try:
+                command.run(
+                    "start", _session(), f"--output={self._scratch}/report", *self._start_flags
+                )
+            except StepwatchError as error:
+                self._turns = self._window = None
+                run.warn_here(
+                    f"Nsys is idle: {error} It cannot work under `nsys profile`, nor share a "
+                    "session with another rank."
+                )
+                return
             self._operators = ExitStack()
             self._capture = capture.pop_all()
         if run.host.device.cuda_index is not None:
-            self._operators.enter_context(driver.operator_ranges(record_shapes=self.record_shapes))
+            try:
+                ranges = driver.operator_ranges(record_shapes=self.record_shapes)
+                self._operators.enter_context(ranges)
+            except RuntimeError as error:  # torch has one profiler, and Profiler may be using it.
+                run.warn_here(f"Nsys has no ranges for torch's operators ({error})")
 
     def _finish(self, run: Run, name: str | None) -> None:
         capture, self._capture = self._capture, None

@@ -22,7 +22,7 @@ HOW_TO_GET_IT = (
 )
 # Sampling follows only nsys's own children, and this process is none.
 _DEFAULTS = {"trace": "cuda,nvtx", "sample": "none", "cpuctxsw": "none"}
-_OURS = ("output", "session", "session-new", "capture-range", "capture-range-end", "wait")
+OURS = ("output", "session", "session-new", "capture-range", "capture-range-end", "wait")
 _TIMEOUT_S = 1200
 
 # Run by nsys in the place of a program. It hands over the environment that nsys has prepared, and
@@ -39,13 +39,15 @@ def find() -> str | None:
     return shutil.which("nsys")
 
 
+def dashed(keyword: str) -> str:
+    return keyword.lstrip("-").replace("_", "-")
+
+
 def flags(options: Mapping[str, Any]) -> dict[str, list[str]]:
     """Those for `nsys launch` and those for `nsys start`."""
-    given = {key.lstrip("-").replace("_", "-"): value for key, value in options.items()}
+    given = {dashed(key): value for key, value in options.items()}
     split: dict[str, list[str]] = {"start": [], "launch": []}
     for key, value in (_DEFAULTS | given).items():
-        if key in _OURS:
-            raise ConfigError(f"Nsys sets --{key} itself")
         verb = next((verb for verb in split if key in _known_flags(verb)), None)
         if verb is None:
             raise ConfigError(unknown("nsys flag", key, set().union(*map(_known_flags, split))))

@@ -8,8 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from stepwatch.core.exchange import on_rank_zero
+from stepwatch.core.exchange import gather_now, on_rank_zero
 from stepwatch.core.host import Ranks
+
+CHILD_RANKS = "STEPWATCH_CHILD_RANKS"
+"""The process ids of the ranks that this one launched."""
 
 
 def why_impossible(ranks: Ranks) -> str | None:
@@ -39,15 +42,29 @@ def new_meeting_place(ranks: Ranks) -> dict[str, str]:
             return int(probe.getsockname()[1])
 
     port = on_rank_zero(ranks, free_port)
-    return {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+    ours = [socket.gethostname(), os.getpid()]
+    family = gather_now(ranks, [socket.gethostname(), os.getppid(), os.getpid()]).values()
+    return {
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        CHILD_RANKS: " ".join(str(pid) for *parent, pid in family if parent == ours),
+    }
+
+
+def _first_folder() -> str:
+    """Where the program began, as far as Python's start has left a trace of it."""
+    main, here = sys.modules["__main__"], str(Path.cwd())
+    script = str(getattr(main, "__file__", ""))
+    if script.endswith(os.sep + sys.argv[0]) and sys.argv[0] in sys.orig_argv:
+        return script.removesuffix(sys.argv[0])
+    shells = os.environ.get("PWD", "")  # `-m` puts the first folder on the path.
+    is_moved = getattr(main, "__spec__", None) and here not in sys.path and shells in sys.path
+    return shells if is_moved and shells else here
 
 
 def restart(environment: Mapping[str, str]) -> NoReturn:
     """`sys.orig_argv` has the interpreter's flags and `-m`, which `sys.argv` has lost."""
-    # Python made the script's path absolute at its start, so this undoes any chdir since.
-    script = str(getattr(sys.modules["__main__"], "__file__", ""))
-    if script.endswith(os.sep + sys.argv[0]) and sys.argv[0] in sys.orig_argv:
-        os.chdir(Path(script.removesuffix(sys.argv[0])))
+    os.chdir(_first_folder())
     sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)

@@ -38,10 +38,9 @@ class Xid(Periodic):
     _watcher: Watcher | None = None
 
     def on_start(self, run: Run) -> None:
-        self._turns = None
-        hostname, no_cuda = socket.gethostname(), driver.why_no_cuda()
-        gpus = gather_now(run.host.ranks, [hostname, None if no_cuda else _own_gpu(run)])
-        on_node = {rank: gpu for rank, (host, gpu) in gpus.items() if host == hostname}
+        self._turns, self._first_step = None, run.clock.step + 1
+        no_cuda = driver.why_no_cuda()
+        on_node = self._gpus_on_node(run)
         if no_cuda and self.kernel_log is None:
             say_idle(self, run, no_cuda)
         elif run.rank == min(on_node):
@@ -54,22 +53,38 @@ class Xid(Periodic):
                 return
             if self.kernel_log and faults and faults[0].startswith(str(self.kernel_log)):
                 run.warn_here(f"Xid has only NVML's events ({faults[0]})")
-            own = {gpu: rank for rank, gpu in on_node.items()} if all(on_node.values()) else None
-            self._watcher = Watcher(run, sources, by_code(self.actions or {}), own, hostname)
+            actions, hostname = by_code(self.actions or {}), socket.gethostname()
+            self._watcher = Watcher(run, sources, actions, _ranks_by_gpu(on_node), hostname)
             self._turns = Turns(self.schedule)
 
     def on_batch_end(self, run: Run) -> None:
         # Before the step's collective, so that no rank saves this step.
+        if self._watcher and self._watcher.has_seen_corruption:
+            run.forbid_saves("an Xid error")
         is_waiting = self._watcher and self._watcher.waiting and run.stage == "train"
         if is_waiting and run.due_next(self.schedule):
             self._act(run, "")
         super().on_batch_end(run)
+
+    def on_step_end(self, run: Run) -> None:
+        if self._watcher and self._watcher.has_seen_corruption:
+            run.forbid_saves("an Xid error")
+        if run.step == self._first_step:  # DataParallel takes its devices only in a forward pass.
+            on_node = self._gpus_on_node(run)
+            if self._watcher:
+                self._watcher.own_gpus = _ranks_by_gpu(on_node)
+        super().on_step_end(run)
 
     def on_close(self, run: Run) -> None:
         if self._watcher:
             self._watcher.close()
             self._act(run, "", can_request=False)
         self._watcher = self._turns = None
+
+    def _gpus_on_node(self, run: Run) -> dict[int, list[str]]:
+        hostname = socket.gethostname()
+        gpus = gather_now(run.host.ranks, [hostname, _own_gpus(run)])
+        return {rank: own for rank, (host, own) in gpus.items() if host == hostname}
 
     def _act(self, run: Run, turn: str, *, can_request: bool = True) -> None:
         while self._watcher and self._watcher.waiting:
@@ -88,8 +103,17 @@ class Xid(Periodic):
                     warn(f"the function for Xid {error.code} failed ({describe(failure)})", failure)
 
 
-def _own_gpu(run: Run) -> str | None:
-    """Never raises, since the other ranks wait for the answer."""
+def _own_gpus(run: Run) -> list[str]:
+    """Empty if they are unknown. Never raises, since the other ranks wait for the answer."""
+    if driver.why_no_cuda():
+        return []
     with contextlib.suppress(Exception), contextlib.closing(driver.Nvml()) as nvml:
-        return address(nvml.bus_id(driver.device_uuid(run.host.device.cuda_index)))
-    return None
+        indices = [run.host.device.cuda_index, *driver.devices_in_use()]
+        return [address(nvml.bus_id(driver.device_uuid(index))) for index in indices]
+    return []
+
+
+def _ranks_by_gpu(on_node: dict[int, list[str]]) -> dict[str, int] | None:
+    if not all(on_node.values()):
+        return None
+    return {gpu: rank for rank, gpus in sorted(on_node.items(), reverse=True) for gpu in gpus}

@@ -13,6 +13,7 @@ from stepwatch.gpu.xid.parsing import XidError, address, parse
 _KERNEL_LOGS = (Path("/dev/kmsg"), Path("/var/log/kern.log"))
 _DMESG_EVERY_S = 5.0
 _MAX_EVENTS = 64
+_RECOVERIES = {0: "None", 1: "GPU Reset", 2: "Node Reboot", 3: "Drain P2P", 4: "Drain and Reset"}
 
 
 class Source(Protocol):
@@ -116,8 +117,13 @@ class NvmlEvents:
     def read(self, *, is_last: bool) -> list[XidError]:
         errors: list[XidError] = []
         # Bounded, since a lost GPU is reported on every call.
-        while len(errors) < _MAX_EVENTS and (event := self._nvml.next_xid()):
-            errors.append(XidError(event.code, address(event.bus_id)))
+        while len(errors) < _MAX_EVENTS and (events := self._nvml.next_xids()):
+            for code, bus_id, recovery in events:
+                text = ""
+                if recovery is not None:  # As the kernel's log has it.
+                    name = _RECOVERIES.get(recovery, "see nvidia-smi -q")
+                    text = f"GPU recovery action changed to {recovery:#x} ({name})"
+                errors.append(XidError(code, address(bus_id), text))
         return errors
 
     def close(self) -> None:

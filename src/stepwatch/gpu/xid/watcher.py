@@ -34,10 +34,11 @@ class Watcher:
         """`own_gpus` gives the rank for each address, if all of this node's are known."""
         self.waiting: deque[tuple[XidError, Actions]] = deque()
         """For the training thread."""
+        self.has_seen_corruption = False
         self._run = run
         self._sources = list(sources)
         self._actions = actions
-        self._own_gpus = own_gpus
+        self.own_gpus = own_gpus
         self._hostname = hostname
         self._seen_at: dict[tuple[int, str], dict[str, float]] = {}
         self._closing = threading.Event()
@@ -76,7 +77,7 @@ class Watcher:
         return is_new
 
     def _handle(self, error: XidError) -> None:
-        entry, own = look_up(error), self._own_gpus
+        entry, own = look_up(error), self.own_gpus
         is_ours = own is None or not error.gpu or error.gpu in own
         actions = self._actions.get(error.code, Actions((entry.action,)))
         if "ignore" in actions.words:
@@ -85,6 +86,7 @@ class Watcher:
             actions = Actions(("warn",))
         if entry.spoils_state and "stop" in actions.words and "save" not in actions.words:
             actions = actions._replace(words=(*actions.words, "distrust"))
+            self.has_seen_corruption = True
         self._report(error, actions, is_ours)
         for command in actions.commands:
             _run_command(command, error)
@@ -92,7 +94,7 @@ class Watcher:
 
     def _report(self, error: XidError, actions: Actions, is_ours: bool) -> None:
         entry, words = look_up(error), actions.words
-        rank = (self._own_gpus or {}).get(error.gpu)
+        rank = (self.own_gpus or {}).get(error.gpu)
         gpu = f"GPU {error.gpu}" if error.gpu else "a GPU"
         gpu += f" of {self._hostname}" + (f" (rank {rank})" if rank is not None else "")
         message = f"Xid {error.code} on {gpu}: {entry.meaning}."
@@ -101,9 +103,9 @@ class Watcher:
         if not is_ours:
             message += " This job does not use that GPU."
         elif "distrust" in words:
-            message += " The run stops without saving, so resume from its last checkpoint."
+            message += " Training stops without saving, so resume from the last checkpoint."
         elif "stop" in words:
-            message += " The run stops."
+            message += " Training stops."
         done: list[str] = [word for word in ("stop", "save") if word in words]
         done += ["command"] * bool(actions.commands) + ["call"] * bool(actions.functions)
         evidence = {"xid": error.code, **error._asdict(), "hostname": self._hostname}

@@ -26,6 +26,7 @@ class Steps:
         self._parts = parts
         self._sees_updates = "updates" not in engine.run.host.lacks
         self._micro_batches = 1
+        self._local_weight: Tensor | float = 1.0
         self._losses: list[Tensor] = []
         self._was_replaced = False
         self._applies: bool | None = None
@@ -78,9 +79,21 @@ class Steps:
                 self._engine.stopwatch.enter("sync")
                 yield batch
 
-        fetched = fetch(timed(), *args, **kwargs)
+        self._local_weight, counting = 1.0, Patches()
+        if self._engine.run.world_size > 1:
+            counting.wrap(self._trainer.accelerator, "gather", self._around_label_count)
+        try:
+            fetched = fetch(timed(), *args, **kwargs)
+        finally:
+            counting.undo()
         self._micro_batches = len(fetched[0])
         return fetched
+
+    def _around_label_count(self, gather: Callable[..., Any], own: Any) -> Any:
+        counts = gather(own)
+        if isinstance(own, Tensor) and own.dim() == 0:
+            self._local_weight = own / counts.float().mean()
+        return counts
 
     def _around_training_step(
         self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -88,6 +101,7 @@ class Steps:
         engine = self._engine
         self._losses, self._was_replaced = [], False
         engine.start_batch(inputs)
+        engine.run.update.local_weight = self._local_weight
         returned = training_step(model, inputs, *args, **kwargs)
         if self._sees_updates and not self._losses and engine.hooks.listens("on_loss"):
             engine.run.warn("on_loss is not called: training_step bypasses accelerator.backward")

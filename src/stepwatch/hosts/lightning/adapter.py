@@ -19,6 +19,7 @@ from stepwatch.core.run import Stage, evaluation_key
 from stepwatch.core.sink import Sink
 from stepwatch.hosts.lightning import internals, support
 from stepwatch.hosts.lightning.checkpoints import save_natively
+from stepwatch.hosts.lightning.children import adopt_children
 from stepwatch.hosts.lightning.loggers import Loggers
 from stepwatch.hosts.lightning.saving import Saving
 from stepwatch.hosts.lightning.training import Steps
@@ -103,6 +104,7 @@ class Adapter:
             raise ConfigError(_ATTACHED_TWICE)
         self._session.check(support.NAME, support.lacks(trainer, pl_module))
         self._trainer = trainer
+        adopt_children(trainer)
         self._patches.wrap(trainer, internals.RUN_STAGE, self._around_run)
         if stage == "fit" and is_wanted(self._session.plan):
             self._patches.wrap(

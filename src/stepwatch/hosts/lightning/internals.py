@@ -25,6 +25,9 @@ def evaluation_metrics(trainer: Any) -> dict[str, Any]:
     return metrics
 
 
+WATCH_CHILDREN = "_launch_process_observer"
+"""Of the subprocess launcher's module: ends the job when a rank that it started dies."""
+
 BEFORE_FIRST_ITER = "_load_combined_loader_states"
 """Of the fit loop: the last call before it makes the first iterator over new loaders."""
 

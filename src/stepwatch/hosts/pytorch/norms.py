@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_LARGE = 1 << 16
 _FULL_PRECISION = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -58,3 +59,14 @@ def elements(tensor: Tensor) -> Tensor:
     if tensor.is_mkldnn:
         return tensor.to_dense()
     return tensor if tensor.layout is torch.strided and not tensor.is_nested else tensor.values()
+
+
+def accurate_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """As `mixed_norms`, where nothing has to match torch's clipping.
+
+    On a CPU torch adds up in float32, and is a percent off at tens of millions of elements.
+    """
+    if not any(each.is_cpu and each.numel() > _LARGE for each in tensors):
+        return mixed_norms(tensors)
+    parts = [mixed_norms(elements(each).reshape(-1).split(_LARGE)).double() for each in tensors]
+    return torch.stack([torch.linalg.vector_norm(each).to(parts[0].device) for each in parts])

@@ -9,10 +9,16 @@ from stepwatch.core.options import Configurable, Count, Positive
 from stepwatch.monitors.targets import ALL, Patterns
 
 Output: TypeAlias = Literal["log", "tensorboard"]
+_ShowMode: TypeAlias = Literal["all", "full", "statistics"]
 
 
 def _as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
+
+
+def _only_one(value: Any) -> Any:
+    """MindFormers' own default is a list."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def built_from_mapping(cls: type[Configurable]) -> pydantic.BeforeValidator:
@@ -23,7 +29,7 @@ def built_from_mapping(cls: type[Configurable]) -> pydantic.BeforeValidator:
             return value
         return cls(**{str(key): item for key, item in value.items() if item is not None})
 
-    return pydantic.BeforeValidator(build)
+    return pydantic.BeforeValidator(build, json_schema_input_type=cls | None)
 
 
 if TYPE_CHECKING:
@@ -40,7 +46,10 @@ class StableRankConfig(Configurable):
     step_interval: Count = 100
     target: Patterns = pydantic.Field(default_factory=lambda: [ALL])
     power_iteration_num: Count | None = None
-    moe_show_mode: Literal["all", "full", "statistics"] = "all"
+    moe_show_mode: Annotated[
+        _ShowMode,
+        pydantic.BeforeValidator(_only_one, json_schema_input_type=_ShowMode | list[_ShowMode]),
+    ] = "all"
     do_aggregation: bool = False
     """Sharded weights are always gathered."""
 
@@ -84,7 +93,7 @@ class StateConfig(Configurable):
             "weight_stable_rank": self.stable_rank_config.format,
             "throughput_linearity": linearity,
         }
-        return {group: where for group, where in groups.items() if where and self.monitor_on}
+        return {group: where for group, where in groups.items() if where}
 
     def unserved(self) -> list[str]:
         advice = {

@@ -40,7 +40,8 @@ class TrainingStateMonitor(ForwardWatcher):
     """Samples in a step over all ranks. By default they are counted."""
 
     def on_start(self, run: Run) -> None:
-        self._config = config = self.config or StateConfig()
+        config = self.config or StateConfig()
+        self._config = config = config if config.monitor_on else StateConfig(monitor_on=False)
         self._outputs = outputs = config.outputs()
         self._is_due = False
         names = inspector_of(run).parameter_names(trainable=False)
@@ -67,7 +68,7 @@ class TrainingStateMonitor(ForwardWatcher):
         run.outputs.listeners.append(self._lines.print)
 
     def on_stage_start(self, run: Run) -> None:
-        if run.stage == "train" and self._config.print_struct and self._config.monitor_on:
+        if run.stage == "train" and self._config.print_struct:
             if run.rank == 0:
                 print(*inspector_of(run).parameter_names(trainable=True), sep="\n", flush=True)
             run.request_stop("print_struct has listed the trainable parameters", unanimous=True)
@@ -79,7 +80,7 @@ class TrainingStateMonitor(ForwardWatcher):
         if self._wants_local_norms:
             self._log_local_norms(run)
         if "local_loss" in self._outputs and run.update.local_loss is not None:
-            run.log({"local_loss": run.update.local_loss}, reduce="local")
+            run.log({"local_loss": run.update.local_loss / run.update.local_weight}, reduce="local")
         if "update_ratio" in self._outputs:
             inspector_of(run).keep_weights(self, self._names)
 
@@ -113,6 +114,8 @@ class TrainingStateMonitor(ForwardWatcher):
                 "inside a compiled FSDP2 model, or in the first that reduces more than once"
             )
             return
+        weight = run.update.local_weight
+        norms = Statistic(norms.names, norms.values / weight, norms.total / weight)
         if "device_local_norm" in self._outputs:
             run.log({"device_local_norm": norms.total}, reduce="local")
         if "local_norm" in self._outputs:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stepwatch.core.host import Statistic
 from stepwatch.core.inspector import Activations
-from stepwatch.hosts.pytorch.norms import elements
+from stepwatch.hosts.pytorch.norms import accurate_norms, elements
 from stepwatch.hosts.pytorch.weights import local
 
 
@@ -72,7 +72,7 @@ class ActivationHooks:
         if values.numel():
             values = values.float() if values.dtype.itemsize == 1 else values
             wide = torch.promote_types(values.dtype, torch.float32)
-            norm = torch.linalg.vector_norm(values, dtype=wide)
+            norm = accurate_norms([values])[0].to(wide)
             most = torch.linalg.vector_norm(values, math.inf).to(wide)
             self._calls.append((name, norm, most, values.numel()))
 

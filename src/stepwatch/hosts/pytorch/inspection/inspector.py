@@ -14,7 +14,7 @@ from stepwatch.hosts.pytorch import sharding, weights, wrappers
 from stepwatch.hosts.pytorch.inspection.activations import ActivationHooks
 from stepwatch.hosts.pytorch.inspection.local_gradients import LocalGradients
 from stepwatch.hosts.pytorch.inspection.spectrum import top_eigenvalue_and_stable_rank
-from stepwatch.hosts.pytorch.norms import elements, mixed_norms
+from stepwatch.hosts.pytorch.norms import accurate_norms, elements
 from stepwatch.hosts.pytorch.precision import TorchPrecision
 from stepwatch.hosts.pytorch.sharded_norms import local_piece
 
@@ -91,8 +91,8 @@ class TorchInspector:
         if not before:
             return None
         copies = [copy for _, copy in before.values()]
-        sizes = mixed_norms(copies)
-        changes = mixed_norms([copy.sub_(weights.local(live)) for live, copy in before.values()])
+        sizes = accurate_norms(copies)
+        changes = accurate_norms([copy.sub_(weights.local(live)) for live, copy in before.values()])
         shares = self._shares([live for live, _ in before.values()])
         if shares is not None:
             squares = torch.stack([sizes, changes]).double().square()
@@ -179,7 +179,7 @@ class TorchInspector:
             ]
             values = _stacked(norms)
         else:
-            values = mixed_norms(pieces)
+            values = accurate_norms(pieces)
         shares = self._shares([parameter for parameter, _ in found.values()])
         if shares is None:
             return Norms(_statistic(found, values), "none")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stepwatch.hosts.pytorch import wrappers
-from stepwatch.hosts.pytorch.norms import mixed_norms
+from stepwatch.hosts.pytorch.norms import accurate_norms
 from stepwatch.hosts.pytorch.weights import local
 
 
@@ -49,7 +49,7 @@ class LocalGradients:
     def norms(self) -> dict[str, Tensor]:
         found, is_mixed = self._found, self._is_mixed
         if self._adds_up and found:
-            found = dict(zip(found, mixed_norms(list(found.values())), strict=True))
+            found = dict(zip(found, accurate_norms(list(found.values())), strict=True))
         self.release()
         self._adds_up |= is_mixed  # Too late for this step.
         return {} if is_mixed else found
@@ -99,7 +99,7 @@ class LocalGradients:
         self._is_mixed |= name in self._reduced
         if self._is_sharded or (self._ddp and self._ddp.require_forward_param_sync):
             self._reduced.add(name)
-        self._found[name] = mixed_norms([local(parameter.grad)])[0]
+        self._found[name] = accurate_norms([local(parameter.grad)])[0]
 
     @torch.no_grad()
     def _add(self, name: str, grad: Tensor) -> None:

@@ -9,7 +9,8 @@ def top_eigenvalue_and_stable_rank(matrices: Tensor, iterations: int | None) -> 
     matrices = matrices.to(torch.promote_types(matrices.dtype, torch.float32))
     if matrices.shape[-2] > matrices.shape[-1]:
         matrices = matrices.mT
-    size = torch.linalg.matrix_norm(matrices)
+    # Row by row, or a CPU would lose digits in the long sum.
+    size = torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=-1), dim=-1)
     # Of unit size, nothing overflows. A NaN comes back through `size`, and not as an exception.
     unit = (matrices / size[..., None, None]).nan_to_num(0.0, 0.0, 0.0)
     if iterations is None:
