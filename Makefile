@@ -9,8 +9,10 @@ export PATH := $(PATH):$(NSIGHT)/bin
 demo: .venv/.base
 	$(BIN)/stepwatch demo
 
+# Tests start dozens of processes, and each would compile the sources again.
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -q
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -10,6 +10,8 @@ os.environ.update(
 )
 torch.set_num_threads(1)
 
+pytest_plugins = ["tests.support.scheduling"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

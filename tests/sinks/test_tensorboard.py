@@ -3,6 +3,7 @@ import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 
 import stepwatch as sw
 from tests.support import toy
@@ -30,7 +31,9 @@ def test_tensorboards_own_reader_finds_every_metric_and_incident(run_dir):
     assert (incident.step, incident.tensor_proto.string_val) == (3, [b"the loss jumped"])
 
 
-def test_steps_repeated_after_a_resume_appear_once(run_dir, tmp_path):
+def test_steps_repeated_after_a_resume_appear_once(run_dir, tmp_path, monkeypatch):
+    # Within one second, the files' names would sort as 10, 8, 9.
+    monkeypatch.setattr(event_file_writer._global_uid, "_value", 8)
     sinks = [sw.TensorBoard(log_dir=tmp_path / "logs")]
     state = toy.train(run_dir, 3, sinks=sinks).state_dict()
     toy.train(run_dir, 6, state=state, sinks=sinks)

@@ -1,5 +1,6 @@
 """Event files for TensorBoard."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,9 @@ class TensorBoard(Sink):
         log_dir = self.log_dir or run.folder / layout.TENSORBOARD
         if run.rank:
             log_dir /= f"rank{run.rank}"
+        # Files are read in the order of their names, which tell the time only to the second.
+        if any(log_dir.glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
+            time.sleep(1.01 - time.time() % 1)
         self._writer = EventFileWriter(str(log_dir), max_queue_size=256)
         if run.first_step:
             # Makes TensorBoard forget the steps that this start is about to repeat.
@@ -53,7 +57,7 @@ class TensorBoard(Sink):
         if writer is not None:
             writer.close()
 
-    def _add(self, step: int, time: float, **content: Any) -> None:
+    def _add(self, step: int, wall_time: float, **content: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
-        self._writer.add_event(Event(step=step, wall_time=time, **content))
+        self._writer.add_event(Event(step=step, wall_time=wall_time, **content))

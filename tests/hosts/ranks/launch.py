@@ -1,5 +1,6 @@
 """Runs a module's scenarios on real gloo ranks, in one launch since starting them is slow."""
 
+import gc
 import json
 import os
 import sys
@@ -8,6 +9,7 @@ import traceback
 from pathlib import Path
 
 import torch.distributed as dist
+from torch.utils.data import _utils as loader_internals
 
 from tests.support.processes import torchrun
 
@@ -17,7 +19,10 @@ def serve(scenarios):
     folder = Path(sys.argv[1])
     # On Python 3.11 a fork can hang if a thread of gloo's is entering Python, as one does after
     # the broadcast that Accelerate makes just before it forks the loader's workers.
-    os.register_at_fork(before=lambda: time.sleep(0.05))
+    if os.environ["WORLD_SIZE"] != "1":
+        os.register_at_fork(before=lambda: time.sleep(0.05))
+    # A loader that an earlier scenario left to the garbage collector waits this long per worker.
+    loader_internals.MP_STATUS_CHECK_INTERVAL = 0.1
     dist.init_process_group("gloo")
     for name, scenario in scenarios.items():
         try:
@@ -25,6 +30,8 @@ def serve(scenarios):
         except Exception:
             sys.exit(f"{name} failed on rank {dist.get_rank()}:\n{traceback.format_exc()}")
         (folder / f"{name}.{dist.get_rank()}.json").write_text(json.dumps(result))
+        if name == next(iter(scenarios)):
+            gc.freeze()  # The trainer is imported by now.
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,6 +1,24 @@
 """Each host's way to run a `Job`: `run(job, run_dir, **stepwatch_arguments)`."""
 
-from tests.support.hosts import huggingface, lightning, loop
+import importlib
+from collections.abc import Mapping
 
-TRAINERS = {"huggingface": huggingface, "lightning": lightning}
-HOSTS = {"loop": loop, **TRAINERS}
+
+class _Hosts(Mapping):
+    """Imported on first use, since each trainer adds seconds to every child process."""
+
+    def __init__(self, *names):
+        self._names = names
+
+    def __getitem__(self, name):
+        return importlib.import_module(f"{__name__}.{name}")
+
+    def __iter__(self):
+        return iter(self._names)
+
+    def __len__(self):
+        return len(self._names)
+
+
+TRAINERS = _Hosts("huggingface", "lightning")
+HOSTS = _Hosts("loop", *TRAINERS)

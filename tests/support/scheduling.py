@@ -1,0 +1,22 @@
+"""Spreads the test files over the workers, so that they end together."""
+
+import gc
+
+import pytest
+
+# These start real processes and take minutes. Begun last, one would leave the other cores idle.
+SLOW = (
+    "test_exact_resume.py",
+    "test_drill.py",
+    "test_any_host.py",
+    "test_layouts.py",
+    "test_nsys.py",
+    "test_hang.py",
+    "test_examples.py",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: SLOW.index(item.path.name) if item.path.name in SLOW else len(SLOW))
+    gc.freeze()  # Each full collection would walk the trainers' modules again.
