@@ -35,6 +35,8 @@ ARGUMENTS = {
     "preemption": "{flag_dir: flags, job_id: 1, time_limit: 1h}",
 }
 REQUIRED = {
+    "compression": "{recipe: [magnitude_pruning_modifier: {final_sparsity: 0.5, end: 3}, "
+    "quantization_modifier: {start: 2, in_place: false}]}",
     "early_stopper": "{monitor: train/loss, patience: 100}",
     "threshold_stopper": "{monitor: train/loss, threshold: 0}",
 }

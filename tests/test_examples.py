@@ -1,3 +1,4 @@
+import re
 import string
 
 from tokenizers import Tokenizer, models
@@ -37,3 +38,10 @@ def test_huggingface_trainer_on_a_small_local_model():
     losses = toy.series("runs/huggingface_trainer", "eval/loss")
     assert losses[20] < losses[10]
     assert len(toy.values("runs/huggingface_trainer", "grad_norm/transformer.wte.weight")) == 20
+
+
+def test_compressed_digits_stay_near_the_dense_model():
+    lines = python(EXAMPLES / "compress_digits.py").stdout.splitlines()[2:]
+    dense, one_shot, gradual = ([*map(float, re.findall(r"\| ([\d.]+)", line))] for line in lines)
+    assert gradual[0] >= dense[0] - 1.5 > one_shot[0]
+    assert gradual[1] >= 90 and gradual[2] < dense[2] / 3

@@ -7,6 +7,23 @@ if TYPE_CHECKING:
     from stepwatch.checkpoint.inspection import latest_checkpoint as latest_checkpoint
     from stepwatch.checkpoint.preemption import Preemption as Preemption
     from stepwatch.checkpoint.saver import CheckpointSaver as CheckpointSaver
+    from stepwatch.compression.callback import Compression as Compression
+    from stepwatch.compression.distillation.modifier import (
+        OutputDistillationModifier as OutputDistillationModifier,
+    )
+    from stepwatch.compression.half_precision import DisableHalfPrecision as DisableHalfPrecision
+    from stepwatch.compression.low_rank import LowRankMonitor as LowRankMonitor
+    from stepwatch.compression.modifier import Modifier as Modifier
+    from stepwatch.compression.monitor import CompressionMonitor as CompressionMonitor
+    from stepwatch.compression.pruning.constant import (
+        ConstantPruningModifier as ConstantPruningModifier,
+    )
+    from stepwatch.compression.pruning.magnitude import (
+        MagnitudePruningModifier as MagnitudePruningModifier,
+    )
+    from stepwatch.compression.quantization.modifier import (
+        QuantizationModifier as QuantizationModifier,
+    )
     from stepwatch.config.registry import defaults as defaults
     from stepwatch.core.callback import Callback as Callback
     from stepwatch.core.errors import CheckpointError as CheckpointError
@@ -71,6 +88,15 @@ _EXPORTS = {
     "checkpoint.inspection": ("latest_checkpoint",),
     "checkpoint.preemption": ("Preemption",),
     "checkpoint.saver": ("CheckpointSaver",),
+    "compression.callback": ("Compression",),
+    "compression.distillation.modifier": ("OutputDistillationModifier",),
+    "compression.half_precision": ("DisableHalfPrecision",),
+    "compression.low_rank": ("LowRankMonitor",),
+    "compression.modifier": ("Modifier",),
+    "compression.monitor": ("CompressionMonitor",),
+    "compression.pruning.constant": ("ConstantPruningModifier",),
+    "compression.pruning.magnitude": ("MagnitudePruningModifier",),
+    "compression.quantization.modifier": ("QuantizationModifier",),
     "config.registry": ("defaults",),
     "core.callback": ("Callback",),
     "core.errors": (

@@ -109,7 +109,7 @@ def test_empty_values_mean_the_defaults(run_dir, content):
         (f"callbacks:\n  {__name__}:Mine:\n", f":2: callbacks.{__name__}:Mine.rate: this argument is required"),
         ("sinks:\n  console: a: b\n", ":2: console: not valid YAML"),
         ("sinks: !!python/object/apply:os.getcwd []\n", ":1: sinks: not valid YAML"),
-        ("sinks:\n---\nsinks:\n", ":2: a configuration is one YAML document"),
+        ("sinks:\n---\nsinks:\n", ":2: the file must be one YAML document"),
         ("a: 1\n\0", ":2: this is not text"),
         ("#" * 1_000_001, ": a configuration may not be larger than 1 MB"),
         ("[" * 500_000, ":1: nested deeper than 32 levels"),

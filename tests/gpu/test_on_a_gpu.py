@@ -64,3 +64,16 @@ def test_the_diagnostics_add_no_device_sync(run_dir):
     costs = toy.manifest(run_dir)["starts"][0]["callbacks"]
     assert {name: each["failures"] for name, each in costs.items() if each["failures"]} == {}
     assert len(toy.values(run_dir, "weight_norm")) == 12
+
+
+def test_pruning_distillation_and_quantization_on_the_device(run_dir):
+    model = toy.Regressor().cuda()
+    recipe = [
+        sw.MagnitudePruningModifier(0.5, apply_globally=True, end=3),
+        sw.OutputDistillationModifier(toy.Regressor(seed=1), targets="net"),
+        sw.QuantizationModifier(start=4),
+    ]
+    data = [(x.cuda(), y.cuda()) for x, y in toy.batches(12)]
+    toy.train(run_dir, model=model, data=data, callbacks=[sw.Compression(recipe)])
+    assert sum(int((model.net[i].weight.qdata == 0).sum()) for i in (0, 3)) >= 20
+    assert len(toy.values(run_dir, "distill/loss")) == 6

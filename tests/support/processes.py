@@ -31,11 +31,14 @@ def python(*arguments, check=True, **options):
     return done
 
 
-def torchrun(*arguments, ranks=2, **options):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments, ranks=2, **options):
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     return python(
-        *launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *arguments, **options
+        *launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments, **options
     )

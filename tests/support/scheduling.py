@@ -9,8 +9,11 @@ SLOW = (
     "test_exact_resume.py",
     "test_drill.py",
     "test_any_host.py",
+    "test_contract.py",
+    "test_two_ranks.py",
     "test_layouts.py",
     "test_nsys.py",
+    "test_cli.py",
     "test_hang.py",
     "test_examples.py",
 )

@@ -1,14 +1,15 @@
 """Builds the callbacks and sinks that a configuration names, and describes them back."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from stepwatch.config.registry import CALLBACKS, SINKS, Registry, defaults
+from stepwatch.core.building import build_each, construct, entries_of, one_error
 from stepwatch.core.callback import Callback
-from stepwatch.core.errors import ArgumentError, ConfigError, KeyPath, Problem, describe, unknown
-from stepwatch.core.options import Configurable, arguments_of, fields_of
+from stepwatch.core.errors import Problem, unknown
+from stepwatch.core.options import arguments_of
 from stepwatch.core.sink import Sink
 from stepwatch.guards.nonfinite import NonFiniteGuard
 from stepwatch.guards.rollback import Rollback
@@ -17,7 +18,6 @@ from stepwatch.guards.spike import SpikeGuard
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 _KEYS = ("callbacks", "sinks", "defaults")
-_MAX_PROBLEMS_SHOWN = 20
 
 
 class Config(NamedTuple):
@@ -31,17 +31,13 @@ def load_config(source: ConfigSource | None) -> Config:
     """Build everything, or raise one `ConfigError` that lists every fault."""
     document = None
     if isinstance(source, str | os.PathLike):
-        from stepwatch.config.yaml_file import read_document
+        from stepwatch.core.yaml_file import read_document
 
         document = read_document(Path(source).expanduser())
     problems: list[Problem] = []
     config = _build(document.content if document else source, problems)
     if problems:
-        shown = problems[:_MAX_PROBLEMS_SHOWN]
-        lines = [document.locate(each) if document else f"config: {each}" for each in shown]
-        if len(problems) > len(shown):
-            lines.append(f"and {len(problems) - len(shown)} more")
-        raise ConfigError("\n".join(lines))
+        raise one_error(problems, document.locate if document else "config: {}".format)
     return config
 
 
@@ -92,52 +88,5 @@ def _build(content: Any, problems: list[Problem]) -> Config:
 def _build_section(registry: Registry, section: Any, problems: list[Problem]) -> list[Any] | None:
     if section is None:
         return None
-    built = []
-    for path, name, arguments in _entries(registry, section, problems):
-        try:
-            built.append(_construct(registry.find(name), arguments))
-        except ArgumentError as error:
-            problems += [problem.under(*path) for problem in error.problems]
-        except ConfigError as error:
-            problems.append(Problem(path, str(error)))
-        except Exception as error:
-            problems.append(Problem(path, describe(error)))
-    return built
-
-
-def _entries(
-    registry: Registry, section: Any, problems: list[Problem]
-) -> Iterator[tuple[KeyPath, Any, Any]]:
-    top = registry.section
-    if isinstance(section, Mapping):
-        yield from (((top, str(name)), name, arguments) for name, arguments in section.items())
-        return
-    if not isinstance(section, list | tuple):
-        problems.append(Problem((top,), f"expected a mapping or a list of {top}, got {section!r}"))
-        return
-    for index, entry in enumerate(section):
-        if isinstance(entry, str):
-            yield (top, index), entry, None
-        elif isinstance(entry, Mapping) and len(entry) == 1:
-            ((name, arguments),) = entry.items()
-            yield (top, index, str(name)), name, arguments
-        else:
-            fault = f"expected one {registry.noun}'s name, with its arguments indented below it"
-            problems.append(Problem((top, index), f"{fault}; got {entry!r}"))
-
-
-def _construct(cls: type[Configurable], arguments: Any) -> Configurable:
-    if arguments is None:
-        arguments = {}
-    if not isinstance(arguments, Mapping):
-        raise ConfigError(f"expected a mapping of arguments or nothing, got {arguments!r}")
-    given = {str(key): value for key, value in arguments.items()}
-    try:
-        return cls(**given)
-    except ArgumentError as error:
-        # An empty value means the default, unless `None` is a value that the argument takes.
-        empty = {key for key, value in given.items() if value is None and key in fields_of(cls)}
-        refused = empty.intersection(problem.path[0] for problem in error.problems if problem.path)
-        if not refused:
-            raise
-    return cls(**{key: value for key, value in given.items() if key not in refused})
+    entries = entries_of(section, (registry.section,), registry.noun, problems)
+    return build_each(entries, lambda name, given: construct(registry.find(name), given), problems)

@@ -7,6 +7,10 @@ from typing import Any
 
 from stepwatch.checkpoint.preemption import Preemption
 from stepwatch.checkpoint.saver import CheckpointSaver
+from stepwatch.compression.callback import Compression
+from stepwatch.compression.half_precision import DisableHalfPrecision
+from stepwatch.compression.low_rank import LowRankMonitor
+from stepwatch.compression.monitor import CompressionMonitor
 from stepwatch.core.callback import Callback
 from stepwatch.core.errors import ConfigError, describe, unknown
 from stepwatch.core.imports import import_object, import_path, is_import_path
@@ -102,6 +106,10 @@ CALLBACKS = Registry(
         "threshold_stopper": ThresholdStopper,
         "checkpoint_saver": CheckpointSaver,
         "preemption": Preemption,
+        "compression": Compression,
+        "disable_half_precision": DisableHalfPrecision,
+        "compression_monitor": CompressionMonitor,
+        "low_rank_monitor": LowRankMonitor,
         "empty_cache": EmptyCache,
         "garbage_collector": GarbageCollector,
         "gpu_monitor": GpuMonitor,

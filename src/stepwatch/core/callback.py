@@ -88,9 +88,15 @@ class Callback(Configurable):
     def _on_phase(self, run: Run, phase: Phase) -> None:
         """A phase begins, or an evaluation goes on with another batch."""
 
+    def _on_apply(self, run: Run) -> None:
+        """This update will be applied: nobody skips it, and nothing has overflowed."""
+
+    def _on_finish(self, run: Run) -> None:
+        """On all ranks, after the last save and before any `on_close`, if the run ends well."""
+
     def _on_mark(self, run: Run, name: str) -> None:
         """Something without a duration has happened in the host."""
 
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
-ALL_HOOKS = (*HOOKS, "_on_phase", "_on_mark")
+ALL_HOOKS = (*HOOKS, "_on_phase", "_on_apply", "_on_finish", "_on_mark")

@@ -55,7 +55,7 @@ class Clock:
         estimates: list[float] = []
         if self.total_steps:
             estimates.append(self.total_steps - self.step)
-        if self.total_epochs and (done := self._epochs_done()):
+        if self.total_epochs and (done := self.epochs_done):
             estimates.append((self.total_epochs - done) * self.step / done)
         return max(0.0, min(estimates)) if estimates else None
 
@@ -82,11 +82,13 @@ class Clock:
         shares = []
         if self.total_steps:
             shares.append(step / self.total_steps)
-        if self.total_epochs and (done := self._epochs_done()) is not None:
+        if self.total_epochs and (done := self.epochs_done) is not None:
             shares.append(done / self.total_epochs)
         return min(1.0, max(shares)) if shares else None
 
-    def _epochs_done(self) -> float | None:
+    @property
+    def epochs_done(self) -> float | None:
+        """With the share of this epoch's batches that have started, if its length is known."""
         if not self.batches_per_epoch:
             return None
         return self.epoch + self.batch_in_epoch / self.batches_per_epoch

@@ -33,6 +33,7 @@ def close_run(
         # With several ranks these rows are not reduced, so callbacks must not act on them.
         lambda: salvage(announce=run.world_size == 1),
         lambda: host.checkpoints.close(run.error) if host.checkpoints else None,
+        lambda: hooks.call("_on_finish") if _is_finished(run, agreed) else None,
         hooks.close,
         lambda: salvage(announce=False),
         lambda: report_crash(run),
@@ -55,6 +56,10 @@ def cause_of_exit() -> BaseException:
     # The interpreter keeps an exception that nothing caught; in a REPL it is an old one.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     return uncaught or SystemExit()
+
+
+def _is_finished(run: Run, agreed: Mapping[Request, str]) -> bool:
+    return run.error is None and "preemption" not in agreed and run.host.ranks.is_connected
 
 
 def _ending(run: Run, agreed: Mapping[Request, str]) -> dict[str, Any]:

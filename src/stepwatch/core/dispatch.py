@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from stepwatch.core.callback import ALL_HOOKS, HOOKS, Callback
 from stepwatch.core.errors import ConfigError, describe, unknown
@@ -13,8 +13,10 @@ from stepwatch.core.host import Array
 from stepwatch.core.notices import warn
 from stepwatch.core.run import Run
 
+T = TypeVar("T")
 
-def by_unique_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+
+def by_unique_name(callbacks: Sequence[T]) -> dict[str, T]:
     """Class names, with `#2` and so on for further callbacks of one class."""
     seen: Counter[str] = Counter()
     named = {}

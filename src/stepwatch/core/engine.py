@@ -14,7 +14,6 @@ from stepwatch.core.closing import cause_of_exit, close_run
 from stepwatch.core.delivery import Delivery
 from stepwatch.core.dispatch import Dispatcher
 from stepwatch.core.errors import StepwatchError
-from stepwatch.core.health import is_nonfinite
 from stepwatch.core.host import Array, Host, Scalar
 from stepwatch.core.interruption import Interruption
 from stepwatch.core.metrics.buffer import Reduce
@@ -24,7 +23,7 @@ from stepwatch.core.plan import Plan
 from stepwatch.core.requests import Requests
 from stepwatch.core.run import Run, Stage, evaluation_key
 from stepwatch.core.stopwatch import Stopwatch
-from stepwatch.core.update import Tally, Update
+from stepwatch.core.update import Tally, Update, overflowed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -252,8 +251,12 @@ class Engine:
         run._statistics_ready = True
         self.hooks.call("on_before_update")
         update.skipped = self._requests.take("skip") is not None
-        self._applies = not update.skipped and not self._overflowed()
+        # Finding an overflow may cost a host read, so only for a callback that needs the answer.
+        is_asked = self.hooks.listens("on_after_update")
+        self._applies = not update.skipped and not (is_asked and overflowed(update, self._host))
         run._statistics_ready = False
+        if self._applies:
+            self.hooks.call("_on_apply")
         return not update.skipped
 
     @_metered
@@ -356,16 +359,6 @@ class Engine:
             return None
         finally:
             self.run._repeats_step = False
-
-    def _overflowed(self) -> bool:
-        """May cost a host read, so it is asked only for a callback that needs the answer."""
-        precision = self._host.precision
-        if not (self.hooks.listens("on_after_update") and precision and precision.scales_loss):
-            return False
-        if vitals := self.run.update.vitals:
-            return is_nonfinite(vitals.grad_norm)
-        norm = self.run.statistic("grad_norm")
-        return norm is not None and is_nonfinite(float(norm.total))
 
     def _finish_step(self) -> None:
         started = time.perf_counter()

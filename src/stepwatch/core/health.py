@@ -37,6 +37,7 @@ class Health:
         """Those after which the restored weights did no better, so that the data was the cause."""
         self.after_rollback: list[Callable[[float | None], None]] = []
         """Told the `loss_level` that the restored weights had."""
+        self.before_jump: list[Callable[[], None]] = []
         self._doubts: dict[int, int] = {}
 
     def doubt(self, guard: object, since: int | None) -> None:
@@ -49,6 +50,11 @@ class Health:
     @property
     def doubted_since(self) -> int | None:
         return min(self._doubts.values(), default=None)
+
+    def expect_jump(self) -> None:
+        """The model or the loss is being changed on purpose, so what was usual no longer is."""
+        for listener in self.before_jump:
+            listener()
 
     def rolled_back(self, level_then: float | None) -> None:
         self._doubts.clear()

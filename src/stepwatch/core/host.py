@@ -9,6 +9,7 @@ from stepwatch.core.stopwatch import Phase
 
 if TYPE_CHECKING:
     from stepwatch.core.inspector import Inspector
+    from stepwatch.core.layers import Layers
 
 Array: TypeAlias = Any
 """A tensor of the host's framework. It may live on a device, where reading it stalls the step."""
@@ -17,7 +18,14 @@ Scalar: TypeAlias = Any
 """A number, or an `Array` of one element."""
 
 Capability: TypeAlias = Literal[
-    "statistics", "learning_rates", "updates", "checkpoints", "snapshots", "precision", "flops"
+    "statistics",
+    "learning_rates",
+    "updates",
+    "checkpoints",
+    "snapshots",
+    "precision",
+    "flops",
+    "layers",
 ]
 """What a callback may list in `needs`. `updates` is the power to replace a loss or skip a step."""
 
@@ -152,6 +160,9 @@ class Snapshots(Protocol):
     def restore(self, snapshot: Any) -> None:
         """Put a snapshot back, any number of times. Learning rates stay as they are."""
 
+    def include(self, part: Any) -> None:
+        """Later snapshots also cover `part.state_dict()`, which is loaded after the weights."""
+
     def size_bytes(self, count: int) -> int:
         """What `count` snapshots would take now."""
 
@@ -173,6 +184,12 @@ class Precision(Protocol):
 
     def compute_dtype(self) -> str | None:
         """What the forward pass multiplies in, such as `bfloat16`; `None` until that is known."""
+
+    def switch_off(self) -> bool:
+        """Between updates: no more autocast and no scaler. False if the weights are half too."""
+
+    def before_forward(self, look: Callable[[], None]) -> None:
+        """Call `look`, which may `switch_off`, whenever the model is about to compute."""
 
 
 class Flops(Protocol):
@@ -225,6 +242,7 @@ class Host:
     """There whenever `statistics` is."""
     precision: Precision | None = None
     flops: Flops | None = None
+    layers: "Layers | None" = None
     lacks: Mapping[Capability, str] = field(default_factory=dict)
     """Each capability that is missing, with the reason."""
     packages: Sequence[str] = ()

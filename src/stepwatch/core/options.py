@@ -110,7 +110,7 @@ def _with_plain_errors(cls: type[Configurable]) -> Callable[..., None]:
 
 
 def _problems(cls: type, error: pydantic.ValidationError) -> list[Problem]:
-    names = list(fields_of(cls))
+    names = sorted(fields_of(cls), key=lambda name: bool(fields_of(cls)[name].kw_only))
     problems = []
     for fault in error.errors():
         path = fault["loc"][:1]

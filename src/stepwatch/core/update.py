@@ -45,6 +45,16 @@ class Update:
         return self.skipped and self.vitals is not None and is_nonfinite(self.vitals.loss)
 
 
+def overflowed(update: Update, host: Host) -> bool:
+    """Whether a loss scaler will hold this update back."""
+    if not (host.precision and host.precision.scales_loss):
+        return False
+    if update.vitals:
+        return is_nonfinite(update.vitals.grad_norm)
+    norm = host.statistics.get("grad_norm") if host.statistics else None
+    return norm is not None and is_nonfinite(float(norm.total))
+
+
 class Tally:
     """Adds up one rank's micro-batches, and agrees on the totals with the other ranks."""
 

@@ -38,6 +38,7 @@ class SpikeGuard(Callback):
         self._divergence, self._episodes = None, Episodes("spike", self.action)
         run.health.is_followed = True
         run.health.after_rollback.append(self._judge.rolled_back)
+        run.health.before_jump.append(self._start_afresh)
 
     def on_stage_start(self, run: Run) -> None:
         self._share_doubt(run)
@@ -83,6 +84,10 @@ class SpikeGuard(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._judge.load_state_dict(state)
+
+    def _start_afresh(self) -> None:
+        if not self._judge.has_diverged:
+            self._judge.load_state_dict(Judge(self.norm_ratio, self.loss_rise).state_dict())
 
     def _share_doubt(self, run: Run) -> None:
         judge, health = self._judge, run.health

@@ -1,8 +1,10 @@
-"""Runs a module's scenarios on real gloo ranks, in one launch since starting them is slow."""
+"""Runs a module's scenarios on real gloo ranks, each a new process."""
 
-import gc
 import json
+import multiprocessing
+import multiprocessing.connection
 import os
+import runpy
 import sys
 import time
 import traceback
@@ -11,7 +13,12 @@ from pathlib import Path
 import torch.distributed as dist
 from torch.utils.data import _utils as loader_internals
 
-from tests.support.processes import torchrun
+from tests.support.processes import environment, free_port
+
+# Importing takes longer than most scenarios, so the ranks are forked from a process that has
+# done only that. The tests that are about a launcher use the real torchrun.
+_WARM = multiprocessing.get_context("forkserver")
+_WARM.set_forkserver_preload(["tests.hosts.ranks.preloaded"])
 
 
 def serve(scenarios):
@@ -30,17 +37,50 @@ def serve(scenarios):
         except Exception:
             sys.exit(f"{name} failed on rank {dist.get_rank()}:\n{traceback.format_exc()}")
         (folder / f"{name}.{dist.get_rank()}.json").write_text(json.dumps(result))
-        if name == next(iter(scenarios)):
-            gc.freeze()  # The trainer is imported by now.
     dist.barrier()
     dist.destroy_process_group()
+
+
+def _be_rank(variables, folder, module, arguments):
+    os.environ.update(variables)
+    os.chdir(folder)
+    log = os.open(f"rank{variables['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    multiprocessing.set_start_method("fork", force=True)
+    sys.argv = [module, str(folder), *map(str, arguments)]
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 class Launch:
     def __init__(self, folder, module, *arguments, ranks=2):
         self.folder, self._ranks = folder, ranks
-        torchrun("-m", module, folder, *arguments, ranks=ranks, cwd=folder)
+        os.environ.update(environment())  # For the process that the ranks are forked from.
+        shared = {"MASTER_PORT": str(free_port()), "GROUP_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}
+        shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+        workers = []
+        try:
+            for rank in range(ranks):
+                variables = shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+                worker = _WARM.Process(target=_be_rank, args=(variables, folder, module, arguments))
+                worker.start()
+                workers.append(worker)
+            self._wait_for(workers)
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.join()
 
     def results(self, name):
         paths = (self.folder / f"{name}.{rank}.json" for rank in range(self._ranks))
         return [json.loads(path.read_text()) for path in paths]
+
+    def _wait_for(self, workers):
+        while running := [each.sentinel for each in workers if each.exitcode is None]:
+            multiprocessing.connection.wait(running, timeout=1)
+            if any(each.exitcode for each in workers):
+                break
+        logs = [
+            (self.folder / f"rank{rank}.log").read_text()[-6000:] for rank in range(self._ranks)
+        ]
+        assert not any(each.exitcode for each in workers), "\n".join(logs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -19,6 +20,7 @@ from stepwatch.core.notices import warn
 from stepwatch.core.run import Stage
 from stepwatch.hosts.huggingface import internals, stored_state, support
 from stepwatch.hosts.huggingface.loggers import Loggers, prints
+from stepwatch.hosts.huggingface.quantized import save_quantized
 from stepwatch.hosts.huggingface.saving import Saving
 from stepwatch.hosts.huggingface.training import Steps
 from stepwatch.hosts.pytorch import scaler
@@ -56,6 +58,7 @@ class StepwatchCallback(TrainerCallback):
         self._attached.wrap(trainer, "train", self._around_train)
         self._attached.wrap(trainer, "evaluate", self._around_evaluate)
         self._attached.wrap(trainer, "predict", self._around_predict)
+        self._attached.wrap(trainer, internals.SAVE_MODEL, partial(save_quantized, trainer))
         trainer.add_callback(self)
 
     def detach(self) -> None:

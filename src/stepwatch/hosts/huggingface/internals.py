@@ -23,6 +23,9 @@ EVALUATE = "_evaluate"
 OUTPUT_DIR = "_get_output_dir"
 """Where a save goes."""
 
+SAVE_MODEL = "_save"
+"""Writes a plain module's weights with safetensors, which takes no torchao tensor."""
+
 LOAD_BEST = "_load_best_model"
 """Needs the best checkpoint as a local folder."""
 

@@ -12,7 +12,7 @@ _TESTED = ("NO", "FSDP")
 
 def lacks(trainer: Any) -> dict[Capability, str]:
     reason = _why_updates_are_hidden(trainer)
-    return dict.fromkeys((*INSIDE_THE_UPDATE, "checkpoints"), reason) if reason else {}
+    return dict.fromkeys((*INSIDE_THE_UPDATE, "checkpoints", "layers"), reason) if reason else {}
 
 
 def _why_updates_are_hidden(trainer: Any) -> str | None:

@@ -10,7 +10,7 @@ from transformers import Trainer
 
 from stepwatch.core.engine import Engine
 from stepwatch.hosts.huggingface import internals
-from stepwatch.hosts.pytorch import scaler
+from stepwatch.hosts.pytorch import scaler, wrappers
 from stepwatch.hosts.pytorch.host import TorchParts
 from stepwatch.hosts.trainer.patches import Patches
 
@@ -39,6 +39,7 @@ class Steps:
             patches.wrap(trainer.accelerator, "unscale_gradients", self._around_unscale)
             patches.wrap(trainer, internals.CLIP, self._around_clip)
             patches.wrap(trainer, internals.MEASURE, self._around_measure)
+        parts.precision.stop_trainers_autocast = lambda: _unwrap_autocast(trainer.model, patches)
         self._takes_norm_as_usual = all(
             getattr(type(trainer), name) is getattr(Trainer, name)
             for name in (internals.CLIP, internals.MEASURE)
@@ -157,3 +158,10 @@ class Steps:
             ends_epoch = clock.batch_in_epoch == clock.batches_per_epoch
             self._applies = self._engine.gradients_ready(ends_epoch=ends_epoch)
         return statistics.exact_total() if self._can_share_norm else None
+
+
+def _unwrap_autocast(model: Any, patches: Patches) -> None:
+    """Accelerate puts autocast inside the model's `forward`."""
+    for module in wrappers.layers(model):
+        if "_original_forward" in vars(module):
+            patches.set(module, "forward", module._original_forward)

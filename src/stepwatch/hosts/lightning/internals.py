@@ -44,6 +44,11 @@ def save_without_barrier(trainer: Any, path: Path, *, weights_only: bool) -> Non
     )
 
 
+def trains_in_workers(trainer: Any) -> bool:
+    """As with `ddp_spawn`, where the user's own process only waits for the weights."""
+    return hasattr(trainer.strategy.launcher, "_start_method")
+
+
 def train_loaders(trainer: Any) -> list[Any]:
     return list(trainer.fit_loop._combined_loader.flattened)
 

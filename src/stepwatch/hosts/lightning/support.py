@@ -15,7 +15,7 @@ _TESTED = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
 def lacks(trainer: Any, module: Any) -> dict[Capability, str]:
     """`module` and the optimizers may not be known yet; a run asks again as it starts."""
     if reason := _why_strategy_is_unknown(trainer):
-        return dict.fromkeys((*INSIDE_THE_UPDATE, "checkpoints"), reason)
+        return dict.fromkeys((*INSIDE_THE_UPDATE, "checkpoints", "layers"), reason)
     reason = _why_updates_are_hidden(trainer, module)
     return dict.fromkeys(INSIDE_THE_UPDATE, reason) if reason else {}
 

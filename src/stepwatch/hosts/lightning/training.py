@@ -1,5 +1,6 @@
 """Translates the training batches of one `Trainer.fit()` into the engine's events."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -34,6 +35,12 @@ class Steps:
         patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._around_validation)
         if module.automatic_optimization:
             patches.wrap(trainer.strategy, "training_step", self._around_training_step)
+        if hasattr(plugin, "autocast_context_manager"):
+            parts.precision.stop_trainers_autocast = lambda: patches.wrap(
+                plugin, "autocast_context_manager", lambda _: contextlib.nullcontext()
+            )
+        if internals.trains_in_workers(trainer):
+            parts.layers.why_not_replaceable = "Lightning copies the weights back from its workers"
         self._clips_as_usual = not _overrides(module, "configure_gradient_clipping")
         self._can_share_norm = (
             self._clips_as_usual

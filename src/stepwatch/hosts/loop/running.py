@@ -28,7 +28,10 @@ OWN_COUNTERS = (
 
 def lacks(setup: Setup) -> dict[Capability, str]:
     if any(map(wrappers.is_fsdp1, setup.model.modules())):
-        return {"checkpoints": "stepwatch cannot save a model under FSDP1; use fully_shard"}
+        return {
+            "checkpoints": "stepwatch cannot save a model under FSDP1; use fully_shard",
+            "layers": "FSDP1 flattens the layers' weights; use fully_shard",
+        }
     return {}
 
 

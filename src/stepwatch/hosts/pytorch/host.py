@@ -16,6 +16,7 @@ from stepwatch.hosts.pytorch.arrays import TorchArrays
 from stepwatch.hosts.pytorch.device import TorchDevice
 from stepwatch.hosts.pytorch.flops import TorchFlops
 from stepwatch.hosts.pytorch.inspection.inspector import TorchInspector
+from stepwatch.hosts.pytorch.layers import TorchLayers
 from stepwatch.hosts.pytorch.learning_rates import TorchLearningRates
 from stepwatch.hosts.pytorch.own_time import TorchOwnTime
 from stepwatch.hosts.pytorch.parameters import Cover, Parameters
@@ -56,6 +57,7 @@ class TorchParts:
             model, optimizers, self.device, scaler=scaler, autocast=autocast
         )
         self.flops = TorchFlops(model)
+        self.layers = TorchLayers(model, self.ranks.world_size)
         wrapped = model if wrapped is None else wrapped
         self._own_time = TorchOwnTime(wrapped, self.device)
         self._inspector = TorchInspector(
@@ -91,6 +93,7 @@ class TorchParts:
             snapshots=None if "snapshots" in lacks else snapshots,
             precision=None if "precision" in lacks else self.precision,
             flops=None if "flops" in lacks else self.flops,
+            layers=None if "layers" in lacks else self.layers,
             lacks=lacks,
             packages=("torch", *packages),
             draws_progress=draws_progress,

@@ -1,6 +1,7 @@
-"""Finds out which dtype a model computes in."""
+"""The dtype that a model computes in, and its loss scale."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from stepwatch.hosts.pytorch import half_precision
 from stepwatch.hosts.pytorch.scaler import is_active, will_hold_back
 
 
@@ -30,6 +32,10 @@ class TorchPrecision:
         self._device_type = device.type
         self._dtype = autocast
         self._probe: RemovableHandle | None = None
+        self.stop_trainers_autocast: Callable[[], None] = lambda: None
+        """For a trainer that enters autocast where a hook on the model comes too late."""
+        self._is_off = False
+        self._watching, self._switched = ExitStack(), ExitStack()
 
     def loss_scale(self) -> float:
         return float(self._scaler.get_scale()) if self.scales_loss else 1.0
@@ -46,13 +52,39 @@ class TorchPrecision:
 
     def compute_dtype(self) -> str | None:
         if self._dtype is not None:
-            self.release()
+            self._remove_probe()
             return str(self._dtype).removeprefix("torch.")
         if self._probe is None:
             self._probe = self._model.register_forward_pre_hook(self._observe)
         return None
 
+    def switch_off(self) -> bool:
+        if not self._is_off:
+            self._is_off, self._dtype = True, None
+            self._watching.close()
+            if self.scales_loss:
+                self.scales_loss = False
+                half_precision.stop_scaling(self._scaler, self._switched)
+            self.stop_trainers_autocast()
+            half_precision.stop_autocast(self._model, self._device_type, self._switched)
+        return not half_precision.keeps_half_weights(self._model)
+
+    def before_forward(self, look: Callable[[], None]) -> None:
+        def hook(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                look()
+                if self._is_off:
+                    return half_precision.leave_autocast(self._device_type, module, args, kwargs)
+            return None
+
+        half_precision.call_before_forward(self._model, hook, self._watching)
+
     def release(self) -> None:
+        self._remove_probe()
+        self._watching.close()
+        self._switched.close()
+
+    def _remove_probe(self) -> None:
         if self._probe is not None:
             self._probe.remove()
             self._probe = None

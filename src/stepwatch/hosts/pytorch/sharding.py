@@ -35,6 +35,12 @@ def fsdp1_shard_counts(model: nn.Module) -> dict[Tensor, int]:
     return counts
 
 
+def fsdp2_compute_dtypes(model: nn.Module) -> set[Any]:
+    """What mixed-precision policies cast the gathered weights to."""
+    modules: list[Any] = list(filter(wrappers.is_fsdp2, model.modules()))
+    return {each._get_fsdp_state()._mp_policy.param_dtype for each in modules}
+
+
 def _fsdp2_meshes(module: Any) -> Iterator[Any]:
     if wrappers.is_fsdp2(module):
         state = module._get_fsdp_state()

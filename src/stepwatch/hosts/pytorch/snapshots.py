@@ -50,9 +50,12 @@ class TorchSnapshots:
         self._parameters = parameters
         # A ZeroRedundancyOptimizer keeps this rank's state in another one.
         self._optimizers = [getattr(each, "optim", each) for each in optimizers]
-        self._extras = extras
+        self._extras = dict(extras)
         self._frozen: dict[Tensor, _Held] = {}
         self._statistics = RunningStatistics(parameters)
+
+    def include(self, part: Any) -> None:
+        self._extras[f"stepwatch/{len(self._extras)}"] = part
 
     def keep_running_statistics(self) -> None:
         self._statistics.keep()

@@ -68,6 +68,15 @@ def named_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str,
         yield from named_parameters(child, child_prefix)
 
 
+def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Parents first, without the wrappers themselves. A shared module repeats."""
+    module = unwrap(module)
+    yield name, module
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from named_modules(child, f"{name}.{key}" if name else key)
+
+
 def bare_key(model: nn.Module, key: str) -> str:
     """A key of `model.state_dict()` as the model without its wrappers has it."""
     module, parts = model, []

@@ -44,8 +44,12 @@ class _Fault(Exception):
         self.message = message
 
 
-def read_document(path: Path) -> Document:
-    text = _read_text(path)
+def read_document(path: Path, what: str = "configuration") -> Document:
+    return parse_document(_read_text(path, what), path)
+
+
+def parse_document(text: str, path: Path) -> Document:
+    """`path` is what faults are reported under."""
     lines: dict[KeyPath, int] = {}
     try:
         try:
@@ -62,14 +66,14 @@ def read_document(path: Path) -> Document:
         raise ConfigError(f"{path}:{fault.line}: {fault.message}") from None
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, what: str) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"{path}: cannot read the configuration: {error.strerror}") from None
+        raise ConfigError(f"{path}: cannot read the {what}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path}: a configuration may not be larger than 1 MB")
+        raise ConfigError(f"{path}: a {what} may not be larger than 1 MB")
 
     encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
     try:
@@ -117,7 +121,7 @@ def _check_size(text: str) -> None:
             open_collections[-1] = anchor, before, max(deepest, depth)
 
         if documents > 1:
-            raise _Fault(line, "a configuration is one YAML document; remove this '---'")
+            raise _Fault(line, "the file must be one YAML document; remove this '---'")
         if depth > MAX_DEPTH:
             raise _Fault(line, f"nested deeper than {MAX_DEPTH} levels")
         if total > MAX_VALUES:

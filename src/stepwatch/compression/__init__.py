@@ -1,0 +1,1 @@
+"""Pruning, quantization and distillation during training. Importing it imports no torch."""

@@ -1,0 +1,175 @@
+"""A student and its teacher, run on the same inputs."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from stepwatch.core.errors import ConfigError, describe
+
+LOGITS = ""
+_PART = "If the step calls a part of the model, give that part's name as student=."
+
+
+class Taps:
+    """Keeps the outputs of some modules. `LOGITS` is the model itself."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], hooks: ExitStack, *, learns: bool) -> None:
+        self.is_on = False
+        self.outputs: dict[str, list[Any]] = {name: [] for name in modules}
+        self._learns = learns
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_hook(functools.partial(self._keep, name)))
+
+    def listens(self) -> bool:
+        if not self.is_on or torch.is_grad_enabled() != self._learns:
+            return False
+        # Backward calls modules again where activations are checkpointed.
+        return torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1
+
+    def clear(self) -> None:
+        for outputs in self.outputs.values():
+            outputs.clear()
+
+    def _keep(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if self.listens():
+            tensor = _main_tensor(output)
+            # What follows a layer may change its output in place.
+            self.outputs[name].append(tensor if tensor is None or not name else tensor.clone())
+
+
+class Pair:
+    """Compiled code does not notice a new hook, so ours go on once, and what is compiled goes."""
+
+    def __init__(
+        self,
+        student: Mapping[str, nn.Module],
+        teacher: Mapping[str, nn.Module],
+        layers: Sequence[tuple[str, str]],
+    ) -> None:
+        self.student, self._teacher, self._layers = student[""], teacher[""], layers
+        self._calls: list[tuple[Any, Any]] = []
+        self._is_in_call = False
+        self._hooks = ExitStack()
+        self._own = Taps({name: student[name] for name, _ in layers}, self._hooks, learns=True)
+        self._taught = Taps({name: teacher[name] for _, name in layers}, self._hooks, learns=False)
+        self._hooks.enter_context(
+            self.student.register_forward_pre_hook(self._note_call, with_kwargs=True)
+        )
+        self._hooks.enter_context(self.student.register_forward_hook(self._note_return))
+        for module in self._teacher.modules():
+            self._hooks.callback(setattr, module, "training", module.training)
+        if "torch._dynamo" in sys.modules:
+            torch.compiler.reset()
+
+    def switch(self, is_on: bool) -> None:
+        self._own.is_on = is_on
+        self.clear()
+
+    def clear(self) -> None:
+        self._calls.clear()
+        self._is_in_call = False
+        self._own.clear()
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def outputs(self) -> Iterator[tuple[str, Tensor, Tensor, dict[str, Any]]]:
+        """For each call of the student and each layer: its name, both outputs, and the inputs."""
+        if not self._calls:
+            raise ConfigError(f"the student was not called for this loss. {_PART}")
+        taken = dict.fromkeys(self._own.outputs, 0)
+        for args, kwargs in self._calls:
+            self._run_teacher(args, kwargs)
+            inputs = self._by_name(args) | kwargs
+            for name, teachers in self._layers:
+                taught = self._taught.outputs[teachers]
+                own = self._own.outputs[name][taken[name] : taken[name] + len(taught)]
+                _check_comparable(name, own, taught)
+                yield from ((name, a, b, inputs) for a, b in zip(own, taught, strict=True))
+            for name, teachers in dict(self._layers).items():
+                taken[name] += len(self._taught.outputs[teachers])
+            self._taught.clear()
+        self.clear()
+
+    def _note_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._own.listens():
+            # Under DDP and FSDP, Lightning makes its whole `training_step` a call of the model.
+            if self._is_in_call:
+                self._calls.pop()
+            self._is_in_call = True
+            self._calls.append((args, dict(kwargs)))
+
+    def _note_return(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._is_in_call = False
+
+    def _run_teacher(self, args: Any, kwargs: Any) -> None:
+        """Outside autocast and in its own dtype, which is the same in every host."""
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        first = next(self._teacher.parameters(), None)
+        device = next(self.student.parameters()).device
+        if first is not None and first.device.type == "cpu" and device.type != "cpu":
+            first = next(self._teacher.to(device).parameters())
+        if first is not None and tensors:
+            args, kwargs = tree_map_only(Tensor, functools.partial(_like, first), (args, kwargs))
+        if self._teacher.training:
+            self._teacher.eval()
+        self._taught.is_on = True
+        try:
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                self._teacher(*args, **kwargs)
+        except (TypeError, NotImplementedError) as error:
+            raise ConfigError(
+                f"the teacher does not take the student's arguments ({describe(error)}). {_PART}"
+            ) from error
+        finally:
+            self._taught.is_on = False
+
+    def _by_name(self, args: Sequence[Any]) -> dict[str, Any]:
+        if not args:
+            return {}
+        names = list(inspect.signature(type(self.student).forward).parameters)[1:]
+        named = dict(zip(names, args, strict=False))
+        return {**args[0], **named} if isinstance(args[0], Mapping) else named
+
+
+def _like(parameter: Tensor, tensor: Tensor) -> Tensor:
+    casts = tensor.is_floating_point() and parameter.is_floating_point()
+    return tensor.to(parameter.device, parameter.dtype if casts else tensor.dtype)
+
+
+def _main_tensor(output: Any) -> Tensor | None:
+    """The logits, or else the first tensor that is more than a loss."""
+    if isinstance(output, Tensor):
+        return output if output.dim() else None
+    if isinstance(output, Mapping):
+        output = [output.get("logits"), *output.values()]
+    elif not isinstance(output, list | tuple):
+        output = [getattr(output, "logits", None)]
+    for each in output:
+        if isinstance(each, Tensor) and each.dim() and each.is_floating_point():
+            return each
+    return None
+
+
+def _check_comparable(name: str, own: Sequence[Any], taught: Sequence[Any]) -> None:
+    what = name or "the model"
+    if not taught or len(own) < len(taught):
+        raise ConfigError(
+            f"{what} was not called in both student and teacher. Under activation checkpointing, "
+            "it takes use_reentrant=False."
+        )
+    for student, teacher in zip(own, taught, strict=True):
+        if student is None or teacher is None:
+            raise ConfigError(f"{what} returns no logits; name the layer that does in targets")
+        if student.shape != teacher.shape:
+            raise ConfigError(
+                f"the output of {what} has shape {tuple(student.shape)} in the student and "
+                f"{tuple(teacher.shape)} in the teacher"
+            )

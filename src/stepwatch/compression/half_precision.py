@@ -1,0 +1,79 @@
+"""`DisableHalfPrecision`."""
+
+import math
+from typing import Any
+
+from stepwatch.compression.quantization.recognition import any_fake_quantizes
+from stepwatch.core.callback import Callback
+from stepwatch.core.run import Run
+
+
+class DisableHalfPrecision(Callback):
+    """Switches autocast and the loss scaler off for good once any layer fake-quantizes."""
+
+    needs = ("precision", "updates")
+    critical = True
+
+    _start_epoch: float | None = None
+
+    @property
+    def quant_start_epoch(self) -> float:
+        """The epochs that were complete at the switch, with their fraction; infinite before it."""
+        return math.inf if self._start_epoch is None else self._start_epoch
+
+    def on_start(self, run: Run) -> None:
+        assert run.host.precision is not None
+        self._has_gradients = self._has_looked = False
+        if not run.clock.step:
+            self._start_epoch = None
+        if self._start_epoch is None:
+            # The user's own code may prepare the model between our hooks and the forward pass.
+            run.host.precision.before_forward(lambda: self._look_once(run))
+        else:
+            self._switch_off(run)
+
+    def on_stage_start(self, run: Run) -> None:
+        self._look(run)
+
+    def on_batch_start(self, run: Run, batch: Any) -> None:
+        if run.stage == "train":  # This follows every `on_step_start`, where a modifier starts.
+            self._look(run)
+
+    def on_loss(self, run: Run, loss: Any) -> None:
+        self._has_gradients = True
+
+    def on_step_end(self, run: Run) -> None:
+        self._has_gradients = self._has_looked = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"quant_start_epoch": self._start_epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._start_epoch = state["quant_start_epoch"]
+
+    def _look_once(self, run: Run) -> None:
+        if not self._has_looked:
+            self._look(run)
+            self._has_looked = True
+
+    def _look(self, run: Run) -> None:
+        """Not within an update, whose gradients would be part scaled and part not."""
+        self._has_looked = False
+        if self._start_epoch is not None or self._has_gradients:
+            return
+        if any_fake_quantizes(run.model.modules()):
+            clock = run.clock
+            begun = run.update.micro_batches if run.step > clock.step else 0
+            share = (clock.batch_in_epoch - begun) / (clock.batches_per_epoch or math.inf)
+            self._start_epoch = clock.epoch + share
+            self._switch_off(run)
+            run.log({"quant_start_epoch": self._start_epoch}, reduce="none")
+            run.warn(f"quantization is on, so half precision is off from step {clock.step + 1}")
+
+    def _switch_off(self, run: Run) -> None:
+        assert run.host.precision is not None
+        if not run.host.precision.switch_off():
+            run.warn(
+                "the model still computes in half precision, which its own dtype or FSDP's "
+                "mixed-precision policy sets. DisableHalfPrecision changes neither."
+            )

@@ -1,0 +1,149 @@
+"""Translates llm-compressor's recipe layout: `<x>_stage`, `<y>_modifiers`, class name, fields."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from stepwatch.core.building import Entry, as_arguments, build_each, entries_of
+from stepwatch.core.errors import ArgumentError, KeyPath, Problem, unknown
+
+Fields = dict[str, Any]
+
+_NOTES = ("version", "metadata", "run_type")
+# Bookkeeping, or choices that have one right answer here: masks stay on, and are saved.
+_IDLE_FIELDS = ("index", "group", "leave_enabled", "save_masks", "offload_layer_output")
+_UNSET = (None, -1)
+
+
+def is_its_layout(content: Any) -> bool:
+    keys = map(str, content) if isinstance(content, Mapping) else ()
+    return any(key.endswith(("_stage", "_modifiers")) for key in keys)
+
+
+def entries(content: Mapping[Any, Any], stage: str | None, problems: list[Problem]) -> list[Entry]:
+    """The modifiers of one stage, with our names for their fields."""
+    stages = {str(key).removesuffix("_stage"): key for key in content if _ends(key, "_stage")}
+    wanted = None if stage is None else stage.removesuffix("_stage")
+    if wanted is None and len(stages) > 1:
+        problems.append(Problem((), f"choose one of the stages {', '.join(stages)} with stage="))
+        return []
+    if wanted is not None and wanted not in stages:
+        problems.append(Problem((), unknown("stage", wanted, stages)))
+        return []
+    found = list(_modifiers(content, (), problems, "_stage"))
+    if stages:
+        key = stages[wanted or next(iter(stages))]
+        found += _modifiers(content[key], (key,), problems)
+    return [
+        Entry(entry.path, entry.name, fields)
+        for entry in found
+        for translations in build_each([entry], _translate, problems)
+        for fields in translations
+    ]
+
+
+def _ends(key: object, *endings: str) -> bool:
+    return str(key).endswith(endings)
+
+
+def _modifiers(stage: Any, path: KeyPath, problems: list[Problem], *also: str) -> Iterator[Entry]:
+    if not isinstance(stage, Mapping):
+        problems.append(Problem(path, f"expected '<group>_modifiers:', got {stage!r}"))
+        return
+    for key, group in stage.items():
+        if _ends(key, "_modifiers"):
+            yield from entries_of(group, (*path, key), "modifier", problems)
+        elif key not in _NOTES and not _ends(key, *also):
+            problems.append(Problem((*path, str(key)), "expected '<group>_modifiers:' here"))
+
+
+def _translate(name: Any, arguments: Any) -> list[Fields]:
+    fields = {key: each for key, each in as_arguments(arguments).items() if key not in _IDLE_FIELDS}
+    for key in ("start", "end", "update"):
+        time = fields.pop(key, None)
+        if time not in _UNSET and not (key == "update" and time == 0):
+            fields[key] = _in_epochs(time)
+    return _TRANSLATIONS.get(name, lambda same: [same])(fields)
+
+
+def _in_epochs(time: Any) -> Any:
+    return f"{time}ep" if type(time) in (int, float) else time
+
+
+def _take(fields: Fields, key: str, *supported: Any, under: KeyPath = ()) -> Any:
+    """Removes a field, which may be absent or have one of the values that we can honour."""
+    value = fields.pop(key, None)
+    if value is not None and value not in supported:
+        choices = " or ".join(map(repr, supported)) or "nothing"
+        raise ArgumentError(
+            [Problem((*under, key), f"stepwatch takes {choices} here, not {value!r}")]
+        )
+    return value
+
+
+def _pruning(fields: Fields) -> list[Fields]:
+    arguments = as_arguments(fields.get("scheduler_args"))
+    if isinstance(steps := arguments.get("steps"), list):
+        arguments["steps"] = [
+            [_in_epochs(pair[0]), *pair[1:]] if isinstance(pair, list) and pair else pair
+            for pair in steps
+        ]
+    return [{**fields, "scheduler_args": arguments}]
+
+
+def _distillation(fields: Fields) -> list[Fields]:
+    _take(fields, "projection")
+    _take(fields, "projection_args", {})
+    transforms = ["identity", ["identity"], []]
+    if fields.setdefault("comparison", "kl_divergence") == "kl_divergence":
+        transforms += ["softmax", "log_softmax", ["softmax"], ["log_softmax"]]  # Part of our KL.
+    _take(fields, "transforms", *transforms)
+    for key in ("transforms_args", "comparison_args"):
+        fields |= as_arguments(fields.pop(key, None))
+    renamed = {"l2_distance": "mse", "square_head": "normalized_mse", "cosine_similarity": "cosine"}
+    return [{**fields, "comparison": renamed.get(fields["comparison"], fields["comparison"])}]
+
+
+def _quantization(fields: Fields) -> list[Fields]:
+    """One modifier for each scheme."""
+    _take(fields, "kv_cache_scheme")
+    if not fields.get("targets"):
+        fields.pop("targets", None)
+    groups, scheme = as_arguments(fields.pop("config_groups", None)), fields.get("scheme")
+    if groups and scheme:
+        raise ArgumentError([Problem(("scheme",), "give this or config_groups, not both")])
+    if isinstance(scheme, Mapping):
+        return [{**fields, "scheme": name, "targets": targets} for name, targets in scheme.items()]
+    return [fields | _group(name, as_arguments(each)) for name, each in groups.items()] or [fields]
+
+
+def _group(name: str, group: Fields) -> Fields:
+    path = ("config_groups", name)
+    _take(group, "output_activations", under=path)
+    weights = as_arguments(group.pop("weights", None))
+    activations = as_arguments(group.pop("input_activations", None))
+    under = (*path, "weights")
+    _take(weights, "type", "int", under=under)
+    _take(weights, "symmetric", True, under=under)
+    _take(weights, "actorder", False, under=under)
+    _take(weights, "strategy", "channel", "group", under=under)
+    size = weights.get("group_size")
+    if activations:
+        under = (*path, "input_activations")
+        _take(activations, "type", "int", under=under)
+        _take(activations, "num_bits", 8, under=under)
+        _take(dict(activations), "strategy", "token", under=under)
+        _take({"dynamic": False, **activations}, "dynamic", True, under=under)
+    if not weights and not activations:
+        raise ArgumentError([Problem(path, "expected 'weights:' with its num_bits")])
+    return {
+        "scheme": f"W{weights.get('num_bits', 8)}A{8 if activations else 16}",
+        "group_size": "channel" if size in _UNSET else size,
+        **({"targets": group["targets"]} if group.get("targets") else {}),
+    }
+
+
+_TRANSLATIONS: dict[str, Callable[[Fields], list[Fields]]] = {
+    "MagnitudePruningModifier": _pruning,
+    "OutputDistillationModifier": _distillation,
+    "QuantizationModifier": _quantization,
+}

@@ -1,0 +1,1 @@
+"""Holds chosen weights at zero."""

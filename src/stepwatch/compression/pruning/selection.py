@@ -1,0 +1,99 @@
+"""Picks exactly the weights of least magnitude, in one layer or across many."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepwatch.compression.pruning.structure import Structure
+
+_DIGIT = 1 << 16
+_PROTECTED = 2**31 - 1
+
+
+class Units(NamedTuple):
+    """What is pruned as one: single weights, blocks, channels or filters."""
+
+    keys: Tensor
+    """Integers in the order of the magnitudes. What is already pruned has the least, 0."""
+    size: int
+    """Weights in each."""
+    spread: Callable[[Tensor], Tensor]
+    """From a value for each unit to one for each weight."""
+
+
+def units_of(weight: Tensor, pruned: Tensor | None, structure: Structure) -> Units:
+    """`weight` has its outputs first and its inputs second."""
+    scores, shape = weight.abs().float().nan_to_num(math.inf), weight.shape
+    if structure.kind in ("unstructured", "n:m"):
+        keys = _keys(scores, pruned)
+        if structure.kind == "n:m":
+            keys = _protect_largest(keys, *structure.sizes)
+        return Units(keys, 1, lambda each: each)
+    outputs, inputs, kernel = shape[0], shape[1], math.prod(shape[2:])
+    rows, columns, depth = {
+        "channel": (1, inputs, kernel),
+        "filter": (outputs, 1, kernel),
+        "block": (*structure.sizes, 1),
+    }[structure.kind]
+    tiles = (outputs // rows, rows, inputs // columns, columns, kernel // depth, depth)
+    means = scores.reshape(tiles).mean((1, 3, 5), keepdim=True)
+    was_pruned = None if pruned is None else pruned.reshape(tiles).all((1, 3, 5), keepdim=True)
+    return Units(
+        _keys(means, was_pruned),
+        rows * columns * depth,
+        lambda each: each.expand(tiles).reshape(shape),
+    )
+
+
+def select(layers: Sequence[Callable[[], Units]], sparsity: float) -> Iterator[Tensor]:
+    """For each layer, which weights to prune: the most that do not exceed `sparsity` in all.
+
+    The threshold is found digit by digit from histograms, so one layer is in memory at a time.
+    Ties go by position.
+    """
+    if len(layers) == 1:
+        only = layers[0]()
+        layers = [lambda: only]
+    counts = _histogram(layers, lambda keys: keys >> 16)
+    budget = math.floor(sparsity * int(counts.sum()) + 1e-6)
+    high, budget = _spend(counts, budget)
+    counts = _histogram(layers, lambda keys: keys[keys >> 16 == high] & (_DIGIT - 1))
+    low, budget = _spend(counts, budget)
+    threshold = min(high * _DIGIT + low, _PROTECTED - 1)
+    for layer in layers:
+        keys, size, spread = layer()
+        ties = (keys == threshold).flatten().nonzero()[: budget // size, 0]
+        budget -= len(ties) * size
+        chosen = (keys < threshold).flatten()
+        chosen[ties] = True
+        yield spread(chosen.view(keys.shape))
+
+
+def _keys(scores: Tensor, pruned: Tensor | None) -> Tensor:
+    # The bits of floats that are not negative sort as the floats do.
+    keys = scores.contiguous().view(torch.int32) + 1
+    return keys if pruned is None else keys.masked_fill(pruned, 0)
+
+
+def _protect_largest(keys: Tensor, kept: int, among: int) -> Tensor:
+    inputs_last = keys.movedim(1, -1)
+    groups = inputs_last.reshape(-1, among)
+    largest = groups.argsort(dim=1, stable=True)[:, -kept:]
+    return groups.scatter(1, largest, _PROTECTED).view(inputs_last.shape).movedim(-1, 1)
+
+
+def _histogram(layers: Sequence[Callable[[], Units]], digit: Callable[[Tensor], Tensor]) -> Tensor:
+    counts = torch.zeros(_DIGIT, dtype=torch.int64, device="cpu")
+    for layer in layers:
+        keys, size, _ = layer()
+        counts += torch.bincount(digit(keys.flatten()), minlength=_DIGIT).cpu() * size
+    return counts
+
+
+def _spend(counts: Tensor, budget: int) -> tuple[int, int]:
+    """The first digit that the budget does not cover whole, and what is left for it."""
+    digit = min(int((counts.cumsum(0) <= budget).sum()), _DIGIT - 1)
+    return digit, budget - int(counts[:digit].sum())

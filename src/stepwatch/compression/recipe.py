@@ -1,0 +1,94 @@
+"""Reads a recipe into modifiers. Nothing in it is ever evaluated."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from stepwatch.compression import llm_compressor
+from stepwatch.compression.distillation.modifier import OutputDistillationModifier
+from stepwatch.compression.modifier import Modifier
+from stepwatch.compression.pruning.constant import ConstantPruningModifier
+from stepwatch.compression.pruning.magnitude import MagnitudePruningModifier
+from stepwatch.compression.quantization.modifier import QuantizationModifier
+from stepwatch.core.building import Entry, build_each, construct, entries_of, one_error
+from stepwatch.core.errors import ArgumentError, ConfigError, Problem, unknown
+from stepwatch.core.imports import import_object, import_path, is_import_path
+from stepwatch.core.options import arguments_of
+
+MODIFIERS: dict[str, type[Modifier]] = {
+    "magnitude_pruning_modifier": MagnitudePruningModifier,
+    "constant_pruning_modifier": ConstantPruningModifier,
+    "quantization_modifier": QuantizationModifier,
+    "output_distillation_modifier": OutputDistillationModifier,
+}
+_BY_CLASS_NAME = {cls.__name__: cls for cls in MODIFIERS.values()}
+
+
+class Recipe:
+    def __init__(self, modifiers: list[Modifier]) -> None:
+        self.modifiers = modifiers
+
+    def spec(self) -> list[dict[str, Any]]:
+        """As run.json has it. A teacher is no plain data, and is left out."""
+        names = {cls: name for name, cls in MODIFIERS.items()}
+        return [
+            {
+                names.get(type(each), import_path(each)): {
+                    key: value for key, value in arguments_of(each).items() if key != "teacher"
+                }
+            }
+            for each in self.modifiers
+        ]
+
+
+def load_recipe(source: Any, stage: str | None) -> Recipe:
+    """Raises one error that lists every fault."""
+    if isinstance(source, Recipe):
+        return source
+    document = None
+    if isinstance(source, str | os.PathLike):
+        from stepwatch.core.yaml_file import parse_document, read_document
+
+        if isinstance(source, str) and ("\n" in source or source.lstrip()[:1] in ("[", "{")):
+            document = parse_document(source, Path("<text>"))
+        else:
+            document = read_document(Path(source).expanduser(), "recipe")
+    problems: list[Problem] = []
+    entries = _entries(document.content if document else source, stage, problems)
+    modifiers = build_each(entries, _build, problems)
+    if not (modifiers or problems):
+        problems.append(Problem((), "the recipe has no modifier"))
+    if problems:
+        raise one_error(problems, document.locate) if document else ArgumentError(problems)
+    return Recipe(list({id(each): each for each in modifiers}.values()))
+
+
+def _entries(content: Any, stage: str | None, problems: list[Problem]) -> Iterable[Entry]:
+    if llm_compressor.is_its_layout(content):
+        return llm_compressor.entries(content, stage, problems)
+    if stage is not None:
+        problems.append(Problem((), f"the recipe has no stages, so no stage {stage!r}"))
+    if isinstance(content, Mapping) and list(content) == ["modifiers"]:
+        return entries_of(
+            content["modifiers"] or [], ("modifiers",), "modifier", problems, Modifier
+        )
+    content = [content] if isinstance(content, Modifier) else content or []
+    return entries_of(content, (), "modifier", problems, Modifier)
+
+
+def _build(name: Any, arguments: Any) -> Modifier:
+    modifier: Modifier = name if isinstance(name, Modifier) else construct(_find(name), arguments)
+    modifier._check_times()
+    return modifier
+
+
+def _find(name: Any) -> type[Modifier]:
+    found = import_object(name) if is_import_path(name) else (MODIFIERS | _BY_CLASS_NAME).get(name)
+    if found is None and str(name)[:1].isupper():
+        raise ConfigError(f"stepwatch has no {name}. It has {', '.join(_BY_CLASS_NAME)}")
+    if found is None:
+        raise ConfigError(unknown("modifier", name, MODIFIERS))
+    if not (isinstance(found, type) and issubclass(found, Modifier)):
+        raise ConfigError(f"{name} is not a subclass of stepwatch.Modifier")
+    return found

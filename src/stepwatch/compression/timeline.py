@@ -1,0 +1,123 @@
+"""Where a modifier stands between its `start` and its `end`."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+
+import pydantic
+
+from stepwatch.core.clock import Clock
+from stepwatch.core.errors import ConfigError
+from stepwatch.core.interval import Interval, parse_interval
+from stepwatch.core.run import Run
+
+_SLACK = 1e-9
+_BEGINNING = Interval(0, "ba")
+_ZERO = re.compile(r"\s*0+(\.0*)?\s*(ba|ep|sp|tok|dur|s)?\s*")
+_EPOCHS = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*ep\s*")
+_UNITS = ("ba", "ep", "sp", "tok", "dur", "s")
+
+
+def parse_time(value: object) -> Interval:
+    """Unlike an interval, a point in a run may be zero, or lie inside an epoch."""
+    if _ZERO.fullmatch(str(value)):
+        return _BEGINNING
+    if epochs := _EPOCHS.fullmatch(str(value)):
+        return Interval(float(epochs[1]), "ep")
+    if isinstance(value, float) and value % 1:
+        raise ConfigError(f"a bare number counts steps; did you mean '{value}ep' or '{value}dur'?")
+    return parse_interval(value)
+
+
+def _checked(value: object) -> int | str:
+    time = parse_time(value)
+    return int(time.amount) if time.unit == "ba" else str(time)
+
+
+if TYPE_CHECKING:
+    Time: TypeAlias = int | str
+else:
+    Time = Annotated[
+        Any,
+        pydantic.PlainValidator(_checked),
+        pydantic.WithJsonSchema({"type": ["integer", "string"]}),
+    ]
+
+
+def reading(clock: Clock, unit: str) -> float:
+    """How much training is complete, between two updates."""
+    epochs = clock.epochs_done
+    readings = {
+        "ba": clock.step,
+        "ep": clock.epoch if epochs is None else epochs,
+        "sp": clock.samples,
+        "tok": clock.tokens,
+        "dur": clock.progress,
+        "s": clock.elapsed_s,
+    }
+    return readings[unit] or 0
+
+
+def has_reached(clock: Clock, time: int | str) -> bool:
+    amount, unit = parse_time(time)
+    return reading(clock, unit) + _SLACK >= amount
+
+
+def check_measurable(run: Run, owner: str, times: Iterable[int | str]) -> None:
+    """A time that can never be reached would leave the model as it is, without a word."""
+    clock = run.clock
+    for time in times:
+        amount, unit = parse_time(time)
+        has_length = clock.total_steps or (clock.total_epochs and clock.batches_per_epoch)
+        if unit == "dur" and not has_length:
+            cause = "the run's length is unknown"
+        elif unit == "ep" and run.hears_of_batches_late:
+            cause = "a loop without watch.batches() has no epochs"
+        elif unit == "ep" and amount % 1 and not clock.batches_per_epoch:
+            cause = "the length of an epoch is unknown"
+        elif {"sp": clock.samples, "tok": clock.tokens}.get(unit, 0) is None:
+            cause = f"the {'samples' if unit == 'sp' else 'tokens'} of a batch cannot be counted"
+        else:
+            continue
+        raise ConfigError(f"{owner} cannot tell when {time} is, since {cause}. Give it in steps.")
+
+
+class Timeline:
+    """It reads only the clock, which all ranks share, so they all act at the same step."""
+
+    def __init__(self, start: int | str, end: int | str | None, update: int | str | None) -> None:
+        self.phase: Literal["waiting", "on", "ended"] = "waiting"
+        self._start = parse_time(start)
+        self._end = None if end is None else parse_time(end)
+        self._update = parse_time(update or 1)
+        self._origins: dict[str, float] = {}
+        self._updates = -1
+
+    def begin(self, clock: Clock) -> None:
+        """`end` and `update` may be in other units than `start`, so all are noted."""
+        self.phase = "on"
+        is_from_beginning = self._start == _BEGINNING
+        self._origins = {unit: 0 if is_from_beginning else reading(clock, unit) for unit in _UNITS}
+        self._origins[self._start.unit] = self._start.amount
+
+    def take_update(self, clock: Clock) -> bool:
+        """Whether another `update` has passed. Counted, since a float's remainder misses some."""
+        amount, unit = self._update
+        passed = math.floor((reading(clock, unit) - self._origins[unit]) / amount + _SLACK)
+        is_due, self._updates = passed > self._updates, passed
+        return is_due
+
+    def progress(self, clock: Clock) -> float:
+        if self._end is None:
+            return 0.0
+        amount, unit = self._end
+        origin = self._origins[unit]
+        return min(1.0, max(0.0, (reading(clock, unit) - origin) / (amount - origin)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"phase": self.phase, "origins": self._origins, "updates": self._updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.phase, self._origins = state["phase"], dict(state["origins"])
+        self._updates = state["updates"]
