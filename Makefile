@@ -4,7 +4,7 @@ BIN := .venv/bin
 NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin
 
-.PHONY: demo test lint bench nsys
+.PHONY: demo test lint bench nsys browser
 
 demo: .venv/.base
 	$(BIN)/stepwatch demo
@@ -25,6 +25,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/save_pause.py
 	$(BIN)/python benchmarks/kill_drill.py
 	$(BIN)/python benchmarks/fault_drill.py
+	$(BIN)/python benchmarks/report_scale.py
 
 # Without nsys, its tests are skipped. conda-forge has one inside Nsight Compute (1.3 GB).
 nsys: .venv/.base
@@ -32,6 +33,11 @@ nsys: .venv/.base
 		micromamba create -q -y -p $(NSIGHT) -c conda-forge --no-deps nsight-compute && \
 		ln -s $(NSIGHT)/nsight-compute-*/host/target-linux-*/nsys $(NSIGHT)/bin/nsys && \
 		nsys --version; }
+
+# Without Chromium, the tests of the report's page are skipped.
+APT := $(if $(filter 0,$(shell id -u)),,sudo )env DEBIAN_FRONTEND=noninteractive apt-get -qq
+browser:
+	command -v chromium || { $(APT) update && $(APT) install -y --no-install-recommends chromium; }
 
 # torch goes in first, so that no other package picks a build of its own.
 .venv/.base: pyproject.toml constraints.txt

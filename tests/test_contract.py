@@ -40,7 +40,11 @@ REQUIRED = {
     "early_stopper": "{monitor: train/loss, patience: 100}",
     "threshold_stopper": "{monitor: train/loss, threshold: 0}",
 }
-CASES = [(name, REQUIRED.get(name, "")) for name in CALLBACKS.built_in] + list(ARGUMENTS.items())
+# It refuses to write over its own result, and tests/monitors/test_mlperf.py runs it in every host.
+WRITES_ONCE = ("mlperf_callback",)
+CASES = [
+    (name, REQUIRED.get(name, "")) for name in CALLBACKS.built_in if name not in WRITES_ONCE
+] + list(ARGUMENTS.items())
 
 
 @pytest.fixture(params=HOSTS)

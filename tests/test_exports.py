@@ -22,5 +22,6 @@ def test_no_export_imports_a_trainer_or_an_optional_package():
         "-c", "import sys; from stepwatch import *; print(*sys.modules)"
     ).stdout.split()
     optional = {"transformers", "accelerate", "lightning", "pytorch_lightning", "tensorboard"}
+    optional |= {"torchao", "wandb", "mlflow", "prometheus_client"}
     assert "torch" in modules
     assert not optional.intersection(modules)

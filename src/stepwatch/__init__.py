@@ -75,13 +75,19 @@ if TYPE_CHECKING:
     from stepwatch.monitors.grad import GradMonitor as GradMonitor
     from stepwatch.monitors.lr import LRMonitor as LRMonitor
     from stepwatch.monitors.memory import MemoryMonitor as MemoryMonitor
+    from stepwatch.monitors.mlperf.callback import MLPerfCallback as MLPerfCallback
     from stepwatch.monitors.speed import SpeedMonitor as SpeedMonitor
     from stepwatch.monitors.training_state.monitor import (
         TrainingStateMonitor as TrainingStateMonitor,
     )
     from stepwatch.sinks.console import Console as Console
+    from stepwatch.sinks.csv_file import CSV as CSV
+    from stepwatch.sinks.mlflow import MLflow as MLflow
+    from stepwatch.sinks.prometheus import Prometheus as Prometheus
     from stepwatch.sinks.tensorboard import TensorBoard as TensorBoard
     from stepwatch.sinks.trainer_loggers import TrainerLoggers as TrainerLoggers
+    from stepwatch.sinks.wandb import WandB as WandB
+    from stepwatch.sinks.webhook import Webhook as Webhook
 
 # Names are imported on first use, so that the command line and the readers do without torch.
 _EXPORTS = {
@@ -149,6 +155,12 @@ _EXPORTS = {
     "monitors.memory": ("MemoryMonitor",),
     "monitors.speed": ("SpeedMonitor",),
     "sinks.console": ("Console",),
+    "monitors.mlperf.callback": ("MLPerfCallback",),
+    "sinks.csv_file": ("CSV",),
+    "sinks.mlflow": ("MLflow",),
+    "sinks.prometheus": ("Prometheus",),
+    "sinks.wandb": ("WandB",),
+    "sinks.webhook": ("Webhook",),
     "sinks.tensorboard": ("TensorBoard",),
     "sinks.trainer_loggers": ("TrainerLoggers",),
 }

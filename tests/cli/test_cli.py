@@ -22,6 +22,7 @@ def test_the_demo_learns_and_ends_with_a_summary(run_dir):
     assert len(losses) == 40
     assert toy.values(run_dir, "eval/loss")[-1] < 0.6 * math.log(256) < losses[0]
     assert f"{losses[0]:.3f} -> {losses[-1]:.3f}" in output.partition("Summary")[2]
+    assert "Finished at step 40" in (run_dir / "report.html").read_text()
 
 
 def test_the_demo_catches_what_it_injects_and_is_ruined_without_guards(run_dir):

@@ -5,7 +5,13 @@ import torch
 from torch import nn
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerAxis, quantize_
 from torchao.quantization.qat import QATConfig
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    BertConfig,
+    BertForMaskedLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 import stepwatch as sw
 from tests.compression.helpers import Seen, data, network, same, train
@@ -115,7 +121,7 @@ def test_torchs_transformer_evaluates_with_the_rounding(run_dir):
     assert type(model.self_attn.out_proj.weight) is nn.Parameter
 
 
-@pytest.mark.parametrize(("ignore", "tied"), [([], True), (["lm_head"], True), ([], False)])
+@pytest.mark.parametrize(("ignore", "tied"), [([], True), (["lm_head"], False), ([], False)])
 def test_a_transformers_model_saves_and_reloads_in_its_own_way(run_dir, ignore, tied):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     config = LlamaConfig(vocab_size=16, num_attention_heads=2, tie_word_embeddings=tied, **sizes)
@@ -166,3 +172,15 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao", None)
     with pytest.raises(sw.ConfigError, match=r"pip install 'stepwatch\[torchao\]'$"):
         sw.QuantizationModifier()
+
+
+def test_a_masked_language_model_keeps_its_tied_head_and_reloads(run_dir):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    model = BertForMaskedLM(BertConfig(vocab_size=16, num_attention_heads=2, **sizes))
+    train(run_dir, sw.QuantizationModifier(), 0, model=model)
+    model.eval().save_pretrained("saved")
+    tokens = torch.arange(9)[None]
+    assert torch.equal(
+        BertForMaskedLM.from_pretrained("saved")(tokens).logits, model(tokens).logits
+    )
+    assert hasattr(model.bert.encoder.layer[0].output.dense.weight, "qdata")

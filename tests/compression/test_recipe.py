@@ -116,6 +116,9 @@ def pruning(fields):
         ("a_stage:\n  modifiers: {}\n", ":2: .*expected '<group>_modifiers:'"),
         (THEIRS.replace("dynamic: true", "dynamic: false"), ":29: .*takes True here, not False"),
         (THEIRS.replace("type: int, sym", "type: float, sym"), "takes 'int' here"),
+        (THEIRS.replace("{num_bits: 4", "{numbits: 4"), "did you mean 'num_bits'"),
+        (THEIRS.replace("input_activations", "input_activation"), "did you mean 'input_act"),
+        (THEIRS.replace(", group_size: 16", ""), "needs a group_size"),
         (THEIRS.replace("square_head", "inner_product"), "should be 'kl_divergence'"),
     ],
 )

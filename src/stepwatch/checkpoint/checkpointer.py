@@ -196,7 +196,7 @@ class Checkpointer:
             always.callback(setattr, self, "_engine", None)
             for keeper in self._keepers:
                 always.callback(
-                    keeper.close, engine.outputs.run_id if engine else None, waits=error is None
+                    keeper.close, engine.outputs if engine else None, waits=error is None
                 )
             if engine is None:
                 return

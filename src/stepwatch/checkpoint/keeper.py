@@ -24,6 +24,7 @@ from stepwatch.core.exchange import gather_now, on_rank_zero
 from stepwatch.core.folder import layout
 from stepwatch.core.host import Ranks
 from stepwatch.core.notices import warn
+from stepwatch.core.outputs import Outputs
 from stepwatch.core.plan import Plan
 
 UPLOAD_WAIT_S = 600.0
@@ -91,7 +92,7 @@ class Keeper:
             if artifact and (upload := engine.outputs.offer_file(artifact, files)):
                 self._uploads[name] = upload
                 if files == staged:  # About to be removed.
-                    futures.wait([upload], UPLOAD_WAIT_S)
+                    engine.outputs.wait_for_files([upload], UPLOAD_WAIT_S)
             self.tidy(engine.outputs.run_id, score)
 
         location = self.store.location(name)
@@ -166,14 +167,15 @@ class Keeper:
             self.tidy(run_id, None)
         return [self.store.location(name) for name in names]
 
-    def close(self, run_id: str | None, *, waits: bool) -> None:
+    def close(self, outputs: Outputs | None, *, waits: bool) -> None:
         if self._unlock is None:
             return
         try:
-            if run_id and self.saved_step is not None:
-                if futures.wait(self._uploads.values(), UPLOAD_WAIT_S if waits else 0).not_done:
+            if outputs and self.saved_step is not None:
+                uploads = list(self._uploads.values())
+                if not outputs.wait_for_files(uploads, UPLOAD_WAIT_S if waits else 0):
                     warn(f"checkpoints that no sink took stay in {self.store.location()}")
-                self.tidy(run_id, self.saver.score)
+                self.tidy(outputs.run_id, self.saver.score)
         finally:
             unlock, self._unlock = self._unlock, None
             unlock()

@@ -54,6 +54,35 @@ def demo(
 
 
 @app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders. Several are overlaid.")],
+    out: Annotated[
+        Path | None,
+        typer.Option("-o", "--out", metavar="FILE", help="By default report.html in the first."),
+    ] = None,
+) -> None:
+    """Write one HTML file that says how a run went, and opens offline."""
+    from stepwatch.report.page import write_report
+
+    with _plain_errors():
+        typer.echo(f"Wrote {write_report(runs, out)}")
+
+
+@app.command()
+def status(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    follow: Annotated[bool, typer.Option("--follow", help="Go on until the run ends.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="One line of JSON each time.")] = False,
+) -> None:
+    """Say whether a run is alive and healthy, and what to do next."""
+    from stepwatch.cli.following import updates
+
+    with _plain_errors():
+        for text in updates(run, follow=follow, as_json=as_json):
+            typer.echo(text)
+
+
+@app.command()
 def replay(
     file: Annotated[Path, typer.Argument(help="A run folder, a trainer_state.json or a CSV file.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the alarms as JSON.")] = False,

@@ -11,7 +11,7 @@ from stepwatch.compression.distillation.modifier import OutputDistillationModifi
 from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.quantization.modifier import check_disjoint, write_quantized_model
 from stepwatch.compression.recipe import load_recipe
-from stepwatch.compression.scheduled import Scheduled
+from stepwatch.compression.scheduled import Scheduled, resume_each
 from stepwatch.core.callback import Callback
 from stepwatch.core.dispatch import by_unique_name
 from stepwatch.core.errors import ArgumentError
@@ -42,7 +42,7 @@ class Compression(Callback):
         """The state while no run is under way."""
 
     def on_start(self, run: Run) -> None:
-        if not run.optimizers:  # A trainer that only evaluates.
+        if not run.is_training:
             return
         saved = self._saved if run.clock.step else {}
         self._scheduled = [
@@ -50,14 +50,12 @@ class Compression(Callback):
             for name, modifier in by_unique_name(self.recipe.modifiers).items()
         ]
         self._is_whole = False
+        self._introduce_teachers()
         for each in self._scheduled:
-            if isinstance(each.modifier, OutputDistillationModifier):
-                each.modifier._offered_teacher = self.teacher
             each.initialize()
         check_disjoint(self.recipe.modifiers)
+        resume_each(self._scheduled, saved)
         for each in self._scheduled:
-            if each.name in saved:
-                each.load_state_dict(saved[each.name])
             if run.host.snapshots:
                 run.host.snapshots.include(each)
         self._is_whole, self._first_step = True, run.clock.step
@@ -129,6 +127,14 @@ class Compression(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
+
+    def _introduce_teachers(self) -> None:
+        modifiers = self.recipe.modifiers
+        distilling = [each for each in modifiers if isinstance(each, OutputDistillationModifier)]
+        for each in distilling:
+            each._offered_teacher = self.teacher
+        for each in modifiers:
+            each._teacher_ids = frozenset(id(other._given_teacher) for other in distilling)
 
     def _keep_state(self) -> None:
         """For a checkpoint after the run. Masks are read off the weights, so before conversion."""

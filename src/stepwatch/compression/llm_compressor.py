@@ -11,6 +11,16 @@ Fields = dict[str, Any]
 _NOTES = ("version", "metadata", "run_type")
 # Bookkeeping, or choices that have one right answer here: masks stay on, and are saved.
 _IDLE_FIELDS = ("index", "group", "leave_enabled", "save_masks", "offload_layer_output")
+_IDLE_IN_GROUPS = ("format", "observer", "observer_kwargs", "dynamic", "symmetric")
+_GROUP_KEYS = (
+    "targets",
+    "weights",
+    "input_activations",
+    "num_bits",
+    "type",
+    "strategy",
+    "group_size",
+)
 _UNSET = (None, -1)
 
 
@@ -121,25 +131,37 @@ def _group(name: str, group: Fields) -> Fields:
     _take(group, "output_activations", under=path)
     weights = as_arguments(group.pop("weights", None))
     activations = as_arguments(group.pop("input_activations", None))
+    targets, has_activations = group.pop("targets", None), bool(activations)
+    _refuse_the_rest(group, path)
+    if not weights:
+        raise ArgumentError([Problem(path, "expected 'weights:' with its num_bits")])
     under = (*path, "weights")
     _take(weights, "type", "int", under=under)
     _take(weights, "symmetric", True, under=under)
     _take(weights, "actorder", False, under=under)
-    _take(weights, "strategy", "channel", "group", under=under)
-    size = weights.get("group_size")
+    is_grouped = _take(weights, "strategy", "channel", "group", under=under) == "group"
+    size, bits = weights.pop("group_size", None), weights.pop("num_bits", 8)
+    if is_grouped and size in _UNSET:
+        raise ArgumentError([Problem(under, "the strategy 'group' needs a group_size")])
+    _refuse_the_rest(weights, under)
     if activations:
         under = (*path, "input_activations")
         _take(activations, "type", "int", under=under)
         _take(activations, "num_bits", 8, under=under)
-        _take(dict(activations), "strategy", "token", under=under)
+        _take(activations, "strategy", "token", under=under)
         _take({"dynamic": False, **activations}, "dynamic", True, under=under)
-    if not weights and not activations:
-        raise ArgumentError([Problem(path, "expected 'weights:' with its num_bits")])
+        _refuse_the_rest(activations, under)
     return {
-        "scheme": f"W{weights.get('num_bits', 8)}A{8 if activations else 16}",
+        "scheme": f"W{bits}A{8 if has_activations else 16}",
         "group_size": "channel" if size in _UNSET else size,
-        **({"targets": group["targets"]} if group.get("targets") else {}),
+        **({"targets": targets} if targets else {}),
     }
+
+
+def _refuse_the_rest(fields: Fields, under: KeyPath) -> None:
+    for key, value in fields.items():
+        if value is not None and key not in _IDLE_IN_GROUPS:
+            raise ArgumentError([Problem((*under, key), unknown("key", key, _GROUP_KEYS))])
 
 
 _TRANSLATIONS: dict[str, Callable[[Fields], list[Fields]]] = {

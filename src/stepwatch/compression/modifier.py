@@ -8,7 +8,7 @@ from stepwatch.compression.targets import Targets, find_modules, find_weights, l
 from stepwatch.compression.timeline import Time, parse_time
 from stepwatch.core.errors import ArgumentError, Problem
 from stepwatch.core.host import Array
-from stepwatch.core.options import Configurable
+from stepwatch.core.options import Configurable, arguments_of
 from stepwatch.core.run import Run
 
 
@@ -30,9 +30,11 @@ class Modifier(Configurable):
     update: Time | None = dataclasses.field(default=None, kw_only=True)
     """The time between two calls of `on_update`; by default one step."""
 
+    _teacher_ids: frozenset[int] = frozenset()
+
     def modules(self, run: Run) -> dict[str, Any]:
         """The modules that `targets` and `ignore` choose, by name."""
-        modules = layers_of(run).modules()
+        modules = self._candidates(run)
         named = {
             id(module)
             for name, module in modules.items()
@@ -44,7 +46,7 @@ class Modifier(Configurable):
 
     def weights(self, run: Run) -> dict[str, Any]:
         """The weight matrices that they choose, by name. A tied one comes once."""
-        return find_weights(layers_of(run).modules(), self.targets, self.ignore)
+        return find_weights(self._candidates(run), self.targets, self.ignore)
 
     def on_initialize(self, run: Run) -> None:
         """Before training, in every start of the run. Look up the targets here."""
@@ -94,6 +96,18 @@ class Modifier(Configurable):
         """Take back what `state_dict` gave, after `on_initialize`."""
 
     # For the built-in modifiers, and no part of the public interface.
+
+    def _candidates(self, run: Run) -> dict[str, Any]:
+        """The model's modules, without a teacher that is kept among them."""
+        modules = layers_of(run).modules()
+        spared = tuple(
+            f"{name}." for name, each in modules.items() if name and id(each) in self._teacher_ids
+        )
+        return {name: each for name, each in modules.items() if not f"{name}.".startswith(spared)}
+
+    def _arguments(self) -> dict[str, Any]:
+        """As plain data, which a teacher is not."""
+        return {key: value for key, value in arguments_of(self).items() if key != "teacher"}
 
     def _times(self) -> Sequence[int | str]:
         return [each for each in (self.start, self.end, self.update) if each is not None]

@@ -14,7 +14,6 @@ from stepwatch.compression.quantization.modifier import QuantizationModifier
 from stepwatch.core.building import Entry, build_each, construct, entries_of, one_error
 from stepwatch.core.errors import ArgumentError, ConfigError, Problem, unknown
 from stepwatch.core.imports import import_object, import_path, is_import_path
-from stepwatch.core.options import arguments_of
 
 MODIFIERS: dict[str, type[Modifier]] = {
     "magnitude_pruning_modifier": MagnitudePruningModifier,
@@ -30,15 +29,10 @@ class Recipe:
         self.modifiers = modifiers
 
     def spec(self) -> list[dict[str, Any]]:
-        """As run.json has it. A teacher is no plain data, and is left out."""
+        """As run.json has it."""
         names = {cls: name for name, cls in MODIFIERS.items()}
         return [
-            {
-                names.get(type(each), import_path(each)): {
-                    key: value for key, value in arguments_of(each).items() if key != "teacher"
-                }
-            }
-            for each in self.modifiers
+            {names.get(type(each), import_path(each)): each._arguments()} for each in self.modifiers
         ]
 
 

@@ -1,6 +1,6 @@
 """One modifier as a run drives it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ class Scheduled:
     def __init__(self, name: str, modifier: Modifier, run: Run) -> None:
         self.name = name
         self.modifier = modifier
+        self.identity = [type(modifier).__name__, modifier._arguments()]
         self._run = run
         self._timeline = Timeline(modifier.start, modifier.end, modifier.update)
 
@@ -50,6 +51,10 @@ class Scheduled:
             return
         if has_reached(run.clock, modifier.end) and has_reached(run.clock, modifier.start):
             if timeline.phase == "waiting":
+                if modifier.start != modifier.end and not modifier.stays_on:
+                    run.warn(
+                        f"{self.name} is on for no step: {modifier.end} had passed at its start"
+                    )
                 self._start()
             modifier.on_update(run, 1.0)
             timeline.phase = "ended"
@@ -61,10 +66,22 @@ class Scheduled:
             self._run.warn(f"{self.name} did nothing: the run ended before {modifier.start}")
         elif phase == "on" and modifier.end is not None:
             self._run.warn(f"{self.name} did not finish: the run ended before {modifier.end}")
+        loaded = self._run.host.has_weights_of_step
+        if phase != "waiting" and loaded is not None and loaded < self._timeline.first_step:
+            self._run.warn(
+                f"the trainer has loaded its best weights, of step {loaded}, which are from before "
+                f"{self.name} started. To keep its work, turn load_best_model_at_end off."
+            )
         modifier.on_finalize(self._run)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"timeline": self._timeline.state_dict(), "own": self.modifier.state_dict()}
+        timeline, own = self._timeline.state_dict(), self.modifier.state_dict()
+        return {"identity": self.identity, "timeline": timeline, "own": own}
+
+    def take_over(self, state: dict[str, Any]) -> None:
+        """From a modifier of the same class, whose times do not hold any more."""
+        self._run.warn(f"{self.name} has changed since the checkpoint, and follows its new fields")
+        self.load_state_dict({**state, "timeline": self._timeline.state_dict()})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._timeline.load_state_dict(state["timeline"])
@@ -92,3 +109,20 @@ class Scheduled:
             yield
         except ConfigError as error:
             raise ConfigError(f"{self.name}: {error}") from None
+
+
+def resume_each(scheduled: Sequence[Scheduled], saved: dict[str, Any]) -> None:
+    """The recipe may have been edited, so a state goes by its modifier's fields, not its place."""
+    states, changed = list(saved.values()), []
+    for each in scheduled:
+        same = next((state for state in states if state["identity"] == each.identity), None)
+        if same is None:
+            changed.append(each)
+        else:
+            states = [state for state in states if state is not same]
+            each.load_state_dict(same)
+    for each in changed:
+        alike = next((state for state in states if state["identity"][0] == each.identity[0]), None)
+        if alike is not None:
+            states = [state for state in states if state is not alike]
+            each.take_over(alike)

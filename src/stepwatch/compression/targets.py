@@ -79,8 +79,11 @@ def find_modules(
         inside = _inside(modules, target)
         return {name for name in among if name in inside}
 
+    def chosen_by(target: str) -> set[str]:
+        return _without_adapters(found_by(target, usable), target)
+
     usable = [name for name, module in modules.items() if accepts(module)]
-    chosen = _choose(modules, targets, lambda target: found_by(target, usable), what, usable)
+    chosen = _choose(modules, targets, chosen_by, what, usable)
     left_out = _choose(modules, ignore, lambda target: found_by(target, modules), "module", modules)
     return _remaining(modules, chosen, left_out, what)
 
@@ -104,8 +107,11 @@ def find_weights(
         found = {name for name in among if owners[name] in inside or matches(target, name)}
         return found | ({target} & weights.keys())
 
+    def chosen_by(target: str) -> set[str]:
+        return _without_adapters(found_by(target, matrices), target)
+
     what = "weight matrix"
-    chosen = _choose(modules, targets, lambda target: found_by(target, matrices), what, matrices)
+    chosen = _choose(modules, targets, chosen_by, what, matrices)
     left_out = _choose(modules, ignore, lambda target: found_by(target, weights), "weight", weights)
     return _remaining(weights, chosen, left_out, what)
 
@@ -115,6 +121,11 @@ def no_match(target: str, what: str, names: Iterable[str], modules: dict[str, An
     near = difflib.get_close_matches(target.removeprefix("re:"), sorted(known), n=5, cutoff=0)
     hint = " A pattern must match from the start of a name." * target.startswith("re:")
     return ConfigError(f"{target!r} matches no {what}.{hint} Nearest: {', '.join(near)}")
+
+
+def _without_adapters(names: set[str], target: str) -> set[str]:
+    """LoRA's matrices start at zero and are saved apart, so they count only when asked for."""
+    return names if "lora" in target.lower() else {each for each in names if "lora_" not in each}
 
 
 def _inside(modules: dict[str, Any], target: str) -> set[str]:
@@ -145,6 +156,8 @@ def _remaining(
 ) -> dict[str, Any]:
     """What is shared goes by its first name, and is ignored if any of its names is."""
     wanted = {id(named[name]) for name in chosen} - {id(named[name]) for name in left_out}
+    if not chosen:
+        raise ConfigError("it has no targets")
     if not wanted:
         raise ConfigError(f"no {what} is left between its targets and what it ignores")
     first_names = {id(each): name for name, each in reversed(named.items()) if id(each) in wanted}

@@ -94,6 +94,10 @@ class Timeline:
         self._origins: dict[str, float] = {}
         self._updates = -1
 
+    @property
+    def first_step(self) -> int:
+        return int(self._origins["ba"]) + 1
+
     def begin(self, clock: Clock) -> None:
         """`end` and `update` may be in other units than `start`, so all are noted."""
         self.phase = "on"

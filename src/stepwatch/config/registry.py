@@ -34,14 +34,27 @@ from stepwatch.monitors.activation import ActivationMonitor
 from stepwatch.monitors.grad import GradMonitor
 from stepwatch.monitors.lr import LRMonitor
 from stepwatch.monitors.memory import MemoryMonitor
+from stepwatch.monitors.mlperf.callback import MLPerfCallback
 from stepwatch.monitors.speed import SpeedMonitor
 from stepwatch.monitors.training_state.monitor import TrainingStateMonitor
 from stepwatch.sinks.console import Console
+from stepwatch.sinks.csv_file import CSV
+from stepwatch.sinks.mlflow import MLflow
+from stepwatch.sinks.prometheus import Prometheus
 from stepwatch.sinks.tensorboard import TensorBoard
 from stepwatch.sinks.trainer_loggers import TrainerLoggers
+from stepwatch.sinks.wandb import WandB
+from stepwatch.sinks.webhook import Webhook
 
 # Other ways to put a class name into snake_case.
-_ALIASES = {"tensor_board": "tensorboard", "nonfinite_guard": "non_finite_guard"}
+_ALIASES = {
+    "tensor_board": "tensorboard",
+    "nonfinite_guard": "non_finite_guard",
+    "mlperf": "mlperf_callback",
+    "ml_perf_callback": "mlperf_callback",
+    "wand_b": "wandb",
+    "ml_flow": "mlflow",
+}
 
 
 @dataclass(frozen=True)
@@ -97,6 +110,7 @@ CALLBACKS = Registry(
         "memory_monitor": MemoryMonitor,
         "activation_monitor": ActivationMonitor,
         "training_state_monitor": TrainingStateMonitor,
+        "mlperf_callback": MLPerfCallback,
         "non_finite_guard": NonFiniteGuard,
         "spike_guard": SpikeGuard,
         "rollback": Rollback,
@@ -123,7 +137,16 @@ CALLBACKS = Registry(
 SINKS = Registry(
     "sinks",
     Sink,
-    {"console": Console, "tensorboard": TensorBoard, "trainer_loggers": TrainerLoggers},
+    {
+        "console": Console,
+        "tensorboard": TensorBoard,
+        "trainer_loggers": TrainerLoggers,
+        "csv": CSV,
+        "wandb": WandB,
+        "mlflow": MLflow,
+        "prometheus": Prometheus,
+        "webhook": Webhook,
+    },
 )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent import futures
 from pathlib import Path
 
@@ -20,10 +20,11 @@ class Artifacts:
         run_dir: Path,
         run_name: str,
         offer: Callable[[str, Path], futures.Future[bool] | None],
+        wait: Callable[[Collection[futures.Future[bool]], float], bool],
     ) -> None:
         self.folder = run_dir / layout.ARTIFACTS
         self._prefix = f"{run_name}/{layout.ARTIFACTS}"
-        self._offer = offer
+        self._offer, self._wait = offer, wait
         self._known = self._files()
         self._uploads: list[futures.Future[bool]] = []
         self._lock = threading.Lock()
@@ -51,7 +52,7 @@ class Artifacts:
             if self._known.get(path) != changed:
                 self._hand_over(path)
         seconds = _HURRIED_WAIT_S if is_in_a_hurry else _UPLOAD_WAIT_S
-        if futures.wait(self._uploads, seconds).not_done:
+        if not self._wait(self._uploads, seconds):
             warn(f"artifacts that no sink took are in {self.folder}")
 
     def _hand_over(self, path: Path) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from stepwatch.core.errors import ArgumentError, ConfigError, KeyPath, Problem, describe
 from stepwatch.core.options import Configurable, fields_of
+from stepwatch.core.secrets import without_url_paths
 
 _MAX_PROBLEMS_SHOWN = 20
 
@@ -76,7 +77,7 @@ def construct(cls: type[Configurable], arguments: Any) -> Any:
 
 
 def one_error(problems: Sequence[Problem], locate: Callable[[Problem], str]) -> ConfigError:
-    lines = [locate(each) for each in problems[:_MAX_PROBLEMS_SHOWN]]
+    lines = [without_url_paths(locate(each)) for each in problems[:_MAX_PROBLEMS_SHOWN]]
     if len(problems) > len(lines):
         lines.append(f"and {len(problems) - len(lines)} more")
     return ConfigError("\n".join(lines))

@@ -71,4 +71,5 @@ def _ending(run: Run, agreed: Mapping[Request, str]) -> dict[str, Any]:
         status, reason = "stopped", agreed["stop"]
     else:
         status, reason = "finished", None
-    return {"status": status, "reason": reason, "end_step": run.clock.step}
+    paused = {f"{kind}_s": run.stopwatch.paused_s[kind] for kind in ("evaluation", "saving")}
+    return {"status": status, "reason": reason, "end_step": run.clock.step, **paused}

@@ -276,6 +276,7 @@ class Engine:
     def saving(self) -> Iterator[None]:
         """Around every save, on all ranks. It is not training time, and no row is left behind."""
         with self.stopwatch.paused("saving"):
+            self.run.log({"stepwatch/saving": 1.0}, reduce="none")
             self._delivery.drain(self.clock.step)
             self.hooks.call("on_save")
             yield

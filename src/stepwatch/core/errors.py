@@ -31,6 +31,10 @@ class CheckpointExistsError(CheckpointError, FileExistsError):
     """A run would write among checkpoints that lie in its future."""
 
 
+class SubmissionExistsError(StepwatchError, FileExistsError):
+    """An MLPerf result would be written over."""
+
+
 class GuardError(StepwatchError):
     """A guard has ended a run that it could not heal. An incident has the evidence."""
 

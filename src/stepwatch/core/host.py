@@ -247,6 +247,9 @@ class Host:
     """Each capability that is missing, with the reason."""
     packages: Sequence[str] = ()
     """Distributions whose versions go into run.json."""
+    trains: bool = True
+    has_weights_of_step: int | None = None
+    """Set if the trainer has loaded earlier weights at the end."""
     draws_progress: bool = False
     """Whether the trainer has a progress bar of its own."""
     release: Callable[[], None] = lambda: None

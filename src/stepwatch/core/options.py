@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from stepwatch.core.errors import ArgumentError, Problem, unknown
 from stepwatch.core.imports import import_object, import_path
+from stepwatch.core.secrets import without_url_paths
 
 _RULES = pydantic.ConfigDict(
     extra="forbid",
@@ -127,5 +128,7 @@ def _problems(cls: type, error: pydantic.ValidationError) -> list[Problem]:
             problems.append(Problem(path, "this argument is required"))
         else:
             message = fault["msg"].removeprefix("Input ")
-            problems.append(Problem(path, f"{message}, got {reprlib.repr(fault['input'])}"))
+            given = fault["input"]
+            shown = reprlib.repr(without_url_paths(given) if isinstance(given, str) else given)
+            problems.append(Problem(path, f"{message}, got {shown}"))
     return problems

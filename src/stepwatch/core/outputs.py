@@ -3,22 +3,25 @@
 import contextlib
 import os
 import socket
+import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, wait
 from pathlib import Path
 from typing import Any
 
 from stepwatch.core.artifacts import Artifacts
 from stepwatch.core.clock import Clock
 from stepwatch.core.exchange import gather_now, on_rank_zero
+from stepwatch.core.folder import strict_json
 from stepwatch.core.folder.manifest import Manifest, versions
 from stepwatch.core.folder.writer import FolderWriter
 from stepwatch.core.host import Host
 from stepwatch.core.notices import warn
 from stepwatch.core.plan import Plan
 from stepwatch.core.records import Incident, Row
-from stepwatch.core.sink import RunInfo
-from stepwatch.core.sink_worker import SinkWorker
+from stepwatch.core.secrets import scrubbed
+from stepwatch.core.sink import RunInfo, Sink
+from stepwatch.core.sink_worker import POLL_S, SinkWorker
 
 
 class Outputs:
@@ -27,26 +30,39 @@ class Outputs:
     def __init__(self, plan: Plan, host: Host, clock: Clock, run_id: str | None) -> None:
         self._rank = host.ranks.rank
         self._manifest: Manifest | None = None
+        self._secrets = [secret for sink in plan.sinks for secret in sink._secrets()]
+        config = scrubbed(plan.config, self._secrets)
         devices = list(gather_now(host.ranks, host.device.name or "cpu").values())
 
         def take_folder() -> str:
-            self._manifest = _take_folder(plan, host, clock, run_id, devices)
+            self._manifest = _take_folder(plan, config, host, clock, run_id, devices)
             return self._manifest.run_id
 
         self.run_id = on_rank_zero(host.ranks, take_folder)
         continues = self._manifest is not None and self._manifest.continues
         self._writer = FolderWriter(plan.folder, self._rank, clock.step if continues else None)
-        self.artifacts = Artifacts(plan.folder, plan.name, self.offer_file)
+        self.artifacts = Artifacts(plan.folder, plan.name, self.offer_file, self.wait_for_files)
         self.listeners: list[Callable[[Row], None]] = []
         """Get each finished row, with this rank's local values in it."""
         self.uncharted: set[str] = set()
         """Groups of metrics that TensorBoard and the trainer's loggers do not get."""
         self._info = RunInfo(
-            plan.name, plan.folder, clock.step, clock, host.draws_progress, self._rank
+            plan.name,
+            plan.folder,
+            clock.step,
+            clock,
+            host.draws_progress,
+            self._rank,
+            self.run_id,
+            continues,
+            config,
         )
         sinks = [sink for sink in plan.sinks if not sink.fed_by_host]
         self._tensorboards = [sink for sink in sinks if sink._is_tensorboard]
-        self._workers = [] if self._rank else [SinkWorker(sink, self._info) for sink in sinks]
+        self._messengers = [sink for sink in sinks if sink._tells_of_every_rank]
+        self._started: set[int] = set()
+        self._workers: list[SinkWorker] = []
+        self._start([] if self._rank else sinks)
 
     @property
     def has_tensorboard(self) -> bool:
@@ -64,8 +80,8 @@ class Outputs:
         whole = row
         if self._rank:
             row = row._replace(metrics={k: v for k, v in row.metrics.items() if k in local_keys})
-            if not self._workers and self.charted(row).metrics:
-                self._workers = [SinkWorker(sink, self._info) for sink in self._tensorboards]
+            if self.charted(row).metrics:
+                self._start(self._tensorboards)
         if row.metrics:
             self._writer.write(row)
             for worker in self._workers:
@@ -74,6 +90,10 @@ class Outputs:
             listener(whole)
 
     def write_incident(self, incident: Incident) -> None:
+        incident = incident._replace(
+            message=scrubbed(incident.message, self._secrets),
+            evidence=scrubbed(strict_json.plain(incident.evidence), self._secrets),
+        )
         self._writer.write_incident(incident)
         self.announce(incident)
         if self._rank:
@@ -81,6 +101,7 @@ class Outputs:
 
     def announce(self, incident: Incident) -> None:
         """Give the sinks an incident that is in the run folder already. Any thread may."""
+        self._start(self._messengers)
         for worker in self._workers:
             worker.put(incident)
 
@@ -100,6 +121,16 @@ class Outputs:
             offer.add_done_callback(conclude)
         return taken
 
+    def wait_for_files(self, uploads: Collection[Future[bool]], seconds: float) -> bool:
+        """Whether all of them have ended, one way or the other."""
+        deadline = time.monotonic() + seconds
+        while wait(uploads, min(POLL_S, seconds)).not_done:
+            if time.monotonic() >= deadline:
+                return False
+            for worker in self._workers:
+                worker.refuse_files_if_stuck()
+        return True
+
     def flush(self) -> None:
         """Return once the run folder has every row so far."""
         self._writer.flush()
@@ -109,7 +140,7 @@ class Outputs:
             if any(worker.takes_files for worker in self._workers):
                 self.artifacts.hand_over_the_rest(is_in_a_hurry=ending["status"] != "finished")
             for worker in self._workers:
-                worker.begin_close()
+                worker.begin_close(ending["status"])
             self._writer.close()
             for worker in self._workers:
                 worker.finish_close()
@@ -119,15 +150,21 @@ class Outputs:
                 for worker in self._workers
             ]
             if self._manifest:
-                self._manifest.close({**ending, "sinks": sinks})
+                self._manifest.close(scrubbed({**ending, "sinks": sinks}, self._secrets))
+
+    def _start(self, sinks: Collection[Sink]) -> None:
+        for sink in sinks:
+            if id(sink) not in self._started:
+                self._started.add(id(sink))
+                self._workers.append(SinkWorker(sink, self._info))
 
 
 def _take_folder(
-    plan: Plan, host: Host, clock: Clock, run_id: str | None, devices: list[str]
+    plan: Plan, config: Any, host: Host, clock: Clock, run_id: str | None, devices: list[str]
 ) -> Manifest:
     about = {
         "name": plan.name,
-        "config": plan.config,
+        "config": config,
         "versions": versions(host.packages),
         "devices": devices,
     }

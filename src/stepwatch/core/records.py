@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+ENDING_ACTIONS = ("stop", "abort", "raise", "requeue")
+"""An incident with one of these is the end of its start."""
+
 
 class Row(NamedTuple):
     """Metrics of one step. A later row for the same step, such as an evaluation's, adds to it."""

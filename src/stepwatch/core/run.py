@@ -75,6 +75,11 @@ class Run:
         return self.host.optimizers
 
     @property
+    def is_training(self) -> bool:
+        """False in a start in which a trainer only evaluates."""
+        return self.host.trains
+
+    @property
     def is_stopping(self) -> bool:
         """Whether the ranks have agreed on a stop or a preemption."""
         return "stop" in self._requests.agreed or "preemption" in self._requests.agreed

@@ -1,7 +1,9 @@
 """The base class of every sink."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
 from stepwatch.core.clock import Clock
 from stepwatch.core.options import Configurable
@@ -19,6 +21,12 @@ class RunInfo(NamedTuple):
     """The live clock, to read only. It runs a few steps ahead of the rows."""
     host_draws_progress: bool
     rank: int = 0
+    run_id: str = ""
+    """The same in every start of one run."""
+    continues: bool = False
+    """Whether the run has had an earlier start in this folder."""
+    config: Mapping[str, Any] = MappingProxyType({})
+    """As run.json has it, without secrets."""
 
 
 class Sink(Configurable):
@@ -37,6 +45,10 @@ class Sink(Configurable):
     """Marks a sink that only stands for something that the host does. It gets no thread."""
     _is_tensorboard: ClassVar[bool] = False
     """Such a sink also runs on the other ranks, for their local metrics."""
+    _tells_of_every_rank: ClassVar[bool] = False
+    """Such a sink also runs on another rank, once that has an incident."""
+    _status = "running"
+    """In `close`, how the start has ended, as run.json says it."""
 
     def open(self, run: RunInfo) -> None:
         """Called first. If it raises, the sink gets nothing but `close`."""
@@ -55,7 +67,11 @@ class Sink(Configurable):
         return type(self).write_file is not Sink.write_file
 
     def flush(self) -> None:
-        """Called after each batch of writes."""
+        """Called after each batch of writes, and a few times a second if it takes no rows."""
 
     def close(self) -> None:
         """Called last."""
+
+    def _secrets(self) -> Sequence[str]:
+        """Text that must reach no file and no log."""
+        return ()

@@ -1,5 +1,6 @@
 """Keeps a sink's slowness and errors away from training."""
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -11,6 +12,7 @@ from typing import Any
 from stepwatch.core.errors import describe
 from stepwatch.core.notices import warn
 from stepwatch.core.records import Incident, Row
+from stepwatch.core.secrets import scrubbed
 from stepwatch.core.sink import RunInfo, Sink
 
 # Waking for every row would take the interpreter lock from the training thread on every step.
@@ -30,6 +32,9 @@ class SinkWorker:
         self._incidents: deque[Incident] = deque(maxlen=sink.queue_size)
         self.is_tensorboard = sink._is_tensorboard
         self.takes_files = sink.takes_files
+        self._takes_rows = type(sink).write is not Sink.write or "write" in vars(sink)
+        self._busy_since: float | None = None
+        """When the call under way began, unless it is for a file, which may take long."""
         self._files: deque[tuple[str, Path, Future[bool]]] = deque()
         self._wake = threading.Event()
         self._closing_since: float | None = None
@@ -40,6 +45,8 @@ class SinkWorker:
         self._thread.start()
 
     def put(self, record: Row | Incident) -> None:
+        if isinstance(record, Row) and not self._takes_rows:
+            return
         if self._dead:
             self.dropped += 1
             return
@@ -58,7 +65,15 @@ class SinkWorker:
         self._wake.set()
         return taken
 
-    def begin_close(self) -> None:
+    def refuse_files_if_stuck(self) -> None:
+        """A sink that is down would otherwise hold up whoever waits for its uploads."""
+        since = self._busy_since
+        if since is not None and time.monotonic() - since > self._sink.close_timeout_s:
+            while offer := self._next_file():
+                offer[2].set_result(False)
+
+    def begin_close(self, status: str) -> None:
+        self._sink._status = status
         self._closing_since = time.monotonic()
         self._wake.set()
 
@@ -80,18 +95,23 @@ class SinkWorker:
             self._wake.wait(POLL_S)
             self._wake.clear()
             is_last = self._closing_since is not None
-            if not self._dead and (self._rows or self._incidents):
+            if not self._dead and (self._rows or self._incidents or not self._takes_rows):
                 self._empty(self._rows, self._sink.write)
                 self._empty(self._incidents, self._sink.write_incident)
                 self._attempt(self._sink.flush)
-            while self._files:
-                name, path, taken = self._files.popleft()
+            while offer := self._next_file():
+                name, path, taken = offer
                 taken.set_result(
                     not self._dead and self._attempt(self._sink.write_file, name, path)
                 )
             if is_last:
                 break
         self._attempt(self._sink.close)
+
+    def _next_file(self) -> tuple[str, Path, Future[bool]] | None:
+        with contextlib.suppress(IndexError):
+            return self._files.popleft()
+        return None
 
     def _empty(self, queue: deque[Any], write: Callable[[Any], None]) -> None:
         for _ in range(len(queue)):
@@ -102,15 +122,19 @@ class SinkWorker:
             self._attempt(write, record)
 
     def _attempt(self, method: Callable[..., None], *args: Any) -> bool:
+        self._busy_since = None if method == self._sink.write_file else time.monotonic()
         try:
             method(*args)
         except Exception as error:
             self.failures += 1
             if self.failures == 1:
+                secrets = self._sink._secrets()
                 warn(
-                    f"the sink {self.name} failed ({describe(error)}). Training goes on; further "
-                    "failures are only counted, in run.json.",
-                    error,
+                    f"the sink {self.name} failed ({scrubbed(describe(error), secrets)}). "
+                    "Training goes on; further failures are only counted, in run.json.",
+                    None if secrets else error,
                 )
             return False
+        finally:
+            self._busy_since = None
         return True

@@ -23,6 +23,9 @@ class Stopwatch:
         self._paused_at = 0.0
         self._phase: Phase = "idle"
         self._pauses: list[Pause] = []
+        self._counted_until = 0.0
+        self.paused_s: dict[Pause, float] = {"evaluation": 0.0, "saving": 0.0, "idle": 0.0}
+        """Of this start. A save within an evaluation counts as saving."""
 
     @property
     def elapsed_s(self) -> float:
@@ -41,16 +44,24 @@ class Stopwatch:
             self.listener(self._pauses[-1] if self._pauses else phase)
 
     def pause(self, kind: Pause = "idle") -> None:
+        self._count_pause()
         if not self._pauses:
             self._paused_at = time.perf_counter()
         self._pauses.append(kind)
         self.enter(kind)
 
     def resume(self) -> None:
+        self._count_pause()
         self._pauses.pop()
         if not self._pauses:
             self._lap_start += time.perf_counter() - self._paused_at
         self.enter(self._phase)
+
+    def _count_pause(self) -> None:
+        now = time.perf_counter()
+        if kinds := [each for each in self._pauses if each != "idle"] or self._pauses:
+            self.paused_s[kinds[-1]] += now - self._counted_until
+        self._counted_until = now
 
     @contextmanager
     def paused(self, kind: Pause = "idle") -> Iterator[None]:

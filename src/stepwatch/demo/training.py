@@ -18,6 +18,7 @@ from stepwatch.monitors.grad import GradMonitor
 from stepwatch.monitors.lr import LRMonitor
 from stepwatch.monitors.memory import MemoryMonitor
 from stepwatch.monitors.speed import SpeedMonitor
+from stepwatch.report.page import write_report
 
 _BATCH_SIZE = 16
 _EVALUATIONS = 4
@@ -63,6 +64,7 @@ def run_demo(corpus: Corpus, run_dir: Path, steps: int, *, guards: bool) -> None
                 with watch.evaluating(), torch.no_grad():
                     watch.log({"loss": model(*held_out)})
     print(f"\n{summary(run_dir)}")
+    print(f"\nOpen {write_report([run_dir])} in a browser.")
 
 
 def _windows(data: bytes) -> tuple[Tensor, Tensor]:

@@ -87,7 +87,7 @@ class SpikeGuard(Callback):
 
     def _start_afresh(self) -> None:
         if not self._judge.has_diverged:
-            self._judge.load_state_dict(Judge(self.norm_ratio, self.loss_rise).state_dict())
+            self._judge.start_afresh()
 
     def _share_doubt(self, run: Run) -> None:
         judge, health = self._judge, run.health

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stepwatch.core.errors import ConfigError
+
 
 def distance(
     name: str, student: Tensor, teacher: Tensor, kept: Tensor | None, temperature: float, dim: int
@@ -24,6 +26,8 @@ def distance(
     if name == "cosine":
         apart = 1 - functional.cosine_similarity(student, teacher, dim).unsqueeze(dim)
         return (apart if kept is None else apart.masked_fill(padding, 0)).mean() / share
+    if student.shape[dim] == 1:
+        raise ConfigError("over one class, kl_divergence is always 0. Use comparison='mse'.")
     expected = (teacher / temperature).log_softmax(dim)
     gaps = expected - (student / temperature).log_softmax(dim)
     terms = expected.exp() * gaps.masked_fill(expected.isneginf(), 0)

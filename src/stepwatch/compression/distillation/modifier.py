@@ -123,8 +123,12 @@ class OutputDistillationModifier(Modifier):
         if pair := vars(self).pop("_pair", None):
             pair.close()
 
+    @property
+    def _given_teacher(self) -> Any:
+        return self._offered_teacher if self.teacher is None else self.teacher
+
     def _load_teacher(self) -> Any:
-        teacher = self._offered_teacher if self.teacher is None else self.teacher
+        teacher = self._given_teacher
         if teacher is None:
             raise ConfigError("it needs a teacher: Compression(recipe, teacher=model)")
         if "Module" not in class_names(teacher):
@@ -158,10 +162,11 @@ class OutputDistillationModifier(Modifier):
         from stepwatch.compression.distillation import comparisons, padding
 
         config = getattr(self._pair.student, "config", None)
+        is_encoders = "encoder" in name.split(".")
         kept = padding.kept_positions(
             own,
             {**(self._batch if isinstance(self._batch, Mapping) else {}), **inputs},
-            is_decoder=getattr(config, "is_encoder_decoder", False) and "encoder" not in name,
+            is_decoder=getattr(config, "is_encoder_decoder", False) and not is_encoders,
             pad_token_id=self.pad_token_id,
         )
         comparison = self.comparison or ("mse" if self.targets else "kl_divergence")

@@ -25,4 +25,7 @@ def kept_positions(
     tokens = {name: each for name, each in fitting.items() if not each.is_floating_point()}
     if pad_token_id is not None and tokens and not is_decoder:
         return tokens.get("input_ids", next(iter(tokens.values()))) != pad_token_id
-    return tokens["labels"] != _NO_LABEL if "labels" in tokens else None
+    if "labels" in tokens:
+        return tokens["labels"] != _NO_LABEL
+    # A decoder's cross-attention has keys and values for the encoder's positions.
+    return fitting["attention_mask"] != 0 if "attention_mask" in fitting else None

@@ -5,16 +5,24 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stepwatch.core.errors import ConfigError, describe
+from stepwatch.core.transient import Transient
 
 LOGITS = ""
 _PART = "If the step calls a part of the model, give that part's name as student=."
+
+
+class _Call(NamedTuple):
+    args: Any
+    kwargs: dict[str, Any]
+    is_training: bool
+    outputs: dict[str, list[Any]]
 
 
 class Taps:
@@ -25,7 +33,8 @@ class Taps:
         self.outputs: dict[str, list[Any]] = {name: [] for name in modules}
         self._learns = learns
         for name, module in modules.items():
-            hooks.enter_context(module.register_forward_hook(functools.partial(self._keep, name)))
+            hook = Transient(functools.partial(self._keep, name))
+            hooks.enter_context(module.register_forward_hook(hook))
 
     def listens(self) -> bool:
         if not self.is_on or torch.is_grad_enabled() != self._learns:
@@ -34,8 +43,7 @@ class Taps:
         return torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1
 
     def clear(self) -> None:
-        for outputs in self.outputs.values():
-            outputs.clear()
+        self.outputs = {name: [] for name in self.outputs}
 
     def _keep(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if self.listens():
@@ -54,15 +62,15 @@ class Pair:
         layers: Sequence[tuple[str, str]],
     ) -> None:
         self.student, self._teacher, self._layers = student[""], teacher[""], layers
-        self._calls: list[tuple[Any, Any]] = []
+        self._calls: list[_Call] = []
         self._is_in_call = False
         self._hooks = ExitStack()
         self._own = Taps({name: student[name] for name, _ in layers}, self._hooks, learns=True)
         self._taught = Taps({name: teacher[name] for _, name in layers}, self._hooks, learns=False)
         self._hooks.enter_context(
-            self.student.register_forward_pre_hook(self._note_call, with_kwargs=True)
+            self.student.register_forward_pre_hook(Transient(self._note_call), with_kwargs=True)
         )
-        self._hooks.enter_context(self.student.register_forward_hook(self._note_return))
+        self._hooks.enter_context(self.student.register_forward_hook(Transient(self._note_return)))
         for module in self._teacher.modules():
             self._hooks.callback(setattr, module, "training", module.training)
         if "torch._dynamo" in sys.modules:
@@ -84,17 +92,16 @@ class Pair:
         """For each call of the student and each layer: its name, both outputs, and the inputs."""
         if not self._calls:
             raise ConfigError(f"the student was not called for this loss. {_PART}")
-        taken = dict.fromkeys(self._own.outputs, 0)
-        for args, kwargs in self._calls:
+        # A look at held-out data, made without `no_grad`, must not be trained on.
+        calls = [each for each in self._calls if each.is_training] or self._calls
+        for args, kwargs, _, outputs in calls:
             self._run_teacher(args, kwargs)
             inputs = self._by_name(args) | kwargs
             for name, teachers in self._layers:
                 taught = self._taught.outputs[teachers]
-                own = self._own.outputs[name][taken[name] : taken[name] + len(taught)]
+                own = outputs[name][: len(taught)]
                 _check_comparable(name, own, taught)
                 yield from ((name, a, b, inputs) for a, b in zip(own, taught, strict=True))
-            for name, teachers in dict(self._layers).items():
-                taken[name] += len(self._taught.outputs[teachers])
             self._taught.clear()
         self.clear()
 
@@ -104,7 +111,8 @@ class Pair:
             if self._is_in_call:
                 self._calls.pop()
             self._is_in_call = True
-            self._calls.append((args, dict(kwargs)))
+            self._own.clear()
+            self._calls.append(_Call(args, dict(kwargs), module.training, self._own.outputs))
 
     def _note_return(self, module: nn.Module, args: Any, output: Any) -> None:
         self._is_in_call = False

@@ -66,10 +66,15 @@ class MagnitudePruningModifier(Pruning):
         self._masks.check_fits(self._structure)
         self._sparsity = self._announced = 0.0
 
+    def on_start(self, run: Run) -> None:
+        if self._sparsity:  # An edited recipe may ask for other masks of the same sparsity.
+            self._sparsity = -1.0
+
     def on_update(self, run: Run, progress: float) -> None:
         self._prune(run, self._curve.sparsity(self.init_sparsity, self._final, progress, run.clock))
 
     def on_finalize(self, run: Run) -> None:
+        super().on_finalize(run)
         if self._steps and self._sparsity != self._final:
             run.warn(f"pruning ended at {self._sparsity:g}, before the last of its steps")
 

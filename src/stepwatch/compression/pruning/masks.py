@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -72,6 +73,20 @@ class Masks:
             if gradient is not None and not gradient.is_sparse:
                 # A product, so that an overflow which the scaler has seen stays visible.
                 self._layers.local(gradient).mul_(~pruned)
+
+    def norm_share_of_pruned(self) -> float:
+        """0 unless something else has written to the weights. By a collective."""
+        self._layers.settle()
+        squares = [0.0, 0.0]
+        for name, pruned in self._pruned.items():
+            own, copies = (
+                self._layers.local(self._weights[name]).float(),
+                self._layers.copies(self._weights[name]),
+            )
+            squares[0] += float(own[pruned].square().sum()) / copies
+            squares[1] += float(own.square().sum()) / copies
+        stray, total = self._ranks.sum(squares)
+        return math.sqrt(stray / total) if stray > 0 else 0.0
 
     # A mask is stored as its difference from the weights' own zeros, which is nearly always none.
 

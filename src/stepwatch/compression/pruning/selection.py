@@ -52,7 +52,6 @@ def select(layers: Sequence[Callable[[], Units]], sparsity: float) -> Iterator[T
     """For each layer, which weights to prune: the most that do not exceed `sparsity` in all.
 
     The threshold is found digit by digit from histograms, so one layer is in memory at a time.
-    Ties go by position.
     """
     if len(layers) == 1:
         only = layers[0]()
@@ -65,7 +64,12 @@ def select(layers: Sequence[Callable[[], Units]], sparsity: float) -> Iterator[T
     threshold = min(high * _DIGIT + low, _PROTECTED - 1)
     for layer in layers:
         keys, size, spread = layer()
-        ties = (keys == threshold).flatten().nonzero()[: budget // size, 0]
+        ties = (keys == threshold).flatten().nonzero()[:, 0]
+        if len(ties) > budget // size:  # The first ones would be whole rows, in a layer of zeros.
+            order = torch.randperm(
+                len(ties), generator=torch.Generator().manual_seed(0), device="cpu"
+            )
+            ties = ties[order[: budget // size]]
         budget -= len(ties) * size
         chosen = (keys < threshold).flatten()
         chosen[ties] = True

@@ -50,9 +50,19 @@ class QuantizationModifier(Modifier):
     def on_initialize(self, run: Run) -> None:
         from stepwatch.compression.quantization import layer
 
-        modules = layers_of(run).modules()
+        modules = self._candidates(run)
+        # A head that is tied to the embedding would become a second copy, and not load again.
+        tied = {
+            id(each._parameters.get("weight"))
+            for each in modules.values()
+            if not layer.is_quantizable(each)
+        }
         self._layers: dict[str, Any] = find_modules(
-            modules, self.targets, self.ignore, accepts=layer.is_quantizable, what="plain nn.Linear"
+            modules,
+            self.targets,
+            self.ignore,
+            accepts=lambda each: layer.is_quantizable(each) and id(each.weight) not in tied,
+            what="plain nn.Linear with a weight of its own",
         )
         bits, quantizes_inputs = int(self.scheme[1]), self.scheme.endswith("A8")
         for name, module in self._layers.items():
@@ -92,6 +102,10 @@ class QuantizationModifier(Modifier):
         self._has_converted = True
         if replaces:
             layers.note_quantization(self._configs)
+            run.warn(
+                "the model now has integer weights. To train on, or to load checkpoints into it, "
+                "give QuantizationModifier in_place=False."
+            )
         elif self.in_place:
             path = run.outputs.artifacts.folder / FILE
             run.warn(f"the live model keeps its float weights, since {obstacle}. See {path}")

@@ -18,9 +18,11 @@ CHECKPOINTS = "checkpoints"
 ARTIFACTS = "artifacts"
 EARLIER = "earlier"
 EVALUATIONS = "evaluations"
+CSV = "metrics.csv"
+REPORT = "report.html"
 LOCK = ".lock"
 
-RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, ARTIFACTS, "report.html", MANIFEST)
+RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, ARTIFACTS, CSV, REPORT, MANIFEST)
 """What belongs to one run. The manifest is last, so a move that is cut short is done again."""
 
 

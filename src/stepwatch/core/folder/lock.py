@@ -15,6 +15,20 @@ if sys.platform != "win32":
 _held_here: set[tuple[int, Path]] = set()
 
 
+def is_locked(folder: Path) -> bool:
+    """Whether a job holds the folder, as far as its file system tells. This takes no lock."""
+    path = (folder / LOCK).resolve()
+    if (os.getpid(), path) in _held_here:  # Closing the file would give our own lock up.
+        return True
+    try:
+        with path.open("rb") as file:
+            if sys.platform != "win32":
+                os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN) and os.access(path, os.R_OK)
+    return False
+
+
 class FolderLock:
     """Not `flock`: loader workers would inherit that, and hold it after their parent was killed."""
 

@@ -17,21 +17,16 @@ def read_metrics(run_dir: str | os.PathLike[str], *, rank: int = 0) -> list[dict
 
     A rank other than 0 has only its local metrics.
     """
-    path = layout.rank_folder(_checked(run_dir), rank) / layout.METRICS
+    path = layout.rank_folder(checked_folder(run_dir), rank) / layout.METRICS
     rows = {row["step"]: row for row in read_lines(path)}
     return [restore_floats(rows[step]) for step in sorted(rows)]
 
 
 def read_incidents(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The incidents of all ranks, in step order."""
-    folder = _checked(run_dir)
-    paths = [
-        folder / layout.INCIDENTS,
-        *sorted(folder.glob(f"{layout.RANKS}/*/{layout.INCIDENTS}")),
-    ]
     incidents = [
         {**incident, "evidence": restore_floats(incident.get("evidence", {}))}
-        for path in paths
+        for path in incident_files(checked_folder(run_dir))
         for incident in read_lines(path)
     ]
     return sorted(incidents, key=lambda incident: (incident["step"], incident.get("time", 0)))
@@ -56,7 +51,11 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
         warn(f"{path}: passed over {len(damaged)} damaged line(s), the first at line {damaged[0]}")
 
 
-def _checked(run_dir: str | os.PathLike[str]) -> Path:
+def incident_files(folder: Path) -> list[Path]:
+    return [folder / layout.INCIDENTS, *sorted(folder.glob(f"{layout.RANKS}/*/{layout.INCIDENTS}"))]
+
+
+def checked_folder(run_dir: str | os.PathLike[str]) -> Path:
     folder = Path(run_dir).expanduser()
     if not folder.is_dir():
         raise RunFolderError(f"{folder} is not a folder")

@@ -43,7 +43,7 @@ class Judge:
     """Both rules. It passes over values that are missing or not finite."""
 
     def __init__(self, norm_ratio: float = NORM_RATIO, loss_rise: float = LOSS_RISE) -> None:
-        self._loss_rise = loss_rise
+        self._loss_rise, self._norm_ratio = loss_rise, norm_ratio
         self.loss, self._early = LossLevel(loss_rise), EarlyRise()
         self._norm = NormLevel(norm_ratio)
         self._count = self._in_a_row = 0
@@ -65,6 +65,12 @@ class Judge:
         if self._early.raised_since is not None:
             self._early = EarlyRise()
         self.loss.rolled_back(level_then)
+
+    def start_afresh(self) -> None:
+        """The loss may jump. While the fine rules learn anew, the coarse one has its old level."""
+        known = [each for each in (self._early.highest, self.loss.level) if each is not None]
+        self._early = EarlyRise(max(known) if known and max(known) > 0 else None)
+        self.loss, self._norm = LossLevel(self._loss_rise), NormLevel(self._norm_ratio)
 
     def observe(
         self, step: int, loss: float | None, norm: float | None, rate: float | None = None

@@ -140,6 +140,10 @@ class StepwatchCallback(TrainerCallback):
             self._engine.end_epoch()
         self._pass_on_requests(control)
 
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            self._engine.run.host.has_weights_of_step = state.best_global_step
+
     # The wrapped methods
 
     def _around_train(

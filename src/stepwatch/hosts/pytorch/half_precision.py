@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from stepwatch.core.transient import Transient
 from stepwatch.hosts.pytorch import sharding, wrappers
 
 
@@ -24,7 +25,7 @@ def stop_autocast(model: nn.Module, device_type: str, undo: ExitStack) -> None:
     """On every module, since the autocast block may begin anywhere, or the root not be called."""
     hook = functools.partial(leave_autocast, device_type)
     for module in _hookable(model):
-        undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        undo.enter_context(module.register_forward_pre_hook(Transient(hook), with_kwargs=True))
 
 
 def leave_autocast(device_type: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -45,7 +46,7 @@ def call_before_forward(model: nn.Module, hook: Callable[..., Any], undo: ExitSt
     """On the root's children too, since a Lightning step may never call the root."""
     hookable = _hookable(model)
     for module in {model, *wrappers.unwrap(model).children()}.intersection(hookable):
-        undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        undo.enter_context(module.register_forward_pre_hook(Transient(hook), with_kwargs=True))
 
 
 def keeps_half_weights(model: nn.Module) -> bool:

@@ -16,6 +16,8 @@ class TorchLayers:
         self.why_not_replaceable: str | None = None
         if any(map(wrappers.is_dtensor, model.parameters())):
             self.why_not_replaceable = "the model is sharded"
+        elif any(map(pretrained.is_adapted, model.modules())):
+            self.why_not_replaceable = "PEFT could not merge its adapters into integers"
 
     def modules(self, model: nn.Module | None = None) -> dict[str, Any]:
         self.settle()

@@ -10,6 +10,10 @@ def is_pretrained(module: object) -> bool:
     return wrappers.is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_adapted(module: object) -> bool:
+    return wrappers.is_instance(module, "peft.peft_model", "PeftModel")
+
+
 def note_quantization(modules: Mapping[str, Any], configs: Mapping[str, Any]) -> None:
     """Without a quantizer of its own, `save_pretrained` fails on torchao's tensors."""
     marked: list[str] = []
@@ -35,7 +39,3 @@ def _give_quantizer(model: Any, configs: dict[str, Any]) -> None:
     config = TorchAoConfig(FqnToConfig(configs), modules_to_not_convert=[])
     model.config.quantization_config = config
     model.hf_quantizer = TorchAoHfQuantizer(config)
-    head = model.get_output_embeddings()
-    if any(model.get_submodule(name) is head for name in configs):
-        # Loading would tie the quantized head to the embedding again.
-        model.config.tie_word_embeddings = False

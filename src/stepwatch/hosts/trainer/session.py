@@ -75,6 +75,7 @@ class Session:
 
     def start_evaluation(self, host: Host, trainer_step: int) -> Engine:
         """An evaluation outside training joins the run before it, and displaces no other's."""
+        host.trains = False
         state = self._last or self._state_left_by_workers()
         folder, aside = self.plan.folder, None
         if state is None and host.ranks.rank == 0 and layout.holds_run(folder):

@@ -1,0 +1,63 @@
+"""A run's verdict, for a terminal or a script."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+
+from stepwatch.core.folder import strict_json
+from stepwatch.report.figures import labelled_figures, latest_values
+from stepwatch.report.glance import Glance
+from stepwatch.report.verdict import Verdict, judge
+
+POLL_S = 2.0
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def updates(run_dir: str | os.PathLike[str], *, follow: bool, as_json: bool) -> Iterator[str]:
+    """With `follow`, another one whenever there is news, for as long as the run lives."""
+    told: object = None
+    step = -1
+    while True:
+        run = Glance(run_dir)
+        verdict = judge(run)
+        news = verdict.state, verdict.health, run.incidents.count, len(run.starts)
+        if as_json and (news != told or run.step != step):
+            yield _as_json(run, verdict)
+        elif news != told:
+            yield _as_text(run, verdict)
+        elif run.step != step:
+            yield f"Step {run.step:,}  {_figures(run)}"
+        told, step = news, run.step
+        if not (follow and run.is_live):
+            return
+        time.sleep(POLL_S)
+
+
+def _as_json(run: Glance, verdict: Verdict) -> str:
+    return strict_json.dumps(
+        {
+            "name": run.name,
+            "step": run.step,
+            **verdict._asdict(),
+            "incidents": run.incidents.count,
+            "metrics": latest_values(run),
+        }
+    )
+
+
+def _as_text(run: Glance, verdict: Verdict) -> str:
+    lines = [f"{run.name}: {verdict.headline}", _figures(run)]
+    for title, items in [
+        ("What went wrong", verdict.went_wrong),
+        ("What stepwatch did", verdict.did),
+        ("What to do next", verdict.next),
+    ]:
+        lines += [title, *(f"  - {item}" for item in items)] if items else []
+    # A terminal would obey an escape sequence in a name or a message.
+    return "\n".join(_CONTROL.sub(" ", line) for line in lines if line)
+
+
+def _figures(run: Glance) -> str:
+    figures = labelled_figures(latest_values(run))
+    return "  ".join(f"{label} {value}" for label, value in figures.items())

@@ -1,0 +1,230 @@
+"""`MLPerfCallback`."""
+
+import dataclasses
+import json
+import shlex
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from stepwatch.core.callback import Callback
+from stepwatch.core.errors import ConfigError, SubmissionExistsError, describe
+from stepwatch.core.exchange import gather_now, on_rank_zero
+from stepwatch.core.monitored import never_appeared
+from stepwatch.core.options import WHOLE, Count
+from stepwatch.core.run import Run
+from stepwatch.monitors.mlperf.result_log import ResultLog
+from stepwatch.monitors.mlperf.system import AVAILABILITY, default_name, measured
+
+FileName = Annotated[str, pydantic.Field(pattern=r"^[^/\\.][^/\\]*$")]
+_LAST_WITH_RESNET = (4, 0, 0)
+
+
+class MLPerfCallback(Callback):
+    """Writes the result log and the system description of an MLPerf Training submission."""
+
+    critical = True
+
+    root_folder: Path
+    index: Annotated[int, pydantic.Field(ge=0), WHOLE]
+    """Which of the submission's runs this is."""
+    benchmark: FileName = "resnet"
+    target: float = 0.759
+    """The run succeeds at the first evaluation that reaches it. Training goes on."""
+    division: Literal["open", "closed"] = "open"
+    metric_name: str = "Accuracy"
+    metric_label: str = "eval"
+    """The evaluation set's name, where the trainer puts one before the metric's."""
+    submitter: Annotated[str, pydantic.Field(min_length=1)] = "unnamed"
+    system_name: FileName | None = None
+    status: Literal["onprem", "cloud", "preview", "research"] = "onprem"
+    cache_clear_cmd: str | list[str] | None = None
+    """Run once on each node, without a shell."""
+    ruleset: Annotated[str, pydantic.Field(pattern=r"^[1-9]\d*\.\d+\.\d+$")] = "4.0.0"
+    train_samples: Count | None = None
+    """By default those of the first epoch."""
+    hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Further keys for the log, as the closed division asks for. `seed` replaces torch's."""
+    system: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Fields of the system description."""
+
+    def __post_init__(self) -> None:
+        self._version = tuple(map(int, self.ruleset.split(".")))
+        if self.benchmark == "resnet" and self._version > _LAST_WITH_RESNET:
+            raise ConfigError(f"ruleset {self.ruleset} has no resnet; 4.0.0 is the last that does")
+        self._log: ResultLog | None = None
+        self._is_on = self._is_timing = False
+
+    def on_start(self, run: Run) -> None:
+        if not run.is_training:
+            return
+        if run.clock.step:
+            run.warn("a timed run cannot be resumed, so MLPerfCallback logs nothing")
+            return
+        self._name = self.system_name or default_name(run)
+        nodes = len(set(gather_now(run.host.ranks, socket.gethostname()).values()))
+        self._clear_caches(run)
+        on_rank_zero(run.host.ranks, lambda: self._create_files(run, nodes))
+        self._is_on = True
+        self._epoch: int | None = None
+        self._block: int | None = None
+        self._score: float | None = None
+        self._seen: set[str] = set()
+        self._told: set[str] = set()
+        self._evaluated: float | None = 0
+        self._write("cache_clear", self.cache_clear_cmd is not None)
+        self._write("init_start")
+        submission = {"benchmark": self.benchmark, "division": self.division}
+        submission |= {"org": self.submitter, "platform": self._name, "status": self.status}
+        for key, value in submission.items():
+            self._write(f"submission_{key}", value)
+        torch = sys.modules.get("torch")
+        seed = {"seed": torch.initial_seed()} if torch else {}
+        for key, value in (seed | self.hyperparameters).items():
+            self._write_once(key, value)
+        self._write_once("train_samples", self.train_samples)
+
+    def on_stage_start(self, run: Run) -> None:
+        if self._is_on and run.stage == "train":
+            gather_now(run.host.ranks, None)  # The clock starts when every rank is ready.
+            self._write("init_stop")
+            self._write("run_start")
+            self._is_timing = True
+        elif self._is_timing and run.stage == "validation":
+            self._score, self._evaluated = None, 0
+            self._write("eval_start", epoch_num=self._epoch_number(run))
+
+    def on_epoch_start(self, run: Run) -> None:
+        if self._is_timing:
+            self._epoch = run.clock.epoch + 1
+            self._write("epoch_start", epoch_num=self._epoch)
+
+    def on_step_start(self, run: Run) -> None:
+        if self._is_timing and self._block is None:
+            self._block = run.clock.epoch + 1
+            self._write("block_start", first_epoch_num=self._block, epoch_count=1)
+
+    def on_batch_start(self, run: Run, batch: Any) -> None:
+        if self._is_timing and run.stage == "validation" and self._evaluated is not None:
+            samples = run._counter.count(batch).samples
+            self._evaluated = None if samples is None else self._evaluated + int(samples)
+
+    def on_step_end(self, run: Run) -> None:
+        if self._is_on:
+            self._write_once("global_batch_size", run.update.samples)
+            self._write_once("gradient_accumulation_steps", run.update.micro_batches)
+            if run.clock.epoch:
+                self._write_once("train_samples", run.clock.samples)
+
+    def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
+        if self._is_timing and run.stage == "validation":
+            scores = {key.lower(): value for key, value in metrics.items()}
+            self._seen.update(key for key in metrics if key.startswith("eval/"))
+            self._score = next((scores[k] for k in self._keys() if k in scores), self._score)
+
+    def on_epoch_end(self, run: Run) -> None:
+        if self._is_on:
+            self._write_once("train_samples", run.clock.samples)
+        if self._is_timing and self._epoch is not None:
+            self._write("epoch_stop", epoch_num=self._epoch)
+
+    def on_stage_end(self, run: Run) -> None:
+        if not (self._is_timing and run.stage == "validation"):
+            return
+        counts = gather_now(run.host.ranks, [self._evaluated]).values()
+        if all(count for (count,) in counts):
+            replicas = run.world_size // run.host.ranks.data_parallel_size
+            self._write_once("eval_samples", sum(count for (count,) in counts) // replicas)
+        epoch = self._epoch_number(run)
+        self._write("eval_stop", epoch_num=epoch)
+        if self._score is not None:
+            self._told.add("eval_accuracy")
+            self._write("eval_accuracy", self._score, epoch_num=epoch)
+        elif "eval_accuracy" not in self._told and self._seen:
+            raise ConfigError(never_appeared(self, self._keys()[0], self._seen))
+        self._end_block()
+        if self._score is not None and self._score >= self.target:
+            self._stop("success")
+
+    def on_close(self, run: Run) -> None:
+        if not self._is_on:
+            return
+        if self._is_timing:
+            self._end_block()
+            self._stop("aborted")
+        for key in sorted({"train_samples", "eval_samples", "eval_accuracy"} - self._told):
+            run.warn(f"the MLPerf log has no {key}, which the compliance checker asks for")
+        log, self._log, self._is_on = self._log, None, False
+        for path in [log.path, self._system_file] if log else ():
+            run.outputs.offer_file(f"{run.name}/{path.relative_to(self._root).as_posix()}", path)
+
+    def _keys(self) -> list[str]:
+        name, label = self.metric_name.lower(), self.metric_label.lower()
+        prefixes = ["", "val_", "val/"] if label == "eval" else [f"{label}_", f"{label}/"]
+        return [*(f"eval/{prefix}{name}" for prefix in prefixes), f"{label}/{name}"]
+
+    def _epoch_number(self, run: Run) -> float:
+        done = run.clock.epochs_done
+        return run.clock.epoch if done is None or done == run.clock.epoch else done
+
+    def _clear_caches(self, run: Run) -> None:
+        command, fault = self.cache_clear_cmd, None
+        if command is None:
+            run.warn("MLPerf asks for cleared caches; without cache_clear_cmd the log says false")
+            return
+        if run.local_rank == 0:
+            try:
+                words = shlex.split(command) if isinstance(command, str) else command
+                subprocess.run(words, check=True)
+            except (OSError, ValueError, IndexError, subprocess.CalledProcessError) as error:
+                fault = describe(error)
+        if faults := gather_now(run.host.ranks, fault):
+            raise ConfigError(f"cache_clear_cmd failed: {faults[min(faults)]}")
+
+    def _create_files(self, run: Run, nodes: int) -> None:
+        self._root = root = self.root_folder.expanduser().absolute()
+        result = root / "results" / self._name / self.benchmark / f"result_{self.index}.txt"
+        self._system_file = root / "systems" / f"{self._name}.json"
+        for path in (result, self._system_file):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            result.touch(exist_ok=False)
+        except FileExistsError:
+            raise SubmissionExistsError(f"{result} exists; give this run another index") from None
+        self._log = ResultLog(result)
+        description = measured(run, nodes)
+        if self._system_file.exists():  # It may have been filled in by hand since the last run.
+            description |= json.loads(self._system_file.read_bytes())
+        description |= {
+            "submitter": self.submitter,
+            "division": self.division,
+            "status": AVAILABILITY[self.status] if self._version[0] >= 4 else self.status,
+            "system_name": self._name,
+            **self.system,
+        }
+        staged = self._system_file.with_name(f".{self._name}-{self.benchmark}-{self.index}")
+        staged.write_text(json.dumps(description, indent=2) + "\n")
+        staged.replace(self._system_file)
+
+    def _end_block(self) -> None:
+        block, self._block = self._block, None
+        if block is not None:
+            self._write("block_stop", first_epoch_num=block)
+
+    def _stop(self, status: str) -> None:
+        self._write("run_stop", status=status)
+        self._is_timing = False
+
+    def _write_once(self, key: str, value: Any) -> None:
+        if value is not None and key not in self._told:
+            self._told.add(key)
+            self._write(key, value)
+
+    def _write(self, key: str, value: Any = None, **metadata: Any) -> None:
+        if self._log:
+            self._log.write(key, value, **metadata)

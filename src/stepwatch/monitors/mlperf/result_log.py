@@ -1,0 +1,30 @@
+"""One `result_<index>.txt`."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from stepwatch.core.folder import strict_json
+
+
+class ResultLog:
+    """Each line is written at once, and no handle or logger outlives it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def write(self, key: str, value: Any = None, **metadata: Any) -> None:
+        kind = "POINT_IN_TIME"
+        if key.endswith(("_start", "_stop")):
+            kind = "INTERVAL_START" if key.endswith("_start") else "INTERVAL_END"
+        record = {
+            "namespace": "",
+            "time_ms": int(time.time() * 1000),
+            "event_type": kind,
+            "key": key,
+            "value": value,
+            # The seed checker refuses a line that does not say where it was logged.
+            "metadata": {"file": __name__, "lineno": 0, **metadata},
+        }
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(f":::MLLOG {strict_json.dumps(record)}\n")

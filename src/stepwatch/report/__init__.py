@@ -1,0 +1,1 @@
+"""What a run folder says, as a verdict and as a page. Importing it imports no torch."""

@@ -1,0 +1,77 @@
+"""Reads a run's rows from the last to the first, so that it knows which ones stand."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from stepwatch.core.folder.strict_json import NON_FINITE
+from stepwatch.core.notices import warn
+
+Line = dict[str, Any]
+
+_BLOCK = 1 << 20
+_MOST_STEPS = 2**53
+
+
+def rows_backwards(
+    path: Path, on_read: Callable[[int], None] = lambda size: None
+) -> Iterator[tuple[Line, bool]]:
+    """Each step's row, and whether it stands. One does not if a later start went back before it."""
+    floor: Line | None = None
+    previous: Line | None = None
+    damaged = 0
+    for text in _lines_backwards(path, on_read):
+        try:
+            row = json.loads(text)
+        except (ValueError, RecursionError):
+            row = None
+        if not (isinstance(row, dict) and _is_step(row.get("step"))):
+            damaged += bool(text.strip())
+            continue
+        # A step's row is written again with each further metric, under the same time.
+        if not (_is_same(row, previous) or _is_same(row, floor)):
+            stands = floor is None or row["step"] < floor["step"]
+            floor = row if stands else floor
+            yield row, stands
+        previous = row
+    if damaged:
+        warn(f"{path}: passed over {damaged} damaged line(s)")
+
+
+def number(value: Any) -> float | None:
+    """A row's value as a float, if it is one."""
+    if isinstance(value, str):
+        return NON_FINITE.get(value)
+    return float(value) if isinstance(value, int | float) else None
+
+
+def _is_step(value: Any) -> bool:
+    return type(value) is int and 0 <= value < _MOST_STEPS
+
+
+def _is_same(row: Line, other: Line | None) -> bool:
+    return other is not None and (row["step"], row.get("time")) == (
+        other["step"],
+        other.get("time"),
+    )
+
+
+def _lines_backwards(path: Path, on_read: Callable[[int], None]) -> Iterator[bytes]:
+    """What follows the last newline is torn, or still being written."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        end, rest, is_whole = file.seek(0, os.SEEK_END), b"", False
+        while end:
+            start = file.seek(max(0, end - _BLOCK))
+            rest, *lines = (file.read(end - start) + rest).split(b"\n")
+            on_read(end - start)
+            if lines and not is_whole:
+                is_whole = True
+                lines.pop()
+            yield from reversed(lines)
+            end = start
+        if is_whole:
+            yield rest

@@ -1,0 +1,113 @@
+"""A run's incidents: all of them counted, and a bounded number kept."""
+
+import re
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stepwatch.core.folder.readers import incident_files, read_lines
+from stepwatch.core.records import Incident
+from stepwatch.report.history import number
+
+_KEPT_OF_EACH, _MOST_GROUPS, _MOST_KEPT = 50, 50, 250
+_MOST_MESSAGE = 2000
+
+_TITLES = {
+    "nonfinite": "Loss or gradients not finite",
+    "spike": "Spike in the loss or gradient norm",
+    "divergence": "The loss diverged",
+    "shift": "The data became harder",
+    "rollback": "Rollback",
+    "hang": "A rank hung",
+    "straggler": "A slow rank",
+    "preemption": "Preempted",
+    "checkpoint": "Checkpoint trouble",
+    "oom": "Out of memory",
+    "xid": "GPU error (Xid)",
+    "crash": "Crash",
+}
+
+
+@dataclass
+class Group:
+    """Those with the same cause and the same answer."""
+
+    cause: str
+    action: str
+    count: int = 0
+    steps_affected: int = 0
+    first: list[Incident] = field(default_factory=list)
+    last: deque[Incident] = field(default_factory=lambda: deque(maxlen=_KEPT_OF_EACH))
+
+    @property
+    def kept(self) -> list[Incident]:
+        return [*self.first, *self.last]
+
+    @property
+    def latest(self) -> Incident:
+        return max(self.kept, key=lambda each: each.time)
+
+
+class Incidents:
+    def __init__(self, folder: Path) -> None:
+        groups: dict[tuple[str, str], Group] = {}
+        self.undone: list[tuple[int, int, float]] = []
+        """For each rollback, the step that it restored, its own, and its time."""
+        for path in incident_files(folder):
+            for line in read_lines(path):
+                incident = _as_incident(line)
+                key = cause_of(incident), incident.action
+                if key not in groups and len(groups) >= _MOST_GROUPS:
+                    key = "other", "none"
+                self._add(groups.setdefault(key, Group(*key)), incident)
+        self.groups = sorted(groups.values(), key=lambda group: group.kept[0].time)
+        self.count = sum(group.count for group in self.groups)
+
+    def shown(self) -> list[Incident]:
+        """In the order in which they happened. A rare kind is not crowded out by a common one."""
+        kept = []
+        room = _MOST_KEPT
+        for index, group in enumerate(sorted(self.groups, key=lambda group: group.count)):
+            share, own = room // (len(self.groups) - index), group.kept
+            chosen = own if len(own) <= share else own[: share // 2] + own[-share // 2 :]
+            kept += chosen
+            room -= len(chosen)
+        return sorted(kept, key=lambda each: (each.time, each.step))
+
+    def _add(self, group: Group, incident: Incident) -> None:
+        evidence = incident.evidence
+        steps, restored = evidence.get("steps"), evidence.get("restored_step")
+        group.count += 1
+        group.steps_affected += len(steps) if isinstance(steps, list) else 1
+        group.steps_affected += evidence["repeats"] if type(evidence.get("repeats")) is int else 0
+        (group.first if len(group.first) < _KEPT_OF_EACH else group.last).append(incident)
+        if incident.kind == "rollback" and type(restored) is int:
+            self.undone.append((restored, incident.step, incident.time))
+
+
+def cause_of(incident: Incident) -> str:
+    rule = incident.evidence.get("rule")
+    return rule if incident.kind == "spike" and rule in ("divergence", "shift") else incident.kind
+
+
+def title_of(cause: str) -> str:
+    return _TITLES.get(cause, cause)
+
+
+def sentences(incident: Incident) -> list[str]:
+    """A message's first gives the verdict, and its last the next step."""
+    return re.split(r"(?<=\.)\s+(?=[A-Z`])", incident.message.strip())
+
+
+def _as_incident(line: dict[str, Any]) -> Incident:
+    evidence = line.get("evidence")
+    return Incident(
+        line["step"],
+        number(line.get("time")) or 0.0,
+        str(line.get("kind"))[:100],
+        line["rank"] if type(line.get("rank")) is int else 0,
+        str(line.get("action", "none"))[:100],
+        str(line.get("message", ""))[:_MOST_MESSAGE],
+        evidence if isinstance(evidence, dict) else {},
+    )

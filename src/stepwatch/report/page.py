@@ -1,0 +1,163 @@
+"""Writes the report: one HTML file that needs nothing else."""
+
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from rich.console import Console
+from rich.progress import Progress
+
+from stepwatch.core.errors import StepwatchError
+from stepwatch.core.folder import layout
+from stepwatch.core.secrets import scrubbed
+from stepwatch.report import charts
+from stepwatch.report.digest import Digest, rank_files
+from stepwatch.report.figures import labelled_figures, latest_values
+from stepwatch.report.glance import Glance
+from stepwatch.report.heat_map import heat_map
+from stepwatch.report.incidents import cause_of, title_of
+from stepwatch.report.verdict import judge
+from stepwatch.sinks.formatting import duration
+
+_MOST_EVIDENCE, _MOST_FIELDS = 6000, 30
+_PARTS = {
+    "compute": "Compute",
+    "data": "Waiting for data",
+    "stepwatch": "stepwatch",
+    "evaluation": "Evaluation",
+    "saving": "Saving",
+    "redone": "Steps redone, undone or skipped",
+    "other": "Start-up and other",
+    "downtime": "Downtime",
+}
+
+
+def write_report(run_dirs: Sequence[str | os.PathLike[str]], out: Path | None = None) -> Path:
+    """By default into the first run's folder. A progress bar goes to standard error."""
+    runs = [Glance(each) for each in run_dirs]
+    out = out or runs[0].folder / layout.REPORT
+    files = [
+        path
+        for run in runs
+        for path in [run.folder / layout.METRICS, *rank_files(run.folder).values()]
+        if path.exists()
+    ]
+    own = (layout.MANIFEST, layout.METRICS, layout.INCIDENTS)
+    if out.name in own or out.is_dir():
+        raise StepwatchError(f"the report cannot be written to {out}; name an .html file")
+    terminal = Console(stderr=True)
+    with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
+        task = bar.add_task("Reading", total=sum(path.stat().st_size for path in files))
+        digests = [Digest(run, lambda size: bar.advance(task, size)) for run in runs]
+    staged = out.with_name(f".{out.name}.{os.getpid()}")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        staged.write_bytes(_render(digests).encode(errors="replace"))
+        staged.replace(out)
+    except OSError as error:
+        raise StepwatchError(
+            f"cannot write {out}: {error.strerror}. Choose a file with -o."
+        ) from None
+    finally:
+        if staged.exists():
+            staged.unlink()
+    return out
+
+
+def _render(digests: Sequence[Digest]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("stepwatch.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    filters: dict[str, Callable[..., Any]] = {
+        "duration": duration,
+        "moment": _moment,
+        "evidence": _evidence,
+        "pretty": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
+        "incident_title": lambda incident: title_of(cause_of(incident)),
+    }
+    environment.filters.update(filters)
+    runs = [_view(digest, name) for digest, name in zip(digests, _names(digests), strict=True)]
+    sections = charts.sections(digests)
+    data = {
+        "names": [run["name"] for run in runs],
+        "main": charts.main_curves(digests),
+        "marks": charts.marks(digests),
+        "undone": [
+            [index, restored, step]
+            for index, digest in enumerate(digests)
+            for restored, step, _ in digest.run.incidents.undone[-50:]
+        ],
+        "heat": [run["heat"] for run in runs],
+        "sections": [section.charts for section in sections],
+    }
+    plotly = resources.files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
+    return environment.get_template("report.html").render(
+        runs=runs,
+        sections=sections,
+        data=data,
+        parts=_PARTS,
+        now=time.time(),
+        plotly=Markup(plotly),
+    )
+
+
+def _view(digest: Digest, name: str) -> dict[str, Any]:
+    run, spent = digest.run, digest.spent
+    values = latest_values(run)
+    if "eval/loss" in digest.series:  # It may lie further back than a glance reaches.
+        values["eval/loss"] = digest.series["eval/loss"].latest[1]
+    figures = labelled_figures(values)
+    if spent:
+        figures |= {"Wall time": duration(spent.total_s), "Goodput": f"{spent.goodput:.1%}"}
+    return {
+        "name": name,
+        "glance": run,
+        "verdict": judge(run),
+        "figures": figures,
+        "spent": spent,
+        "heat": heat_map(digest.layers),
+        "incidents": run.incidents.shown(),
+        "config": scrubbed(run.manifest.get("config")),
+        "left_out": sorted(digest.left_out),
+    }
+
+
+def _names(digests: Sequence[Digest]) -> list[str]:
+    """Runs of one script have the same name, and differ in their folders."""
+    counts = Counter(digest.run.name for digest in digests)
+    names = [
+        each.run.name if counts[each.run.name] == 1 else each.run.folder.resolve().name
+        for each in digests
+    ]
+    return names if len(set(names)) == len(names) else [str(each.run.folder) for each in digests]
+
+
+def _moment(seconds: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
+    except (OverflowError, ValueError, OSError):
+        return "an unknown time"
+
+
+def _evidence(evidence: dict[str, Any]) -> list[tuple[str, str]]:
+    """Cut to size from the front, since a traceback ends with what matters."""
+    fields, room = [], _MOST_EVIDENCE
+    for key, value in list(evidence.items())[:_MOST_FIELDS]:
+        text = f"{value:.6g}" if isinstance(value, float) else value
+        text = text if isinstance(text, str) else json.dumps(value, ensure_ascii=False)
+        kept = max(room, 100)
+        fields.append((key[:100], text if len(text) <= kept else f"…{text[-kept:]}"))
+        room -= len(text)
+    return fields

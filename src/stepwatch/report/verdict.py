@@ -1,0 +1,215 @@
+"""Whether a run is healthy, what went wrong, what was done about it, and what to do next."""
+
+import itertools
+from typing import Literal, NamedTuple
+
+from stepwatch.core.health import is_nonfinite
+from stepwatch.core.records import ENDING_ACTIONS
+from stepwatch.report.glance import Glance
+from stepwatch.report.incidents import Group, sentences, title_of
+from stepwatch.report.liveness import is_on_this_machine
+from stepwatch.sinks.formatting import counted, duration
+
+Health = Literal["healthy", "recovered", "attention", "failed"]
+
+_HEALING = ("skip", "rollback", "rebase", "fallback")
+# A start that goes on after one of these has left it behind.
+_CURED_BY_RESTART = ("preemption", "hang", "crash", "oom")
+_DID = {
+    "rebase": "Accepted the higher loss as the data's",
+    "fallback": "Resumed from an earlier checkpoint",
+    "stop": "Stopped the run",
+    "abort": "Ended the job",
+    "requeue": "Queued the job again",
+}
+_STATES = {
+    "running": "Running, at step {step}",
+    "stalled": "Stalled at step {step}",
+    "dead": "Died at step {step}",
+    "finished": "Finished at step {step}",
+    "stopped": "Stopped at step {step}",
+    "preempted": "Preempted at step {step}",
+    "interrupted": "Interrupted at step {step}",
+    "crashed": "Crashed after step {step}",
+}
+_ENDINGS: dict[Health, str] = {
+    "healthy": ", and healthy.",
+    "recovered": ", and healthy after some trouble.",
+    "attention": ", but it needs a look.",
+    "failed": ", and not healthy.",
+}
+_DATA_BOUND = 0.3
+
+
+class Verdict(NamedTuple):
+    state: str
+    health: Health
+    headline: str
+    went_wrong: list[str]
+    did: list[str]
+    next: list[str]
+
+
+def judge(run: Glance) -> Verdict:
+    return _Judge(run).verdict()
+
+
+class _Judge:
+    def __init__(self, run: Glance) -> None:
+        self._run = run
+        self._health: Health = "healthy"
+        self._wrong: list[str] = []
+        self._did: list[str] = []
+        self._next: list[str] = []
+
+    def verdict(self) -> Verdict:
+        run = self._run
+        self._judge_state()
+        self._judge_loss()
+        for group in sorted(run.incidents.groups, key=self._is_open, reverse=True):
+            self._judge_incidents(group)
+        self._judge_restarts()
+        if run.state in ("dead", "crashed", "preempted", "interrupted"):
+            self._next.append(self._how_to_resume())
+        self._judge_speed()
+        headline = _STATES.get(run.state, "At step {step}").format(step=f"{run.step:,}")
+        if not run.tail and not run.step:
+            headline = f"{headline.partition(' ')[0].rstrip(',')} with no step recorded."
+        elif run.state in ("running", "finished", "stopped", "unknown"):
+            headline += _ENDINGS[self._health]
+        else:
+            headline += "."
+        lists = (list(dict.fromkeys(each)) for each in (self._wrong, self._did, self._next))
+        return Verdict(run.state, self._health, headline, *lists)
+
+    def _worsen(self, health: Health) -> None:
+        order = list(_ENDINGS)
+        self._health = max(self._health, health, key=order.index)
+
+    def _judge_state(self) -> None:
+        run, start = self._run, self._run.start
+        silence, where = (
+            duration(run.silent_s),
+            f"{start.get('hostname')}, process {start.get('pid')}",
+        )
+        if run.state == "dead":
+            self._worsen("failed")
+            if is_on_this_machine(start):
+                self._wrong.append(f"The process is gone. Its last step was {silence} ago.")
+            else:
+                self._wrong.append(f"Nothing has come for {silence} from {where}.")
+            if not any(
+                each.action == "abort" and self._is_open(each) for each in run.incidents.groups
+            ):
+                self._next.append("Look in the job's log for a kill: out of memory, time or node.")
+        elif run.state == "stalled":
+            self._worsen("attention")
+            self._wrong.append(f"The job is alive, but has made no step for {silence}.")
+            self._next.append(f"Look at {where}. HangWatchdog() would find and end a hang.")
+        elif run.state == "crashed":
+            self._worsen("failed")
+            if not any(map(self._has_ended_it, run.incidents.groups)):
+                self._wrong.append(f"It ended with {start.get('reason')}")
+        elif run.state in ("preempted", "interrupted"):
+            self._worsen("attention")
+            if run.state == "interrupted":
+                self._wrong.append(f"It was ended by {start.get('reason')}")
+        elif run.state == "stopped" and not any(map(self._has_ended_it, run.incidents.groups)):
+            self._did.append(f"Stopped the run: {start.get('reason')}")
+
+    def _judge_loss(self) -> None:
+        run = self._run
+        newest = next((row for row in run.tail if "train/loss" in row), {})
+        loss, score = run.latest("train/loss"), run.latest("eval/loss")
+        is_ruined = is_nonfinite(loss) and not newest.get("guard/skipped")
+        levels = run.loss_levels()
+        if is_ruined or is_nonfinite(score):
+            self._worsen("failed")
+            sound = (row["step"] for row in run.tail if type(row.get("train/loss")) is float)
+            since = next((f" after step {step:,}" for step in sound if step < run.step), "")
+            what = (
+                f"The loss is not finite{since}"
+                if is_ruined
+                else "The evaluation loss is not finite"
+            )
+            self._wrong.append(f"{what}, so the weights may be ruined.")
+            self._next.append("Go back to a checkpoint from before it, with NonFiniteGuard() on.")
+        elif levels and levels[1] > 2 * levels[0] > 0:
+            self._worsen("attention")
+            self._wrong.append(
+                f"The loss is {levels[1]:.4g}, and began at {levels[0]:.4g} at most."
+            )
+            self._next.append("Lower the learning rate, or check the data.")
+
+    def _has_ended_it(self, group: Group) -> bool:
+        is_of_this_start = group.latest.time >= self._run.start.get("time", 0)
+        return group.action in ENDING_ACTIONS and is_of_this_start
+
+    def _is_open(self, group: Group) -> bool:
+        """Whether it still asks something of the user."""
+        if group.action in _HEALING or (group.cause == "spike" and group.action == "warn"):
+            return False
+        is_earlier = group.latest.time < self._run.start.get("time", 0)
+        return not (
+            is_earlier and (group.action in ENDING_ACTIONS or group.cause in _CURED_BY_RESTART)
+        )
+
+    def _judge_incidents(self, group: Group) -> None:
+        latest, is_open = group.latest, self._is_open(group)
+        steps = list(dict.fromkeys(f"{each.step:,}" for each in group.kept))
+        where = f"step{'s' * (len(steps) > 1)} {' and '.join(steps)}"
+        if len(steps) > 2:
+            where = f"step {steps[0]} and {group.count - 1:,} more times, last at {latest.step:,}"
+        if is_open:
+            is_fatal = group.action in ENDING_ACTIONS and group.cause != "preemption"
+            self._worsen("failed" if is_fatal else "attention")
+            said = sentences(latest)
+            self._wrong.append(f"{title_of(group.cause)}, at {where}. {said[0]}")
+            if group.cause == "crash":
+                self._next.append("Mend the cause. The traceback is with the incident.")
+            elif len(said) > 1 and group.cause != "preemption":
+                self._next.append(said[-1])
+        else:
+            self._worsen("recovered")
+            if group.cause != "rollback":  # What it answered has an incident of its own.
+                self._wrong.append(f"{title_of(group.cause)}, at {where}.")
+        self._note_answer(group)
+
+    def _note_answer(self, group: Group) -> None:
+        restored = group.latest.evidence.get("restored_step")
+        if group.action == "skip":
+            kind = {"nonfinite": "non-finite ", "spike": "spiking "}.get(group.cause, "")
+            self._did.append(f"Skipped {counted(group.steps_affected, f'{kind}step')}.")
+        elif group.cause == "rollback" and type(restored) is int:
+            times = f" {group.count} times, last" if group.count > 1 else ""
+            self._did.append(f"Rolled back{times} from step {group.latest.step:,} to {restored:,}.")
+        if group.action in _DID:
+            self._did.append(f"{_DID[group.action]} at step {group.latest.step:,}.")
+
+    def _judge_restarts(self) -> None:
+        starts = self._run.starts
+        cut_off = ("running", "crashed", "preempted", "interrupted")
+        pairs = itertools.pairwise(starts)
+        restarts = [(old, new) for old, new in pairs if old.get("status") in cut_off]
+        if kills := sum(old["status"] == "running" for old, _ in restarts):
+            self._wrong.append(f"The job was killed {counted(kills, 'time')}.")
+        if restarts:
+            self._worsen("recovered")
+            times = f" {len(restarts)} times, last" if len(restarts) > 1 else ""
+            self._did.append(f"Resumed{times} from step {restarts[-1][1]['step']:,}.")
+
+    def _how_to_resume(self) -> str:
+        run = self._run
+        if (step := run.checkpoint_step()) is not None:
+            return f"Start the same command again. It goes on from the checkpoint of step {step:,}."
+        if folder := (run.callback_arguments("checkpoint_saver") or {}).get("save_folder"):
+            return f"Start the same command again. It looks for a checkpoint in {folder}."
+        if run.callback_arguments("checkpoint_saver") is not None:
+            return "There is no checkpoint to go on from, so the same command starts afresh."
+        return "stepwatch has no checkpoint of this run. With CheckpointSaver() it would resume."
+
+    def _judge_speed(self) -> None:
+        waits, steps = (self._run.recent(f"speed/{each}_s") for each in ("data_wait", "step"))
+        if len(waits) >= 50 and sum(waits) > _DATA_BOUND * sum(steps) > 0:
+            share = sum(waits) / sum(steps)
+            self._next.append(f"{share:.0%} of a step is a wait for data. Add loader workers.")

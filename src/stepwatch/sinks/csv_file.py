@@ -1,0 +1,91 @@
+"""`CSV`: one line for each step."""
+
+import csv
+import io
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from stepwatch.core.folder import layout
+from stepwatch.core.notices import warn
+from stepwatch.core.records import Row
+from stepwatch.core.sink import RunInfo, Sink
+
+
+class CSV(Sink):
+    """Writes a table with a line for each step and a column for each metric."""
+
+    close_timeout_s = 30.0
+
+    path: Path | None = None
+    """By default `metrics.csv` in the run folder."""
+
+    def open(self, run: RunInfo) -> None:
+        self._path = (self.path or run.folder / layout.CSV).expanduser().absolute()
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._columns = ["step", "time"]
+        self._last: dict[str, object] = {}
+        self._waiting: list[dict[str, object]] = []
+        if self._path.exists() and not (run.continues and self._is_ours()):
+            self._move_aside()
+        # A resumed run repeats the steps after its checkpoint.
+        self._rewrite(line for line in self._read() if int(line["step"]) <= run.first_step)
+
+    def write(self, row: Row) -> None:
+        if self._waiting and self._waiting[-1]["step"] == row.step:
+            self._waiting[-1].update(row.metrics)
+        else:
+            self._waiting.append({"step": row.step, "time": row.time, **row.metrics})
+
+    def flush(self) -> None:
+        lines, self._waiting = self._waiting, []
+        known = dict.fromkeys(itertools.chain(self._columns, *lines))
+        if len(known) > len(self._columns):
+            self._columns = list(known)
+            self._rewrite(self._read())
+        with self._path.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            for line in lines:
+                if str(line["step"]) == str(self._last.get("step")):  # As an evaluation's is.
+                    line = {**self._last, **line, "time": self._last["time"]}
+                    file.seek(self._last_offset)
+                    file.truncate()
+                self._append(file, line)
+
+    def _append(self, file: io.BufferedIOBase, line: Mapping[str, object]) -> None:
+        self._last, self._last_offset = dict(line), file.tell()
+        file.write(_encoded(line.get(column, "") for column in self._columns))
+
+    def _rewrite(self, lines: Iterable[Mapping[str, object]]) -> None:
+        """A new metric needs a new header."""
+        staged = self._path.with_name(f".{self._path.name}.new")
+        with staged.open("wb") as file:
+            file.write(_encoded(self._columns))
+            for line in lines:
+                self._append(file, line)
+        staged.replace(self._path)
+
+    def _read(self) -> Iterator[dict[str, str]]:
+        if self._path.exists():
+            with self._path.open(encoding="utf-8", newline="") as file:
+                # A kill may have torn the last line.
+                yield from csv.DictReader(line for line in file if line.endswith("\n"))
+
+    def _is_ours(self) -> bool:
+        with self._path.open(encoding="utf-8", errors="replace", newline="") as file:
+            header = next(csv.reader(file), [])
+        if header[:2] == self._columns:
+            self._columns = header
+        return header == self._columns
+
+    def _move_aside(self) -> None:
+        path = self._path
+        names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
+        aside = path.rename(next(each for each in names if not each.exists()))
+        warn(f"an earlier {path.name} was moved to {aside}")
+
+
+def _encoded(cells: Iterable[object]) -> bytes:
+    csv.writer(text := io.StringIO()).writerow(cells)
+    return text.getvalue().encode(errors="replace")

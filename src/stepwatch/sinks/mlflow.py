@@ -1,0 +1,99 @@
+"""`MLflow`: an MLflow tracking server or store."""
+
+import dataclasses
+import hashlib
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from stepwatch.core.imports import require_extra
+from stepwatch.core.records import Incident, Row
+from stepwatch.core.sink import RunInfo, Sink
+
+_RUN_TAG = "stepwatch.run_id"
+_BATCH = 1000
+"""The most metrics that MLflow takes in one call."""
+_STATUSES = {"finished": "FINISHED", "stopped": "FINISHED", "crashed": "FAILED"}
+
+
+class MLflow(Sink):
+    """Logs to an MLflow run that is tagged with our id, so that a resumed run goes on in it."""
+
+    close_timeout_s = 60.0
+
+    tracking_uri: str | None = None
+    """This and the experiment default to MLflow's own settings, such as `$MLFLOW_TRACKING_URI`."""
+    experiment: str | None = None
+    tags: dict[str, str] = dataclasses.field(default_factory=dict)
+    files: bool = True
+    """Whether it takes checkpoints and artifacts."""
+
+    def __post_init__(self) -> None:
+        require_extra("mlflow", "mlflow")
+        self._client: Any = None
+
+    @property
+    def takes_files(self) -> bool:
+        return self.files
+
+    def open(self, run: RunInfo) -> None:
+        from mlflow import MlflowClient
+
+        client = MlflowClient(self.tracking_uri)
+        name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")
+        found = client.get_experiment_by_name(name)
+        experiment = found.experiment_id if found else client.create_experiment(name)
+        earlier = client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{run.run_id}'")
+        tags = {**self.tags, _RUN_TAG: run.run_id}
+        tracked = earlier[0] if earlier else client.create_run(experiment, None, tags, run.name)
+        self._client, self._id = client, tracked.info.run_id
+        self._waiting: list[Any] = []
+        self._names: dict[str, str] = {}
+        client.update_run(self._id, status="RUNNING")
+        client.log_dict(self._id, dict(run.config), "stepwatch.json")
+
+    def write(self, row: Row) -> None:
+        from mlflow.entities import Metric
+
+        for key, value in row.metrics.items():
+            name = self._names.get(key) or self._names.setdefault(key, _as_name(key))
+            self._waiting.append(Metric(name, value, int(row.time * 1000), row.step))
+
+    def write_incident(self, incident: Incident) -> None:
+        self.write(Row(incident.step, incident.time, {f"incidents/{incident.kind}": 1.0}))
+        name = _as_name(f"incidents/step{incident.step}-{incident.kind}-{incident.time:.3f}.json")
+        self._client.log_dict(self._id, incident._asdict(), name)
+
+    def write_file(self, name: str, path: Path) -> None:
+        inside = name.partition("/")[2] or name  # Without the run's name.
+        if path.is_dir():
+            self._client.log_artifacts(self._id, str(path), inside)
+        else:
+            self._client.log_artifact(self._id, str(path), posixpath.dirname(inside) or None)
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for start in range(0, len(waiting), _BATCH):
+            self._client.log_batch(self._id, waiting[start : start + _BATCH], synchronous=True)
+
+    def close(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            client.set_terminated(self._id, _STATUSES.get(self._status, "KILLED"))
+
+    def _secrets(self) -> Sequence[str]:
+        password = urlsplit(self.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI", "")).password
+        return [password] if password else []
+
+
+def _as_name(key: str) -> str:
+    """One name that MLflow refuses would cost the whole batch. A changed one stays distinct."""
+    parts = re.sub(r"[^\w\-. /]", "_", key, flags=re.ASCII).split("/")
+    name = "/".join(part.lstrip(".") or "_" for part in parts)
+    if name == key and len(name) <= 250:
+        return name
+    return f"{name[:240]}_{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:6]}"

@@ -1,0 +1,86 @@
+"""`WandB`: Weights & Biases."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from stepwatch.core.imports import require_extra
+from stepwatch.core.records import Incident, Row
+from stepwatch.core.sink import RunInfo, Sink
+
+
+class WandB(Sink):
+    """Logs to a W&B run that has the id of ours, so that a resumed run goes on in it."""
+
+    close_timeout_s = 60.0
+
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    tags: list[str] = dataclasses.field(default_factory=list)
+    mode: Literal["online", "offline"] | None = None
+    """This and the others default to W&B's own settings, such as `$WANDB_MODE`."""
+    files: bool = True
+    """Whether it takes checkpoints and artifacts."""
+
+    def __post_init__(self) -> None:
+        require_extra("wandb", "wandb")
+        self._run: Any = None
+
+    @property
+    def takes_files(self) -> bool:
+        return self.files
+
+    def open(self, run: RunInfo) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            id=run.run_id,
+            name=run.name,
+            project=self.project,
+            entity=self.entity,
+            group=self.group,
+            tags=self.tags or None,
+            mode=self.mode,
+            config={"stepwatch": dict(run.config)},
+            dir=run.folder,
+            resume="allow",
+            reinit="create_new",  # `wandb.run` stays the user's own.
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+        # W&B's own step may never go back, and ours does after a resume.
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, row: Row) -> None:
+        self._run.log({**row.metrics, "step": row.step})
+
+    def write_incident(self, incident: Incident) -> None:
+        self._run.log({f"incidents/{incident.kind}": incident.message, "step": incident.step})
+
+    def write_file(self, name: str, path: Path) -> None:
+        import wandb
+
+        # Checkpoints are versions of one artifact, each under its own alias.
+        kind, alias = "checkpoint" if path.is_dir() else "file", _as_name(name.partition("/")[2])
+        title = f"{self._run.id}-{'checkpoint' if path.is_dir() else alias}"[:128]
+        artifact = wandb.Artifact(
+            title, "model" if path.is_dir() else kind, metadata={"name": name}
+        )
+        if path.is_dir():
+            artifact.add_dir(str(path))
+        else:
+            artifact.add_file(str(path), name=name.rpartition("/")[2])
+        logged = self._run.log_artifact(artifact, aliases=["latest", alias[-64:] or kind])
+        if not self._run.offline:  # Offline, W&B has a copy of its own by now.
+            logged.wait()
+
+    def close(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.summary["stepwatch/status"] = self._status
+            run.finish(exit_code=0 if self._status in ("finished", "stopped") else 1)
+
+
+def _as_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text)

@@ -1,0 +1,151 @@
+"""`Webhook`: incidents, posted as Slack takes them."""
+
+import html
+import json
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import pydantic
+
+from stepwatch.core.errors import ConfigError, StepwatchError
+from stepwatch.core.folder import layout
+from stepwatch.core.interval import Seconds, as_seconds
+from stepwatch.core.options import WHOLE
+from stepwatch.core.records import ENDING_ACTIONS, Incident
+from stepwatch.core.sink import RunInfo, Sink
+
+URL_VARIABLE = "STEPWATCH_WEBHOOK_URL"
+_LEAST_INTERVAL_S = 1.0
+"""Slack takes one message a second."""
+_MOST_WAIT_S = 30.0
+_MOST_INCIDENTS, _MOST_CHARACTERS = 5, 700
+
+
+def _as_url(value: Any) -> Any:
+    """The message must not quote it."""
+    text = value.get_secret_value() if isinstance(value, pydantic.SecretStr) else value
+    try:
+        parts = urlsplit(text.strip())
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except (AttributeError, ValueError, TypeError):
+        is_valid = False
+    if not is_valid or parts.username or not text.isascii() or len(text.split()) > 1:
+        raise ConfigError("expected an http:// or https:// address, without a login or spaces")
+    return text.strip()
+
+
+class Webhook(Sink):
+    """Posts incidents to Slack, or to anything else that takes `{"text": ...}`."""
+
+    close_timeout_s = 10.0
+    _tells_of_every_rank = True
+
+    url: Annotated[pydantic.SecretStr, pydantic.BeforeValidator(_as_url)] | None = None
+    """By default `$STEPWATCH_WEBHOOK_URL`. It is written nowhere."""
+    kinds: list[str] | None = None
+    """The kinds of incident to post; by default all."""
+    min_interval: Seconds = 60
+    """Incidents that come sooner share the next message, unless they end the run."""
+    timeout: Seconds = 5
+    retries: Annotated[int, pydantic.Field(ge=0, le=10), WHOLE] = 3
+
+    def __post_init__(self) -> None:
+        if self.url is None and URL_VARIABLE not in os.environ:
+            raise ConfigError(f"Webhook needs a url, or {URL_VARIABLE} in the environment")
+        self._url: str = _as_url(self.url or os.environ[URL_VARIABLE])
+        self._waiting: deque[Incident] = deque(maxlen=_MOST_INCIDENTS)
+        self._count = 0
+
+    def open(self, run: RunInfo) -> None:
+        self._name, self._rank, self._folder = run.name, run.rank, run.folder
+        self._posted_at = -math.inf
+
+    def write_incident(self, incident: Incident) -> None:
+        if self.kinds is None or incident.kind in self.kinds:
+            self._waiting.append(incident)
+            self._count += 1
+
+    def flush(self) -> None:
+        is_urgent = any(each.action in ENDING_ACTIONS for each in self._waiting)
+        if is_urgent or time.monotonic() - self._posted_at >= as_seconds(self.min_interval):
+            self._send()
+
+    def close(self) -> None:
+        self._send()
+
+    def _secrets(self) -> Sequence[str]:
+        parts = urlsplit(self._url)
+        return [self._url, *(each for each in (parts.path, parts.query) if len(each) > 8)]
+
+    def _send(self) -> None:
+        if not self._waiting:
+            return
+        body = json.dumps({"text": _text(self._name, self._waiting, self._count)}).encode()
+        self._waiting.clear()
+        self._count = 0
+        if self._rank and not self._is_first_of_the_ranks():
+            return
+        time.sleep(max(0.0, self._posted_at + _LEAST_INTERVAL_S - time.monotonic()))
+        try:
+            for attempt in range(self.retries + 1):
+                fault, wait_s = self._post(body, _LEAST_INTERVAL_S * 2**attempt)
+                if fault is None:
+                    return
+                if wait_s is None or attempt == self.retries:
+                    raise StepwatchError(f"{fault}, after {attempt + 1} attempt(s)")
+                time.sleep(min(wait_s, _MOST_WAIT_S))
+        finally:
+            self._posted_at = time.monotonic()
+
+    def _post(self, body: bytes, backoff_s: float) -> tuple[str | None, float | None]:
+        """What went wrong, and how long to wait if another attempt may help.
+
+        With urllib, since the other clients write each request's address to their logs.
+        """
+        import http.client
+        import urllib.error
+        import urllib.request
+
+        class NoRedirects(urllib.request.HTTPRedirectHandler):
+            def redirect_request(self, *_: Any, **__: Any) -> None:
+                """It would be followed without the body, and look like a success."""
+
+        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+        try:
+            opener = urllib.request.build_opener(NoRedirects)
+            opener.open(request, timeout=as_seconds(self.timeout)).close()
+        except urllib.error.HTTPError as error:
+            error.close()
+            asked = error.headers.get("Retry-After", "")
+            wait_s = float(asked) if asked.isdecimal() else backoff_s
+            may_pass = error.code in (408, 429) or error.code >= 500
+            return f"the webhook answered {error.code}", wait_s if may_pass else None
+        except (OSError, http.client.HTTPException) as error:
+            cause = type(getattr(error, "reason", error)).__name__
+            return f"the webhook could not be reached ({cause})", backoff_s
+        return None, None
+
+    def _is_first_of_the_ranks(self) -> bool:
+        """When one rank fails they all may, and a thousand must not each send a message."""
+        period = int(time.time() // as_seconds(self.min_interval))
+        try:
+            (self._folder / layout.RANKS / f".posted-{period}").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+
+def _text(name: str, incidents: Sequence[Incident], count: int) -> str:
+    lines = [f"stepwatch, run {name[:200]}"]
+    if count > len(incidents):
+        lines.append(f"{count - len(incidents)} earlier incident(s) are only in the run folder.")
+    for each in incidents:
+        where = f"step {each.step}" + (f", rank {each.rank}" if each.rank else "")
+        lines.append(f"{each.kind} at {where} ({each.action}): {each.message}"[:_MOST_CHARACTERS])
+    # Slack reads `<!channel>` as a call for everyone, and takes exactly these three entities.
+    return html.escape("\n".join(lines), quote=False)

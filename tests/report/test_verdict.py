@@ -1,0 +1,180 @@
+import contextlib
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+from typer.testing import CliRunner
+
+import stepwatch as sw
+from stepwatch.cli import app, following
+from stepwatch.report.glance import Glance
+from stepwatch.report.verdict import judge
+from tests.report.runs import HOSTILE, eventful, made_up
+from tests.support import toy
+from tests.support.callbacks import Ask
+from tests.support.faults import BadLoss
+from tests.support.hosts import TRAINERS
+from tests.support.hosts.job import Job
+from tests.support.processes import environment, python
+
+
+def verdict(run_dir):
+    return judge(Glance(run_dir))
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_a_healthy_run(run_dir):
+    toy.train(run_dir, 50)
+    assert verdict(run_dir) == (
+        "finished",
+        "healthy",
+        "Finished at step 50, and healthy.",
+        [],
+        [],
+        [],
+    )
+
+
+def test_a_run_that_healed_itself(run_dir):
+    found = verdict(eventful(run_dir))
+    assert (found.health, found.next) == ("recovered", [])
+    assert found.went_wrong == ["Loss or gradients not finite, at step 5."]
+    assert found.did == ["Skipped 1 non-finite step.", "Rolled back from step 40 to 30."]
+
+
+class Crash(sw.Callback):
+    critical = True
+
+    def on_step_end(self, run):
+        if run.step == 5:
+            raise ZeroDivisionError
+
+
+def test_a_crash_and_the_resume_that_leaves_it_behind(run_dir):
+    with pytest.raises(ZeroDivisionError):
+        toy.train(run_dir, callbacks=[Crash(), sw.CheckpointSaver(save_interval=2)])
+    found = verdict(run_dir)
+    assert (found.state, found.health) == ("crashed", "failed")
+    assert "ZeroDivisionError" in found.went_wrong[0] and "checkpoint of step 4" in found.next[-1]
+    toy.train(run_dir, callbacks=[sw.CheckpointSaver()])
+    found = verdict(run_dir)
+    assert (found.health, found.did, found.next) == ("recovered", ["Resumed from step 4."], [])
+
+
+@pytest.mark.parametrize(
+    ("options", "state", "health", "text"),
+    [
+        ({"callbacks": [BadLoss([3])], "defaults": False}, "finished", "failed", "after step 2"),
+        ({"callbacks": [BadLoss(list(range(3, 30)))]}, "crashed", "failed", "Stopped the run"),
+        ({"callbacks": [BadLoss([45])]}, "finished", "recovered", "Skipped 1"),
+        ({"callbacks": [Ask("stop", 3)]}, "stopped", "healthy", "a test asked"),
+        (
+            {"callbacks": [Ask("preemption", 3), sw.Preemption()]},
+            "preempted",
+            "attention",
+            "step 3",
+        ),
+    ],
+)
+def test_each_ending(run_dir, options, state, health, text):
+    with contextlib.suppress(SystemExit, sw.GuardError):
+        toy.train(run_dir, 45, **options)
+    found = verdict(run_dir)
+    assert (found.state, found.health) == (state, health)
+    assert text in " ".join([*found.went_wrong, *found.did, *found.next])
+
+
+def test_a_loss_that_grew_with_no_guard_to_say_so(run_dir):
+    rows = [{"step": step, "train/loss": 1.1**step} for step in range(1, 60)]
+    assert verdict(made_up(run_dir, rows)).health == "attention"
+
+
+def test_an_evaluation_afterwards_does_not_hide_a_guards_stop(run_dir):
+    callbacks = [sw.Rollback(max_rollbacks=0), Ask("rollback", 3)]
+    TRAINERS["huggingface"].run(Job(steps=20), run_dir, callbacks=callbacks).trainer.evaluate()
+    assert len(toy.manifest(run_dir)["starts"]) == 2
+    assert verdict(run_dir)[:2] == ("stopped", "failed")
+
+
+def test_a_live_run_is_followed_until_it_is_killed(run_dir, monkeypatch):
+    script = f"""
+from tests.support import toy
+model, watch = toy.watch({str(run_dir)!r})
+with watch:
+    for batch in watch.batches(toy.batches(9)):
+        watch.backward(model(*batch))
+        watch.step()
+        with watch.saving():
+            print(flush=True)
+        input()
+"""
+    monkeypatch.setattr(following, "POLL_S", 0.01)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment(), **pipes) as job:
+        try:
+            job.stdout.readline()
+            updates = map(json.loads, following.updates(run_dir, follow=True, as_json=True))
+            first = next(updates)
+            command("report", run_dir)
+            assert "Running, at step 1" in (run_dir / "report.html").read_text()
+            job.stdin.write(b"\n")
+            job.stdout.readline()
+            second = next(updates)
+        finally:
+            job.kill()
+    (last,) = updates
+    found = [(each["state"], each["step"], each["health"]) for each in (first, second, last)]
+    assert found == [("running", 1, "healthy"), ("running", 2, "healthy"), ("dead", 2, "failed")]
+    assert last["metrics"]["train/loss"] == toy.series(run_dir, "train/loss")[2]
+    assert "CheckpointSaver" in last["next"][-1]
+
+
+def test_asking_from_inside_the_run_keeps_its_lock(run_dir):
+    _, watch = toy.watch(run_dir)
+    with watch:
+        assert verdict(run_dir).headline == "Running with no step recorded."
+        check = (
+            f"from stepwatch.core.folder import lock; print(lock.is_locked(lock.Path('{run_dir}')))"
+        )
+        assert python("-c", check).stdout == "True\n"
+
+
+@pytest.mark.parametrize(("age_s", "state"), [(30, "running"), (4000, "dead")])
+def test_a_run_on_another_machine_is_told_by_its_silence(run_dir, age_s, state):
+    start = {"time": 0, "step": 0, "status": "running", "hostname": "elsewhere", "pid": 1}
+    made_up(run_dir, [{"step": 1, "time": time.time() - age_s}], [start])
+    assert verdict(run_dir).state == state
+
+
+def test_a_live_run_that_makes_no_step_has_stalled(run_dir, monkeypatch):
+    _, watch = toy.watch(run_dir)
+    with watch:
+        later = time.time() + 4000
+        monkeypatch.setattr(time, "time", lambda: later)
+        assert verdict(run_dir)[:2] == ("stalled", "attention")
+
+
+def test_status_prints_no_escape_sequence(run_dir):
+    toy.train(run_dir, run_name=HOSTILE)
+    output = command("status", run_dir).output
+    assert "Finished at step 6, and healthy." in output and "{{7*7}} [2J" in output
+
+
+@pytest.mark.parametrize("name", ["status", "report"])
+def test_what_is_no_run_gets_one_line(run_dir, tmp_path, name):
+    made_up(run_dir, [], format_version=99)
+    for folder, text in [(tmp_path, "is not a run folder"), (run_dir, "Upgrade stepwatch")]:
+        result = command(name, folder)
+        assert result.exit_code == 1 and text in result.output
+
+
+def test_neither_command_imports_torch(run_dir):
+    made_up(run_dir, [{"step": 1, "train/loss": 1}])
+    for name in ("status", "report"):
+        imports = python("-X", "importtime", "-m", "stepwatch", name, run_dir).stderr
+        assert " psutil\n" in imports and " torch\n" not in imports
