@@ -173,7 +173,7 @@ HOSTS[{name!r}].run(long_steps, {str(run_dir)!r}, callbacks=[Wait(), sw.Preempti
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
     with subprocess.Popen([sys.executable, "-c", script], env=environment(), **pipes) as job:
-        assert job.stdout.readline() == b"ready\n"
+        assert b"ready\n" in iter(job.stdout.readline, b"")
         os.killpg(job.pid, signal.SIGTERM)
         job.communicate(b"\n", timeout=120)
     assert (job.returncode, toy.checkpoints(run_dir)) == (143, ["ep0-ba2"])

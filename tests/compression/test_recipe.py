@@ -30,7 +30,7 @@ prune_stage:
       offload_layer_output: true
   quant_modifiers:
     QuantizationModifier:
-      start: 0.6
+      start: '0.6'
       config_groups:
         group_0:
           targets: ['0']

@@ -68,6 +68,7 @@ def test_rates_ignore_accumulation_padding_and_pauses(timed, run_dir, fake_time,
                 "time/train_s": step,
                 "time/elapsed_s": step + 100 * (step > 3),
                 "time/eta_s": 6 - step,
+                **({"time/evaluation_s": 50, "time/saving_s": 50} if step == 4 else {}),
             }
         )
         assert (row["train/samples"], row["train/tokens"]) == (8 * step, 48 * step)

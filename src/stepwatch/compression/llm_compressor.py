@@ -69,14 +69,18 @@ def _modifiers(stage: Any, path: KeyPath, problems: list[Problem], *also: str) -
 def _translate(name: Any, arguments: Any) -> list[Fields]:
     fields = {key: each for key, each in as_arguments(arguments).items() if key not in _IDLE_FIELDS}
     for key in ("start", "end", "update"):
-        time = fields.pop(key, None)
-        if time not in _UNSET and not (key == "update" and time == 0):
-            fields[key] = _in_epochs(time)
+        time = _in_epochs(fields.pop(key, None))
+        if time not in (None, "-1ep") and not (key == "update" and time == "0ep"):
+            fields[key] = time
     return _TRANSLATIONS.get(name, lambda same: [same])(fields)
 
 
 def _in_epochs(time: Any) -> Any:
-    return f"{time}ep" if type(time) in (int, float) else time
+    """A number in quotes too, which our own layout would take for steps."""
+    try:
+        return f"{float(str(time)):.15g}ep"
+    except ValueError:
+        return time
 
 
 def _take(fields: Fields, key: str, *supported: Any, under: KeyPath = ()) -> Any:

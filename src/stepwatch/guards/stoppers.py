@@ -28,6 +28,7 @@ class _Stopper(Callback):
         self._forget()
 
     def on_start(self, run: Run) -> None:
+        self._has_warned = False
         if not run.clock.step:
             self._forget()
         self._seen: set[str] = set()
@@ -61,7 +62,8 @@ class _Stopper(Callback):
 
     def _warn_if_missing(self, run: Run) -> None:
         """No error yet: something later in the run may still log it."""
-        if fault := self._missing():
+        if not self._has_warned and (fault := self._missing()):
+            self._has_warned = True  # The message changes as further keys appear.
             run.warn(fault)
 
     def _stop_if_due(self, run: Run) -> None:

@@ -90,7 +90,7 @@ class SpeedMonitor(Callback):
         if (paused_s := run.stopwatch.paused_s) != self._paused_s:
             for kind in ("evaluation", "saving"):
                 if seconds := paused_s[kind] - self._paused_s[kind]:
-                    run.log({f"time/{kind}_s": seconds}, reduce="none")
+                    run.log({f"time/{kind}_s": seconds})
             self._paused_s = dict(paused_s)
         totals = {
             "time/elapsed_s": clock.elapsed_s,

@@ -26,9 +26,11 @@ class MLflow(Sink):
     close_timeout_s = 60.0
 
     tracking_uri: str | None = None
-    """This and the experiment default to MLflow's own settings, such as `$MLFLOW_TRACKING_URI`."""
+    """By default MLflow's own setting, such as `$MLFLOW_TRACKING_URI`."""
     experiment: str | None = None
+    """By default `$MLFLOW_EXPERIMENT_NAME`, or else `Default`."""
     tags: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Set when the run is created."""
     files: bool = True
     """Whether it takes checkpoints and artifacts."""
 

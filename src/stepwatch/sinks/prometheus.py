@@ -17,6 +17,7 @@ class Prometheus(Sink):
     """Serves each metric's latest value, the step and the count of incidents at `/metrics`."""
 
     port: Annotated[int, pydantic.Field(ge=1, le=65535), WHOLE] = 9464
+    """A run needs one of its own."""
     host: str = "127.0.0.1"
     """Anyone who can reach this address can read the metrics. `0.0.0.0` is every interface."""
 

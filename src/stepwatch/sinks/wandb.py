@@ -16,11 +16,15 @@ class WandB(Sink):
     close_timeout_s = 60.0
 
     project: str | None = None
+    """By default `$WANDB_PROJECT`."""
     entity: str | None = None
+    """The team or user; by default `$WANDB_ENTITY`."""
     group: str | None = None
+    """Puts several runs together."""
     tags: list[str] = dataclasses.field(default_factory=list)
+    """For filtering runs."""
     mode: Literal["online", "offline"] | None = None
-    """This and the others default to W&B's own settings, such as `$WANDB_MODE`."""
+    """By default `$WANDB_MODE`, or else online."""
     files: bool = True
     """Whether it takes checkpoints and artifacts."""
 

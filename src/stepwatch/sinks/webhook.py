@@ -52,7 +52,9 @@ class Webhook(Sink):
     min_interval: Seconds = 60
     """Incidents that come sooner share the next message, unless they end the run."""
     timeout: Seconds = 5
+    """For each attempt."""
     retries: Annotated[int, pydantic.Field(ge=0, le=10), WHOLE] = 3
+    """After a timeout, a 429 or a 5xx."""
 
     def __post_init__(self) -> None:
         if self.url is None and URL_VARIABLE not in os.environ:

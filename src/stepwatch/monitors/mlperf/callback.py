@@ -31,21 +31,29 @@ class MLPerfCallback(Callback):
     critical = True
 
     root_folder: Path
+    """Gets `results/` and `systems/`."""
     index: Annotated[int, pydantic.Field(ge=0), WHOLE]
     """Which of the submission's runs this is."""
     benchmark: FileName = "resnet"
+    """As the ruleset names it."""
     target: float = 0.759
     """The run succeeds at the first evaluation that reaches it. Training goes on."""
     division: Literal["open", "closed"] = "open"
+    """The closed one also needs `hyperparameters`."""
     metric_name: str = "Accuracy"
+    """The score, which is looked for under `eval/` in any case."""
     metric_label: str = "eval"
     """The evaluation set's name, where the trainer puts one before the metric's."""
     submitter: Annotated[str, pydantic.Field(min_length=1)] = "unnamed"
+    """The organisation's name."""
     system_name: FileName | None = None
+    """By default the number of ranks and the device's name."""
     status: Literal["onprem", "cloud", "preview", "research"] = "onprem"
+    """How the system is available."""
     cache_clear_cmd: str | list[str] | None = None
     """Run once on each node, without a shell."""
     ruleset: Annotated[str, pydantic.Field(pattern=r"^[1-9]\d*\.\d+\.\d+$")] = "4.0.0"
+    """The version of MLPerf Training."""
     train_samples: Count | None = None
     """By default those of the first epoch."""
     hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)
