@@ -102,6 +102,13 @@ def test_time_across_a_kill_a_resume_and_a_rollback(run_dir):
     assert (found.goodput, found.overhead) == (40 / 161, 0.1)
 
 
+def test_the_time_in_which_a_run_hung_is_downtime(run_dir):
+    rows = [{"step": 1, "time": 10, "speed/step_s": 10}]
+    hang = {"step": 2, "time": 100, "kind": "hang", "action": "abort"}
+    found = spent(made_up(run_dir, rows, [{"time": 0, "step": 0, "status": "running"}], [hang]))
+    assert (found.parts["downtime"], found.goodput) == (90, 0.1)
+
+
 def test_evaluation_and_saving_are_timed_in_every_host(host, run_dir, fake_time):
     class Slow(sw.Callback):
         def on_batch_end(self, run):

@@ -100,6 +100,12 @@ def test_hostile_names_are_text_and_runs_are_overlaid(show, run_dir):
     assert page.locator("img, a[href^=http], svg a").count() == 0
 
 
+def test_a_constant_learning_rate_is_not_drawn_as_zero(show, run_dir):
+    toy.train(run_dir)
+    layout = "document.getElementById('main').layout"
+    assert show(run_dir).evaluate(f"{layout}.yaxis3.range") == pytest.approx([0, 0.0125])
+
+
 def test_a_run_with_no_steps(show, run_dir):
     toy.train(run_dir, 0)
     assert show(run_dir).inner_text("h1") == "Finished with no step recorded."

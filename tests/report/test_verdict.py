@@ -11,7 +11,7 @@ import stepwatch as sw
 from stepwatch.cli import app, following
 from stepwatch.report.glance import Glance
 from stepwatch.report.verdict import judge
-from tests.report.runs import HOSTILE, eventful, made_up
+from tests.report.runs import HOSTILE, data_of, eventful, made_up
 from tests.support import toy
 from tests.support.callbacks import Ask
 from tests.support.faults import BadLoss
@@ -87,6 +87,54 @@ def test_each_ending(run_dir, options, state, health, text):
     found = verdict(run_dir)
     assert (found.state, found.health) == (state, health)
     assert text in " ".join([*found.went_wrong, *found.did, *found.next])
+
+
+def incident(time, kind, action, step=9, **more):
+    return {"step": step, "time": time, "kind": kind, "action": action, "message": "It is.", **more}
+
+
+KILLED = {"time": 0, "step": 0, "status": "running", "world_size": 200}
+
+
+def test_the_rank_that_crashed_first_is_named_and_not_those_that_lost_it(run_dir):
+    crashes = [incident(20 + rank, "crash", "raise", rank=rank) for rank in range(200)]
+    crashes[90] = incident(19, "crash", "raise", step=8, rank=90, message="A bad batch.")
+    found = verdict(made_up(run_dir, [{"step": 7, "time": 5}], [KILLED], crashes))
+    assert found[:3] == ("crashed", "failed", "Crashed after step 7.")
+    assert found.went_wrong == ["Crash, at step 8, first on rank 90. A bad batch."]
+    assert "A bad batch." in [each.message for each in Glance(run_dir).incidents.shown()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "action", "expected", "advice"),
+    [
+        ("preemption", "stop", ("preempted", "attention", "Preempted at step 7."), "Checkpoint"),
+        ("preemption", "requeue", ("preempted", "attention", "Preempted at step 7."), "by itself"),
+        ("hang", "abort", ("dead", "failed", "Hung in step 9, and was ended."), "Checkpoint"),
+    ],
+)
+def test_a_kill_after_an_incident_is_no_riddle(run_dir, kind, action, expected, advice):
+    rows, incidents = [{"step": 7, "time": 5}], [incident(6, kind, action)]
+    found = verdict(made_up(run_dir / "ended", rows, [KILLED], incidents))
+    assert found[:3] == expected and len(found.went_wrong) == 1
+    assert len(found.next) == 1 and advice in found.next[0]
+    starts = [KILLED, {"time": 10, "step": 5, "status": "finished"}]
+    found = verdict(made_up(run_dir / "resumed", rows, starts, incidents))
+    assert found.health == "recovered" and len(found.went_wrong) == 1
+
+
+def test_a_wait_for_data_on_all_ranks_is_told_once(run_dir):
+    rows = [{"step": step, "speed/step_s": 2, "speed/data_wait_s": 1} for step in range(1, 60)]
+    starved = incident(1, "straggler", "warn", evidence={"slow_rank": None}, message="A. Do B.")
+    found = verdict(made_up(run_dir, rows, incidents=[starved]))
+    assert (found.went_wrong, found.next) == (["Starved of data, at step 9. A."], ["Do B."])
+
+
+@pytest.mark.parametrize("key", ["eval/loss", "eval/val_loss", "eval/val/loss_epoch"])
+def test_an_evaluation_loss_counts_under_each_trainers_name(run_dir, key):
+    made_up(run_dir, [{"step": 1, "train/loss": 1.0, key: float("nan")}])
+    assert verdict(run_dir).health == "failed"
+    assert [line["key"] for line in data_of(run_dir)["main"][0]["lines"]] == ["train/loss", key]
 
 
 def test_a_loss_that_grew_with_no_guard_to_say_so(run_dir):

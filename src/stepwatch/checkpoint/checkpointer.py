@@ -195,9 +195,7 @@ class Checkpointer:
         with ExitStack() as always:
             always.callback(setattr, self, "_engine", None)
             for keeper in self._keepers:
-                always.callback(
-                    keeper.close, engine.outputs if engine else None, waits=error is None
-                )
+                always.callback(keeper.close, engine.outputs if engine else None)
             if engine is None:
                 return
             if error is None and self._ranks.is_connected:

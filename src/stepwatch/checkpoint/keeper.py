@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import shutil
 import sys
 import threading
 import time
@@ -27,7 +28,6 @@ from stepwatch.core.notices import warn
 from stepwatch.core.outputs import Outputs
 from stepwatch.core.plan import Plan
 
-UPLOAD_WAIT_S = 600.0
 _EVALUATION_CUT = "stepwatch/evaluation_cut"
 
 
@@ -89,10 +89,8 @@ class Keeper:
             self.passed_over.discard(name)
             if cuts_evaluation and saver.monitor:
                 self.store.add_score(name, _EVALUATION_CUT, 1)
-            if artifact and (upload := engine.outputs.offer_file(artifact, files)):
-                self._uploads[name] = upload
-                if files == staged:  # About to be removed.
-                    engine.outputs.wait_for_files([upload], UPLOAD_WAIT_S)
+            if artifact and engine.outputs.takes_files:
+                self._offer(engine.outputs, name, artifact, files, is_staged=files == staged)
             self.tidy(engine.outputs.run_id, score)
 
         location = self.store.location(name)
@@ -167,22 +165,39 @@ class Keeper:
             self.tidy(run_id, None)
         return [self.store.location(name) for name in names]
 
-    def close(self, outputs: Outputs | None, *, waits: bool) -> None:
-        if self._unlock is None:
+    def close(self, outputs: Outputs | None) -> None:
+        unlock, self._unlock = self._unlock, None
+        if unlock is None:
             return
-        try:
-            if outputs and self.saved_step is not None:
-                uploads = list(self._uploads.values())
-                if not outputs.wait_for_files(uploads, UPLOAD_WAIT_S if waits else 0):
-                    warn(f"checkpoints that no sink took stay in {self.store.location()}")
-                self.tidy(outputs.run_id, self.saver.score)
-        finally:
-            unlock, self._unlock = self._unlock, None
+        if outputs is None or self.saved_step is None:
             unlock()
+            return
+
+        def let_go() -> None:
+            try:
+                self.tidy(outputs.run_id, self.saver.score)
+            finally:
+                unlock()
+
+        if self._uploads:
+            outputs.after_sinks(let_go)
+        else:
+            let_go()
 
     @property
     def is_local(self) -> bool:
         return isinstance(self.store, LocalStore)
+
+    def _offer(
+        self, outputs: Outputs, name: str, artifact: str, files: Path, *, is_staged: bool
+    ) -> None:
+        """No save waits for a sink. A staged folder would be removed, so it becomes the sinks'."""
+        if is_staged:
+            files = files.rename(files.with_name(f"offered-{files.name}"))
+        if upload := outputs.offer_file(artifact, files):
+            self._uploads[name] = upload
+            if is_staged:
+                upload.add_done_callback(lambda _: shutil.rmtree(files, ignore_errors=True))
 
     def _reserve(self, engine: Engine, values: dict[str, object]) -> tuple[str, int, str]:
         """A name that is safe to take, the next sequence number, and a staging token."""

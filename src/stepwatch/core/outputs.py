@@ -3,9 +3,8 @@
 import contextlib
 import os
 import socket
-import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, InvalidStateError, wait
+from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from stepwatch.core.plan import Plan
 from stepwatch.core.records import Incident, Row
 from stepwatch.core.secrets import scrubbed
 from stepwatch.core.sink import RunInfo, Sink
-from stepwatch.core.sink_worker import POLL_S, SinkWorker
+from stepwatch.core.sink_worker import SinkWorker
 
 
 class Outputs:
@@ -41,7 +40,7 @@ class Outputs:
         self.run_id = on_rank_zero(host.ranks, take_folder)
         continues = self._manifest is not None and self._manifest.continues
         self._writer = FolderWriter(plan.folder, self._rank, clock.step if continues else None)
-        self.artifacts = Artifacts(plan.folder, plan.name, self.offer_file, self.wait_for_files)
+        self.artifacts = Artifacts(plan.folder, plan.name, self.offer_file)
         self.listeners: list[Callable[[Row], None]] = []
         """Get each finished row, with this rank's local values in it."""
         self.uncharted: set[str] = set()
@@ -62,7 +61,14 @@ class Outputs:
         self._messengers = [sink for sink in sinks if sink._tells_of_every_rank]
         self._started: set[int] = set()
         self._workers: list[SinkWorker] = []
+        self._after_sinks: contextlib.ExitStack | None = contextlib.ExitStack()
         self._start([] if self._rank else sinks)
+        if self.takes_files and self._manifest and continues:
+            self.artifacts.hand_over_since(self._manifest.delivered_until)
+
+    @property
+    def takes_files(self) -> bool:
+        return any(worker.takes_files for worker in self._workers)
 
     @property
     def has_tensorboard(self) -> bool:
@@ -121,36 +127,45 @@ class Outputs:
             offer.add_done_callback(conclude)
         return taken
 
-    def wait_for_files(self, uploads: Collection[Future[bool]], seconds: float) -> bool:
-        """Whether all of them have ended, one way or the other."""
-        deadline = time.monotonic() + seconds
-        while wait(uploads, min(POLL_S, seconds)).not_done:
-            if time.monotonic() >= deadline:
-                return False
-            for worker in self._workers:
-                worker.refuse_files_if_stuck()
-        return True
+    def after_sinks(self, action: Callable[[], None]) -> None:
+        """Do this once the sinks have closed or were given up, and need no file any more."""
+        if self._after_sinks is None:
+            action()
+        else:
+            self._after_sinks.callback(action)
 
     def flush(self) -> None:
         """Return once the run folder has every row so far."""
         self._writer.flush()
 
     def close(self, ending: Mapping[str, Any]) -> None:
-        try:
-            if any(worker.takes_files for worker in self._workers):
-                self.artifacts.hand_over_the_rest(is_in_a_hurry=ending["status"] != "finished")
-            for worker in self._workers:
-                worker.begin_close(ending["status"])
-            self._writer.close()
-            for worker in self._workers:
-                worker.finish_close()
-        finally:
-            sinks = [
-                {"name": worker.name, "dropped": worker.dropped, "failures": worker.failures}
-                for worker in self._workers
-            ]
+        after_sinks, self._after_sinks = self._after_sinks, None
+        with contextlib.ExitStack() as always:  # These run from the last to the first.
+            always.callback(self._release_folder)
+            if after_sinks:
+                always.enter_context(after_sinks)
+            always.callback(self._close_sinks, ending["status"])
+            # Before the sinks, since a launcher may kill the job while it waits for one.
             if self._manifest:
-                self._manifest.close(scrubbed({**ending, "sinks": sinks}, self._secrets))
+                always.callback(self._manifest.record_end, scrubbed(ending, self._secrets))
+            self._writer.close()
+
+    def _close_sinks(self, status: str) -> None:
+        if self.takes_files:
+            self.artifacts.hand_over_the_rest()
+        for worker in self._workers:
+            worker.begin_close(status)
+        for worker in self._workers:
+            worker.finish_close()
+
+    def _release_folder(self) -> None:
+        if self._manifest:
+            self._manifest.close(
+                [
+                    {"name": worker.name, "dropped": worker.dropped, "failures": worker.failures}
+                    for worker in self._workers
+                ]
+            )
 
     def _start(self, sinks: Collection[Sink]) -> None:
         for sink in sinks:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 ENDING_ACTIONS = ("stop", "abort", "raise", "requeue")
 """An incident with one of these is the end of its start."""
+ENDED_WELL = ("finished", "stopped")
+"""The statuses of a start that nothing cut off."""
 
 
 class Row(NamedTuple):

@@ -39,7 +39,7 @@ class Sink(Configurable):
     """Rows that may wait. Past that the oldest are dropped and counted."""
 
     close_timeout_s: ClassVar[float] = 5.0
-    """How long the end of the run waits for this sink."""
+    """How long the end of the run waits for this sink, not counting its uploads."""
 
     fed_by_host: ClassVar[bool] = False
     """Marks a sink that only stands for something that the host does. It gets no thread."""

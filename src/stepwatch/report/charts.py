@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stepwatch.report.digest import MAIN, SAVES, Digest
+from stepwatch.report.history import eval_loss_key
 from stepwatch.report.incidents import cause_of, title_of
 
 _OWN = "Your metrics"
@@ -55,8 +56,8 @@ def main_curves(digests: Sequence[Digest]) -> list[dict[str, Any]]:
         lines = [
             {"run": index, **digest.series[name].curve(digest.exact.get(name)), "key": name}
             for index, digest in enumerate(digests)
-            for name in ([key, "eval/loss"] if key == MAIN[0] else [key])
-            if name in digest.series
+            for name in ([key, eval_loss_key(digest.series)] if key == MAIN[0] else [key])
+            if name and name in digest.series
         ]
         if lines:
             panels.append({"title": title, "lines": lines})

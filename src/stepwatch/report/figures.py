@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 
 from stepwatch.report.glance import Glance
+from stepwatch.report.history import EVAL_LOSS
 from stepwatch.sinks.formatting import amount, duration
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "train/loss": ("Loss", "{:.4g}".format),
-    "eval/loss": ("Evaluation loss", "{:.4g}".format),
+    EVAL_LOSS: ("Evaluation loss", "{:.4g}".format),
     "speed/tokens_per_s": ("Tokens/s", amount),
     "speed/samples_per_s": ("Samples/s", amount),
     "speed/mfu": ("MFU", "{:.1%}".format),

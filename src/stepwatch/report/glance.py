@@ -12,13 +12,14 @@ from stepwatch.checkpoint.local import LocalStore
 from stepwatch.core.errors import RunFolderError, StepwatchError
 from stepwatch.core.folder import layout
 from stepwatch.core.folder.readers import checked_folder, read_lines
-from stepwatch.report.history import Line, number, rows_backwards
+from stepwatch.report.history import EVAL_LOSS, Line, eval_loss_key, number, rows_backwards
 from stepwatch.report.incidents import Incidents
 from stepwatch.report.liveness import state_of
 
 _TAIL, _LEVEL = 1000, 20
 _PAUSES = ("speed/step_s", "time/evaluation_s", "time/saving_s")
 _GROUPS = ("train/", "eval/", "grad/", "speed/", "time/", "guard/", "stepwatch/")
+_STATE_AFTER = {"crash": "crashed", "oom": "crashed", "preemption": "preempted"}
 
 
 class Glance:
@@ -30,13 +31,13 @@ class Glance:
         if not isinstance(self.starts, list) or not all(map(_is_start, self.starts)):
             raise RunFolderError(f"{folder / layout.MANIFEST} is damaged: see its 'starts'")
         self.name = str(self.manifest.get("name") or folder.resolve().name)
-        self.incidents = Incidents(folder)
+        self.start = _last_that_counts(self.starts)
+        self.incidents = Incidents(folder, self.start.get("time", 0.0))
         path = folder / layout.METRICS
         standing = (row for row, stands in rows_backwards(path) if stands)
         self.tail = [_essentials(row) for row in itertools.islice(standing, _TAIL)]
         """The latest rows, newest first."""
         self._head = [_essentials(row) for row in itertools.islice(read_lines(path), _LEVEL)]
-        self.start = _last_that_counts(self.starts)
         self.step: int = self.tail[0]["step"] if self.tail else self.start.get("step", 0)
         latest = max(self.latest("time") or 0.0, self.start.get("time", 0.0))
         self.silent_s = max(0.0, self.now - latest)
@@ -44,6 +45,9 @@ class Glance:
         self.state = (
             state_of(folder, self.start, self.silent_s, slowest_s) if self.starts else "unknown"
         )
+        if self.state == "dead" and (ending := self.incidents.ending):
+            # A launcher killed rank 0 before that could record the end.
+            self.state = _STATE_AFTER.get(ending.kind, "dead")
 
     @property
     def is_live(self) -> bool:
@@ -87,7 +91,8 @@ def _is_start(start: Any) -> bool:
 
 
 def _essentials(row: Line) -> Line:
-    return {k: v for k, v in row.items() if k in ("step", "time") or k.startswith(_GROUPS)}
+    kept = {k: v for k, v in row.items() if k in ("step", "time") or k.startswith(_GROUPS)}
+    return {**kept, EVAL_LOSS: kept[key]} if (key := eval_loss_key(kept)) else kept
 
 
 def _values(rows: Iterable[Line], key: str) -> Iterable[float]:

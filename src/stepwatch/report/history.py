@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,12 @@ from stepwatch.core.notices import warn
 
 Line = dict[str, Any]
 
+EVAL_LOSS = "eval/loss"
+_EVAL_LOSSES = [
+    f"eval/{stage}loss{suffix}"
+    for stage in ("", "val_", "val/", "valid_", "valid/", "validation_", "validation/")
+    for suffix in ("", "_epoch")
+]
 _BLOCK = 1 << 20
 _MOST_STEPS = 2**53
 
@@ -38,6 +44,11 @@ def rows_backwards(
         previous = row
     if damaged:
         warn(f"{path}: passed over {damaged} damaged line(s)")
+
+
+def eval_loss_key(keys: Container[str]) -> str | None:
+    """In Lightning the user names it."""
+    return next((key for key in _EVAL_LOSSES if key in keys), None)
 
 
 def number(value: Any) -> float | None:

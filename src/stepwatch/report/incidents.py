@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.core.folder.readers import incident_files, read_lines
-from stepwatch.core.records import Incident
+from stepwatch.core.records import ENDING_ACTIONS, Incident
 from stepwatch.report.history import number
 
 _KEPT_OF_EACH, _MOST_GROUPS, _MOST_KEPT = 50, 50, 250
@@ -21,6 +21,7 @@ _TITLES = {
     "rollback": "Rollback",
     "hang": "A rank hung",
     "straggler": "A slow rank",
+    "starvation": "Starved of data",
     "preemption": "Preempted",
     "checkpoint": "Checkpoint trouble",
     "oom": "Out of memory",
@@ -39,10 +40,13 @@ class Group:
     steps_affected: int = 0
     first: list[Incident] = field(default_factory=list)
     last: deque[Incident] = field(default_factory=lambda: deque(maxlen=_KEPT_OF_EACH))
+    origin: Incident | None = None
+    """Of those that ended the latest start, the first. Other ranks fail because of it."""
 
     @property
     def kept(self) -> list[Incident]:
-        return [*self.first, *self.last]
+        kept = [*self.first, *self.last]
+        return [self.origin, *(e for e in kept if e is not self.origin)] if self.origin else kept
 
     @property
     def latest(self) -> Incident:
@@ -50,7 +54,8 @@ class Group:
 
 
 class Incidents:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, latest_start: float) -> None:
+        self._latest_start = latest_start
         groups: dict[tuple[str, str], Group] = {}
         self.undone: list[tuple[int, int, float]] = []
         """For each rollback, the step that it restored, its own, and its time."""
@@ -63,6 +68,9 @@ class Incidents:
                 self._add(groups.setdefault(key, Group(*key)), incident)
         self.groups = sorted(groups.values(), key=lambda group: group.kept[0].time)
         self.count = sum(group.count for group in self.groups)
+        origins = (group.origin for group in self.groups if group.origin)
+        self.ending = min(origins, key=lambda each: each.time, default=None)
+        """What ended the latest start."""
 
     def shown(self) -> list[Incident]:
         """In the order in which they happened. A rare kind is not crowded out by a common one."""
@@ -82,11 +90,16 @@ class Incidents:
         group.steps_affected += len(steps) if isinstance(steps, list) else 1
         group.steps_affected += evidence["repeats"] if type(evidence.get("repeats")) is int else 0
         (group.first if len(group.first) < _KEPT_OF_EACH else group.last).append(incident)
+        is_ending = incident.action in ENDING_ACTIONS and incident.time >= self._latest_start
+        if is_ending and (group.origin is None or incident.time < group.origin.time):
+            group.origin = incident
         if incident.kind == "rollback" and type(restored) is int:
             self.undone.append((restored, incident.step, incident.time))
 
 
 def cause_of(incident: Incident) -> str:
+    if incident.kind == "straggler" and incident.evidence.get("slow_rank", 0) is None:
+        return "starvation"
     rule = incident.evidence.get("rule")
     return rule if incident.kind == "spike" and rule in ("divergence", "shift") else incident.kind
 

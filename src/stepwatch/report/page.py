@@ -22,6 +22,7 @@ from stepwatch.report.digest import Digest, rank_files
 from stepwatch.report.figures import labelled_figures, latest_values
 from stepwatch.report.glance import Glance
 from stepwatch.report.heat_map import heat_map
+from stepwatch.report.history import EVAL_LOSS, eval_loss_key
 from stepwatch.report.incidents import cause_of, title_of
 from stepwatch.report.verdict import judge
 from stepwatch.sinks.formatting import duration
@@ -116,8 +117,8 @@ def _render(digests: Sequence[Digest]) -> str:
 def _view(digest: Digest, name: str) -> dict[str, Any]:
     run, spent = digest.run, digest.spent
     values = latest_values(run)
-    if "eval/loss" in digest.series:  # It may lie further back than a glance reaches.
-        values["eval/loss"] = digest.series["eval/loss"].latest[1]
+    if key := eval_loss_key(digest.series):  # It may lie further back than a glance reaches.
+        values[EVAL_LOSS] = digest.series[key].latest[1]
     figures = labelled_figures(values)
     if spent:
         figures |= {"Wall time": duration(spent.total_s), "Goodput": f"{spent.goodput:.1%}"}

@@ -5,10 +5,9 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+from stepwatch.core.records import ENDED_WELL
 from stepwatch.report.glance import Glance
 from stepwatch.report.history import Line
-
-_ENDED_WELL = ("finished", "stopped")
 
 
 class Spent(NamedTuple):
@@ -82,8 +81,10 @@ class TimeBudget:
         parts["downtime"] = sum(
             max(0.0, begun - end)
             for start, end, begun in zip(starts, ends, self._begun[1:], strict=False)
-            if start.get("status") not in _ENDED_WELL
+            if start.get("status") not in ENDED_WELL
         )
+        if (ending := self._run.incidents.ending) and "end_time" not in starts[-1]:
+            parts["downtime"] += max(0.0, ending.time - ends[-1])  # As while it hung.
         total_s = sum(parts.values())
         return Spent(parts, self._kept_s / total_s, overhead_s / (self._kept_s or math.inf))
 

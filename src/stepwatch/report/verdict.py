@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from stepwatch.core.health import is_nonfinite
 from stepwatch.core.records import ENDING_ACTIONS
 from stepwatch.report.glance import Glance
+from stepwatch.report.history import EVAL_LOSS
 from stepwatch.report.incidents import Group, sentences, title_of
 from stepwatch.report.liveness import is_on_this_machine
 from stepwatch.sinks.formatting import counted, duration
@@ -73,7 +74,9 @@ class _Judge:
             self._next.append(self._how_to_resume())
         self._judge_speed()
         headline = _STATES.get(run.state, "At step {step}").format(step=f"{run.step:,}")
-        if not run.tail and not run.step:
+        if run.state == "dead" and (ending := run.incidents.ending) and ending.kind == "hang":
+            headline = f"Hung in step {ending.step:,}, and was ended."
+        elif not run.tail and not run.step:
             headline = f"{headline.partition(' ')[0].rstrip(',')} with no step recorded."
         elif run.state in ("running", "finished", "stopped", "unknown"):
             headline += _ENDINGS[self._health]
@@ -92,35 +95,33 @@ class _Judge:
             duration(run.silent_s),
             f"{start.get('hostname')}, process {start.get('pid')}",
         )
-        if run.state == "dead":
+        ending = run.incidents.ending
+        if run.state == "dead" and not (ending and ending.action == "abort"):
             self._worsen("failed")
             if is_on_this_machine(start):
                 self._wrong.append(f"The process is gone. Its last step was {silence} ago.")
             else:
                 self._wrong.append(f"Nothing has come for {silence} from {where}.")
-            if not any(
-                each.action == "abort" and self._is_open(each) for each in run.incidents.groups
-            ):
-                self._next.append("Look in the job's log for a kill: out of memory, time or node.")
+            self._next.append("Look in the job's log for a kill: out of memory, time or node.")
         elif run.state == "stalled":
             self._worsen("attention")
             self._wrong.append(f"The job is alive, but has made no step for {silence}.")
             self._next.append(f"Look at {where}. HangWatchdog() would find and end a hang.")
         elif run.state == "crashed":
             self._worsen("failed")
-            if not any(map(self._has_ended_it, run.incidents.groups)):
+            if not ending:
                 self._wrong.append(f"It ended with {start.get('reason')}")
         elif run.state in ("preempted", "interrupted"):
             self._worsen("attention")
             if run.state == "interrupted":
                 self._wrong.append(f"It was ended by {start.get('reason')}")
-        elif run.state == "stopped" and not any(map(self._has_ended_it, run.incidents.groups)):
+        elif run.state == "stopped" and not ending:
             self._did.append(f"Stopped the run: {start.get('reason')}")
 
     def _judge_loss(self) -> None:
         run = self._run
         newest = next((row for row in run.tail if "train/loss" in row), {})
-        loss, score = run.latest("train/loss"), run.latest("eval/loss")
+        loss, score = run.latest("train/loss"), run.latest(EVAL_LOSS)
         is_ruined = is_nonfinite(loss) and not newest.get("guard/skipped")
         levels = run.loss_levels()
         if is_ruined or is_nonfinite(score):
@@ -141,10 +142,6 @@ class _Judge:
             )
             self._next.append("Lower the learning rate, or check the data.")
 
-    def _has_ended_it(self, group: Group) -> bool:
-        is_of_this_start = group.latest.time >= self._run.start.get("time", 0)
-        return group.action in ENDING_ACTIONS and is_of_this_start
-
     def _is_open(self, group: Group) -> bool:
         """Whether it still asks something of the user."""
         if group.action in _HEALING or (group.cause == "spike" and group.action == "warn"):
@@ -155,11 +152,14 @@ class _Judge:
         )
 
     def _judge_incidents(self, group: Group) -> None:
-        latest, is_open = group.latest, self._is_open(group)
-        steps = list(dict.fromkeys(f"{each.step:,}" for each in group.kept))
+        latest, is_open = group.origin or group.latest, self._is_open(group)
+        told = [group.origin] if group.origin else group.kept
+        steps = list(dict.fromkeys(f"{each.step:,}" for each in told))
         where = f"step{'s' * (len(steps) > 1)} {' and '.join(steps)}"
         if len(steps) > 2:
             where = f"step {steps[0]} and {group.count - 1:,} more times, last at {latest.step:,}"
+        if group.origin and group.action == "raise" and self._run.start.get("world_size", 1) > 1:
+            where += f", first on rank {latest.rank}"
         if is_open:
             is_fatal = group.action in ENDING_ACTIONS and group.cause != "preemption"
             self._worsen("failed" if is_fatal else "attention")
@@ -191,7 +191,12 @@ class _Judge:
         cut_off = ("running", "crashed", "preempted", "interrupted")
         pairs = itertools.pairwise(starts)
         restarts = [(old, new) for old, new in pairs if old.get("status") in cut_off]
-        if kills := sum(old["status"] == "running" for old, _ in restarts):
+        groups = self._run.incidents.groups
+        endings = [e.time for g in groups if g.action in ENDING_ACTIONS for e in g.kept]
+        if kills := sum(
+            old["status"] == "running" and not any(old["time"] <= t < new["time"] for t in endings)
+            for old, new in restarts
+        ):
             self._wrong.append(f"The job was killed {counted(kills, 'time')}.")
         if restarts:
             self._worsen("recovered")
@@ -200,6 +205,8 @@ class _Judge:
 
     def _how_to_resume(self) -> str:
         run = self._run
+        if run.incidents.ending and run.incidents.ending.action == "requeue":
+            return "Check that the job is in Slurm's queue. It goes on by itself."
         if (step := run.checkpoint_step()) is not None:
             return f"Start the same command again. It goes on from the checkpoint of step {step:,}."
         if folder := (run.callback_arguments("checkpoint_saver") or {}).get("save_folder"):
@@ -210,6 +217,7 @@ class _Judge:
 
     def _judge_speed(self) -> None:
         waits, steps = (self._run.recent(f"speed/{each}_s") for each in ("data_wait", "step"))
-        if len(waits) >= 50 and sum(waits) > _DATA_BOUND * sum(steps) > 0:
+        is_told = any(group.cause == "starvation" for group in self._run.incidents.groups)
+        if not is_told and len(waits) >= 50 and sum(waits) > _DATA_BOUND * sum(steps) > 0:
             share = sum(waits) / sum(steps)
             self._next.append(f"{share:.0%} of a step is a wait for data. Add loader workers.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stepwatch.core.imports import require_extra
-from stepwatch.core.records import Incident, Row
+from stepwatch.core.records import ENDED_WELL, Incident, Row
 from stepwatch.core.sink import RunInfo, Sink
 
 
@@ -83,7 +83,7 @@ class WandB(Sink):
         run, self._run = self._run, None
         if run is not None:
             run.summary["stepwatch/status"] = self._status
-            run.finish(exit_code=0 if self._status in ("finished", "stopped") else 1)
+            run.finish(exit_code=0 if self._status in ENDED_WELL else 1)
 
 
 def _as_name(text: str) -> str:

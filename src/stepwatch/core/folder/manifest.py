@@ -6,7 +6,7 @@ import os
 import platform
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class Manifest:
                 on_failure.callback(self._lock.release)
                 starts = self._make_room(run_id, resume)
                 self.continues = bool(starts)
+                self.delivered_until = max(map(_delivered_until, starts), default=0.0)
+                """The sinks have all that is older than this time."""
                 self.run_id = run_id if run_id and (resume or starts) else uuid.uuid4().hex
                 self._content = {
                     "format_version": layout.FORMAT_VERSION,
@@ -55,14 +57,21 @@ class Manifest:
                 raise RunFolderError(f"cannot use {folder} as the run folder: {error}") from None
             on_failure.pop_all()
 
-    def close(self, ending: Mapping[str, Any]) -> None:
-        self._start.update(ending, end_time=time.time())
+    def record_end(self, ending: Mapping[str, Any]) -> None:
+        self._amend({**ending, "end_time": time.time()})
+
+    def close(self, sinks: Sequence[Mapping[str, Any]]) -> None:
+        try:
+            self._amend({"sinks": sinks})
+        finally:
+            self._lock.release()
+
+    def _amend(self, fields: Mapping[str, Any]) -> None:
+        self._start.update(fields)
         try:
             self._write()
         except OSError as error:
             warn(f"cannot record the end of the run in {self._folder / layout.MANIFEST} ({error})")
-        finally:
-            self._lock.release()
 
     def _make_room(self, run_id: str | None, resume: bool) -> list[Any]:
         """Leave the folder with the records to continue, if any, and return their starts."""
@@ -99,6 +108,12 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
+
+
+def _delivered_until(start: Mapping[str, Any]) -> float:
+    sinks = start.get("sinks")
+    is_whole = sinks and not any(each.get("dropped") or each.get("failures") for each in sinks)
+    return float(start.get("end_time", 0.0)) if is_whole else 0.0
 
 
 def _move_aside(folder: Path) -> None:

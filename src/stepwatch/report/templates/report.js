@@ -46,6 +46,13 @@
     return lowest > 0 ? values.reduce((a, b) => Math.max(a, b), 0) / lowest : 0;
   };
 
+  // Plotly gives a constant the range of ±1 around it, in which a learning rate looks like 0.
+  function rangeIfFlat(lines) {
+    const values = new Set(lines.flatMap((line) => line.y).filter((value) => value !== null));
+    const [value] = values;
+    return values.size === 1 && value ? { range: [Math.min(0, 1.25 * value), Math.max(0, 1.25 * value)] } : {};
+  }
+
   const MARKS = {
     incident: { name: "Incident", symbol: "triangle-down", tone: "failed", size: 11, lane: 2 },
     restart: { name: "Restart", symbol: "diamond", tone: "attention", size: 9, lane: 1 },
@@ -102,7 +109,7 @@
       const isLogarithmic = spread(panel.lines) > (panel.title === "Gradient norm" ? 30 : 100) && panel.title !== "Learning rate";
       layout[`yaxis${id}`] = axis({
         domain: [(top - heights[index]) / total, top / total], type: isLogarithmic ? "log" : "linear",
-        nticks: 5, minorloglabels: "complete", hoverformat: ".5~g",
+        nticks: 5, minorloglabels: "complete", hoverformat: ".5~g", ...rangeIfFlat(panel.lines),
       });
       layout.annotations.push({
         text: `<b>${panel.title}</b>`, xref: "paper", yref: "paper", x: 0, y: top / total,
@@ -110,7 +117,7 @@
       });
       top -= heights[index];
       for (const line of panel.lines) {
-        const isEvaluation = line.key === "eval/loss";
+        const isEvaluation = line.key.startsWith("eval/");
         const name = isSeveral ? data.names[line.run] + (isEvaluation ? ", evaluation" : "") : line.key;
         const tint = runColor(isEvaluation && !isSeveral ? 1 : line.run);
         const showlegend = !index && (isSeveral ? !isEvaluation : panel.lines.length > 1);
@@ -175,7 +182,7 @@
     }
     return draw(element, traces, {
       showlegend: "rank" in chart.lines[0], legend: { orientation: "h", y: 1, yanchor: "bottom", font: { size: 10 } },
-      xaxis: stepAxis({ nticks: 6 }), yaxis: axis({ nticks: 5, hoverformat: ".5~g", ...unit }),
+      xaxis: stepAxis({ nticks: 6 }), yaxis: axis({ nticks: 5, hoverformat: ".5~g", ...unit, ...rangeIfFlat(chart.lines) }),
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     });
   }
