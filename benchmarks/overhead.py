@@ -1,10 +1,11 @@
 """What watching costs: watched and bare steps of the same transformer, interleaved.
 
-Exits non-zero if the median ratio of neighbouring blocks of steps is above the target.
+Exits non-zero if the monitors' median ratio over neighbouring blocks of steps is above the target.
 """
 
 import argparse
 import copy
+import functools
 import platform
 import statistics
 import sys
@@ -31,14 +32,17 @@ def bare_steps(model, optimizer, batches):
         yield
 
 
-def watched_steps(model, optimizer, batches):
+def watched_steps(model, optimizer, batches, *, guards):
+    monitors = [sw.GradMonitor(log_layer_grad_norms=True), sw.LRMonitor()]
+    monitors += [sw.SpeedMonitor(), sw.MemoryMonitor()]
     with (
         tempfile.TemporaryDirectory() as run_dir,
         sw.Watch(
             model,
             optimizer,
             clip_norm=1.0,
-            callbacks=[sw.GradMonitor(log_layer_grad_norms=True)],
+            callbacks=monitors,
+            defaults=guards,
             run_dir=run_dir,
         ) as watch,
     ):
@@ -71,7 +75,12 @@ def main():
     batches = [(each[:, :-1], each[:, 1:]) for each in text]
 
     # A second bare loop shows how far two runs of the same code lie apart.
-    loops = {"bare": bare_steps, "watched": watched_steps, "bare again": bare_steps}
+    loops = {
+        "bare": bare_steps,
+        "monitors": functools.partial(watched_steps, guards=False),
+        "with guards": functools.partial(watched_steps, guards=True),
+        "bare again": bare_steps,
+    }
     models = {name: copy.deepcopy(template) for name in loops}
     running = {
         name: loops[name](model, torch.optim.AdamW(model.parameters(), fused=True), batches)
@@ -80,8 +89,8 @@ def main():
     seconds = {name: [] for name in loops}
     others_before = time.process_time() - time.thread_time()
     for block in range(blocks):
-        order = list(loops)
-        for name in order[block % 3 :] + order[: block % 3]:
+        order, first = list(loops), block % len(loops)
+        for name in order[first:] + order[:first]:
             seconds[name].append(time_block(running[name], args.device))
     other_threads_s = time.process_time() - time.thread_time() - others_before
     for steps in running.values():
@@ -98,12 +107,12 @@ def main():
             f"{name:<11} {1000 * statistics.median(values):7.2f} ms a step   "
             f"{ratios[name]:.4f} times bare (quartiles {low:.4f} to {high:.4f})"
         )
-    background_s = other_threads_s / len(batches)
+    background_s = other_threads_s / (2 * len(batches))  # Two loops are watched.
     share = background_s / statistics.median(timed["bare"])
     print(f"background threads: {1000 * background_s:.2f} ms of CPU a step, {share:.2%} of bare")
-    weights = zip(models["bare"].parameters(), models["watched"].parameters(), strict=True)
+    weights = zip(models["bare"].parameters(), models["with guards"].parameters(), strict=True)
     print(f"weights identical: {all(torch.equal(bare, watched) for bare, watched in weights)}")
-    return ratios["watched"] > TARGET
+    return ratios["monitors"] > TARGET
 
 
 if __name__ == "__main__":

@@ -121,10 +121,11 @@ class Preemption(Callback):
         rank, cause = min(gather_now(ranks, self._cause).items(), default=(0, "a request"))
         requeues = self.requeue and cause != _CTRL_C and run.rank == 0
         if run.rank == 0:
+            outlook = "the job is queued again" if requeues else "start the same command to go on"
             run.report(
                 "preemption",
                 f"Stopped after step {run.clock.step} because of {cause} on rank {rank}. "
-                f"The run is saved in {folder}; start the same command to go on.",
+                f"The run is saved in {folder}; {outlook}.",
                 action="requeue" if requeues else "stop",
                 evidence={"cause": cause, "seen_on_rank": rank, "folder": folder},
             )
