@@ -111,9 +111,9 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
 
 
 def _delivered_until(start: Mapping[str, Any]) -> float:
-    sinks = start.get("sinks")
-    is_whole = sinks and not any(each.get("dropped") or each.get("failures") for each in sinks)
-    return float(start.get("end_time", 0.0)) if is_whole else 0.0
+    if "sinks" not in start or any(each["dropped"] or each["failures"] for each in start["sinks"]):
+        return 0.0
+    return float(start["end_time"])
 
 
 def _move_aside(folder: Path) -> None:
