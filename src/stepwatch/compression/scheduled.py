@@ -1,12 +1,11 @@
 """One modifier as a run drives it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.targets import layers_of
-from stepwatch.compression.timeline import Timeline, check_measurable, has_reached
+from stepwatch.compression.timeline import Timeline, check_measurable
 from stepwatch.core.errors import ConfigError
 from stepwatch.core.run import Run
 
@@ -27,10 +26,12 @@ class Scheduled:
         return phase == "on" or (phase == "ended" and self.modifier.stays_on)
 
     def initialize(self) -> None:
-        with self._naming_it():
+        try:
             self.modifier.on_initialize(self._run)
             if type(self.modifier).__module__.partition(".")[0] != "stepwatch":
                 self._check_targets()
+        except ConfigError as error:
+            raise ConfigError(f"{self.name}: {error}") from None
 
     def check_times(self) -> None:
         check_measurable(self._run, self.name, self.modifier._times())
@@ -39,7 +40,7 @@ class Scheduled:
         """Before a step's first forward pass."""
         run, modifier, timeline = self._run, self.modifier, self._timeline
         self.end_if_due()
-        if timeline.phase == "waiting" and has_reached(run.clock, modifier.start):
+        if timeline.phase == "waiting" and timeline.is_past_start(run.clock):
             self._start()
         if timeline.phase == "on" and timeline.take_update(run.clock):
             modifier.on_update(run, timeline.progress(run.clock))
@@ -47,9 +48,9 @@ class Scheduled:
     def end_if_due(self) -> None:
         """Also right after a step, since the run's last has no other after it."""
         run, modifier, timeline = self._run, self.modifier, self._timeline
-        if timeline.phase == "ended" or modifier.end is None:
+        if timeline.phase == "ended":
             return
-        if has_reached(run.clock, modifier.end) and has_reached(run.clock, modifier.start):
+        if timeline.is_past_end(run.clock) and timeline.is_past_start(run.clock):
             if timeline.phase == "waiting":
                 if modifier.start != modifier.end and not modifier.stays_on:
                     run.warn(
@@ -102,13 +103,6 @@ class Scheduled:
                 self.modifier.modules(self._run)
             except ConfigError:
                 self.modifier.weights(self._run)
-
-    @contextmanager
-    def _naming_it(self) -> Iterator[None]:
-        try:
-            yield
-        except ConfigError as error:
-            raise ConfigError(f"{self.name}: {error}") from None
 
 
 def resume_each(scheduled: Sequence[Scheduled], saved: dict[str, Any]) -> None:

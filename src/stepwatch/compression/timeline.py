@@ -59,9 +59,8 @@ def reading(clock: Clock, unit: str) -> float:
     return readings[unit] or 0
 
 
-def has_reached(clock: Clock, time: int | str) -> bool:
-    amount, unit = parse_time(time)
-    return reading(clock, unit) + _SLACK >= amount
+def has_reached(clock: Clock, time: Interval) -> bool:
+    return reading(clock, time.unit) + _SLACK >= time.amount
 
 
 def check_measurable(run: Run, owner: str, times: Iterable[int | str]) -> None:
@@ -97,6 +96,12 @@ class Timeline:
     @property
     def first_step(self) -> int:
         return int(self._origins["ba"]) + 1
+
+    def is_past_start(self, clock: Clock) -> bool:
+        return has_reached(clock, self._start)
+
+    def is_past_end(self, clock: Clock) -> bool:
+        return self._end is not None and has_reached(clock, self._end)
 
     def begin(self, clock: Clock) -> None:
         """`end` and `update` may be in other units than `start`, so all are noted."""

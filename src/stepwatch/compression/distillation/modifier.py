@@ -14,9 +14,6 @@ from stepwatch.core.imports import import_object
 from stepwatch.core.options import WHOLE, Positive
 from stepwatch.core.run import Run
 
-if TYPE_CHECKING:
-    pass
-
 Scale = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False), WHOLE]
 
 

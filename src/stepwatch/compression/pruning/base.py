@@ -2,15 +2,12 @@
 
 import dataclasses
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.targets import PRUNABLE, Targets, class_names
 from stepwatch.core.errors import ConfigError
 from stepwatch.core.run import Run
-
-if TYPE_CHECKING:
-    pass
 
 _REPARAMETRIZED = re.compile(r"(^|\.)(parametrizations\.|weight_[gv]$)")
 _NEGLIGIBLE = 0.05

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from stepwatch.compression.timeline import Time, has_reached
+from stepwatch.compression.timeline import Time, has_reached, parse_time
 from stepwatch.core.clock import Clock
 from stepwatch.core.errors import ArgumentError, ConfigError, Problem, unknown
 from stepwatch.core.options import WHOLE, Configurable, Positive
@@ -41,7 +41,8 @@ class MultiStep(Curve):
     steps: Annotated[list[tuple[Time, Sparsity]], pydantic.Field(min_length=1)]
 
     def sparsity(self, first: float, last: float, progress: float, clock: Clock) -> float:
-        return [first, *(level for time, level in self.steps if has_reached(clock, time))][-1]
+        reached = (level for time, level in self.steps if has_reached(clock, parse_time(time)))
+        return [first, *reached][-1]
 
 
 _CURVES: dict[str, type[Curve]] = {

@@ -40,4 +40,8 @@ def fake_quantizes_weight(module: Any) -> bool:
 
 def is_really_quantized(tensor: Any) -> bool:
     is_integer = not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
-    return is_integer or type(tensor).__module__.startswith("torchao.quantization")
+    return is_integer or is_torchao_tensor(tensor)
+
+
+def is_torchao_tensor(tensor: Any) -> bool:
+    return type(tensor).__module__.startswith("torchao.quantization")

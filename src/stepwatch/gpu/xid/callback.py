@@ -59,16 +59,14 @@ class Xid(Periodic):
 
     def on_batch_end(self, run: Run) -> None:
         # Before the step's collective, so that no rank saves this step.
-        if self._watcher and self._watcher.has_seen_corruption:
-            run.forbid_saves("an Xid error")
+        self._forbid_saves_if_corrupt(run)
         is_waiting = self._watcher and self._watcher.waiting and run.stage == "train"
         if is_waiting and run.due_next(self.schedule):
             self._act(run, "")
         super().on_batch_end(run)
 
     def on_step_end(self, run: Run) -> None:
-        if self._watcher and self._watcher.has_seen_corruption:
-            run.forbid_saves("an Xid error")
+        self._forbid_saves_if_corrupt(run)
         if run.step == self._first_step:  # DataParallel takes its devices only in a forward pass.
             on_node = self._gpus_on_node(run)
             if self._watcher:
@@ -80,6 +78,10 @@ class Xid(Periodic):
             self._watcher.close()
             self._act(run, "", can_request=False)
         self._watcher = self._turns = None
+
+    def _forbid_saves_if_corrupt(self, run: Run) -> None:
+        if self._watcher and self._watcher.has_seen_corruption:
+            run.forbid_saves("an Xid error")
 
     def _gpus_on_node(self, run: Run) -> dict[int, list[str]]:
         hostname = socket.gethostname()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers.utils import WEIGHTS_NAME
 
+from stepwatch.compression.quantization.recognition import is_torchao_tensor
 from stepwatch.hosts.pytorch import wrappers
 
 
@@ -18,8 +19,7 @@ def save_quantized(
     **kwargs: Any,
 ) -> None:
     model = wrappers.unwrap(trainer.model)
-    kinds = {type(each).__module__ for each in model.parameters()}
-    is_quantized = any(kind.startswith("torchao.quantization") for kind in kinds)
+    is_quantized = any(map(is_torchao_tensor, model.parameters()))
     if not is_quantized or hasattr(model, "save_pretrained"):
         save(output_dir, *args, **kwargs)
     elif trainer.args.should_save:
