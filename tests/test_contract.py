@@ -38,13 +38,10 @@ REQUIRED = {
     "compression": "{recipe: [magnitude_pruning_modifier: {final_sparsity: 0.5, end: 3}, "
     "quantization_modifier: {start: 2, in_place: false}]}",
     "early_stopper": "{monitor: train/loss, patience: 100}",
+    "mlperf_callback": "{root_folder: submission, index: 0}",
     "threshold_stopper": "{monitor: train/loss, threshold: 0}",
 }
-# It refuses to write over its own result, and tests/monitors/test_mlperf.py runs it in every host.
-WRITES_ONCE = ("mlperf_callback",)
-CASES = [
-    (name, REQUIRED.get(name, "")) for name in CALLBACKS.built_in if name not in WRITES_ONCE
-] + list(ARGUMENTS.items())
+CASES = [(name, REQUIRED.get(name, "")) for name in CALLBACKS.built_in] + list(ARGUMENTS.items())
 
 
 @pytest.fixture(params=HOSTS)

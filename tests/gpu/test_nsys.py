@@ -39,7 +39,7 @@ def starts():
     return [json.loads(line) for line in Path("starts").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("name", ["loop", "huggingface"])
+@pytest.mark.parametrize("name", ["loop", "huggingface", "lightning"])
 def test_each_report_has_exactly_its_steps_even_after_a_crash(name, run_dir):
     done = python("-B", "-m", "tests.gpu.traced", name, run_dir, "crash", check=False)
     assert done.returncode == 1 and "ZeroDivisionError" in done.stderr
@@ -55,7 +55,7 @@ def test_each_report_has_exactly_its_steps_even_after_a_crash(name, run_dir):
     expected = {"train:forward": 4, "train:backward": 4, "train:optimizer": 2}
     expected |= {
         "validation:validation": 1,
-        "validation:forward": 8 if name == "loop" else 4,
+        "validation:forward": 8 if name != "huggingface" else 4,
     }
     assert found.items() >= expected.items()
     assert found["train:data"] >= 3 and found["checkpoint:checkpoint"] >= 1
