@@ -114,7 +114,7 @@ def show(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=HOSTS)
+    parser.add_argument("--hosts", nargs="+", choices=[*HOSTS, "composer"], default=HOSTS)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--guarded-only", action="store_true")

@@ -130,6 +130,36 @@ def lightning(data, steps, device, options):
     return model
 
 
+def composer(data, steps, device, options):
+    from composer import ComposerModel, Trainer
+
+    class Module(Model, ComposerModel):
+        def forward(self, batch=None, **fields):
+            return Model.forward(self, **(batch or fields))
+
+        def loss(self, outputs, batch):
+            return outputs["loss"]
+
+    os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
+    model = Module()
+    optimizer, scheduler = optimizer_for(model, steps)
+    trainer = Trainer(
+        model=model,
+        train_dataloader=loader_for(data),
+        max_duration=f"{steps}ba",
+        optimizers=optimizer,
+        schedulers=scheduler,
+        step_schedulers_every_batch=True,
+        device="cpu" if device.type == "cpu" else "gpu",
+        precision="fp32",
+        progress_bar=False,
+        seed=0,
+    )
+    sw.attach(trainer, **options)
+    trainer.fit()
+    return model
+
+
 def guards(steps):
     return [
         sw.NonFiniteGuard(),
@@ -157,7 +187,7 @@ def main(folder, host, steps, device_type, *runs):
     corpus = read_corpus(None)
     data = samples(corpus.training)
     held_out = torch.utils.data.default_collate(samples(corpus.held_out))
-    train = {"loop": loop, "huggingface": huggingface, "lightning": lightning}[host]
+    train = {each.__name__: each for each in (loop, huggingface, lightning, composer)}[host]
     for run in runs:
         run_dir = Path(folder, run)
         if (run_dir / "final-loss").exists():

@@ -1,8 +1,9 @@
-import importlib
 import os
 
 import pytest
 import torch
+
+from tests.support.hosts import HOSTS
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(
@@ -13,7 +14,7 @@ os.environ.update(
 )
 torch.set_num_threads(1)
 
-pytest_plugins = ["tests.support.scheduling"]
+pytest_plugins = ["tests.support.environments", "tests.support.scheduling"]
 
 
 def pytest_runtest_setup(item):
@@ -26,9 +27,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=["loop", "huggingface", "lightning"])
+@pytest.fixture(params=HOSTS)
 def host(request):
-    return importlib.import_module(f"tests.support.hosts.{request.param}")
+    return HOSTS[request.param]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from tests.support.processes import python
 def test_type_checkers_see_the_names_that_exist():
     tree = ast.parse(Path(sw.__file__).read_text())
     declared = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias)} - {None}
-    assert declared == {*sw.__all__, "LightningCallback", "PyTorchLightningCallback"}
+    assert declared == {*sw.__all__, *sw._PACKAGE_OF}
 
 
 def test_every_built_in_is_exported():

@@ -65,11 +65,13 @@ if TYPE_CHECKING:
     from stepwatch.guards.stoppers import ThresholdStopper as ThresholdStopper
     from stepwatch.guards.straggler import StragglerDetector as StragglerDetector
     from stepwatch.hosts.attach import attach as attach
+    from stepwatch.hosts.composer.adapter import ComposerCallback as ComposerCallback
     from stepwatch.hosts.lightning.standalone import (
         PyTorchLightningCallback as PyTorchLightningCallback,
     )
     from stepwatch.hosts.lightning.unified import LightningCallback as LightningCallback
     from stepwatch.hosts.loop.watch import Watch as Watch
+    from stepwatch.hosts.mindspore.adapter import MindSporeCallback as MindSporeCallback
     from stepwatch.hosts.trainer.handle import Handle as Handle
     from stepwatch.monitors.activation import ActivationMonitor as ActivationMonitor
     from stepwatch.monitors.grad import GradMonitor as GradMonitor
@@ -144,9 +146,11 @@ _EXPORTS = {
     "guards.stoppers": ("EarlyStopper", "ThresholdStopper"),
     "guards.straggler": ("StragglerDetector",),
     "hosts.attach": ("attach",),
+    "hosts.composer.adapter": ("ComposerCallback",),
     "hosts.lightning.standalone": ("PyTorchLightningCallback",),
     "hosts.lightning.unified": ("LightningCallback",),
     "hosts.loop.watch": ("Watch",),
+    "hosts.mindspore.adapter": ("MindSporeCallback",),
     "hosts.trainer.handle": ("Handle",),
     "monitors.activation": ("ActivationMonitor",),
     "monitors.training_state.monitor": ("TrainingStateMonitor",),
@@ -166,7 +170,12 @@ _EXPORTS = {
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 # These subclass a trainer's own callback, so `import *` leaves them out.
-_PACKAGE_OF = {"LightningCallback": "lightning", "PyTorchLightningCallback": "pytorch_lightning"}
+_PACKAGE_OF = {
+    "ComposerCallback": "composer",
+    "LightningCallback": "lightning",
+    "MindSporeCallback": "mindspore",
+    "PyTorchLightningCallback": "pytorch_lightning",
+}
 
 if not TYPE_CHECKING:
     __all__ = sorted(_MODULE_OF.keys() - _PACKAGE_OF.keys())

@@ -4,22 +4,19 @@ import itertools
 from collections import deque
 from pathlib import Path
 
-import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.optim.swa_utils import AveragedModel
-from transformers import GPT2LMHeadModel, TrainerCallback
 from typer.testing import CliRunner
 
 import stepwatch as sw
 from stepwatch.cli import app
-from tests.hosts.huggingface.test_trainer import gpt2
 from tests.support import toy
 from tests.support.callbacks import Ask
-from tests.support.hosts import TRAINERS, huggingface, lightning
+from tests.support.hosts import TRAINERS
 from tests.support.hosts.job import Job, TinyLM
 
 
@@ -124,6 +121,8 @@ def test_a_random_stream_is_told_that_its_resume_may_not_be_exact(run_dir, said)
 
 
 def test_hugging_face_is_told_when_its_resume_may_not_be_exact(run_dir, said):
+    from tests.support.hosts import huggingface
+
     for steps in (3, 4):
         huggingface.run(Job(steps=steps, noisy=True), run_dir, callbacks=[sw.CheckpointSaver()])
     assert len(said("may not be exact: the dataset draws from the global")) == 1
@@ -167,7 +166,8 @@ def test_latest_checkpoint_fits_a_trainer_without_stepwatch(trainer, run_dir):
     model.up.register_forward_hook(lambda *_: passes.append(1))
     checkpoint = sw.latest_checkpoint(run_dir)
     resumed = host.run(Job(steps=6), run_dir, model=model, attach=False, checkpoint=checkpoint)
-    optimizer = getattr(resumed.trainer, "optimizer", None) or resumed.trainer.optimizers[0]
+    holder = resumed.trainer.state if trainer == "composer" else resumed.trainer
+    optimizer = getattr(holder, "optimizer", None) or holder.optimizers[0]
     assert optimizer.state_dict()["state"][0]["step"] == 6
     assert len(passes) == 2
 
@@ -183,7 +183,7 @@ def test_the_users_own_choice_of_checkpoint_stands(trainer, run_dir):
         )
 
     unbroken = run()
-    entry = "lightning.ckpt" * (trainer == "lightning")
+    entry = {"lightning": "lightning.ckpt", "composer": "composer.pt"}.get(trainer, "")
     assert toy.same_weights(
         run(checkpoint=str(run_dir / "checkpoints" / "ep0-ba2" / entry)), unbroken
     )
@@ -191,6 +191,11 @@ def test_the_users_own_choice_of_checkpoint_stands(trainer, run_dir):
 
 
 def test_hugging_face_saves_once_keeps_its_best_and_loads_it_at_the_end(run_dir, tmp_path):
+    from transformers import GPT2LMHeadModel, TrainerCallback
+
+    from tests.hosts.huggingface.test_trainer import gpt2
+    from tests.support.hosts import huggingface
+
     class Saves(TrainerCallback):
         def on_save(self, args, state, control, **kwargs):
             saves.append((state.global_step, sw.latest_checkpoint(run_dir).name))
@@ -228,6 +233,10 @@ def test_hugging_face_saves_once_keeps_its_best_and_loads_it_at_the_end(run_dir,
 
 
 def test_lightnings_model_checkpoint_and_load_from_checkpoint_keep_working(run_dir, tmp_path):
+    import lightning.pytorch as pl
+
+    from tests.support.hosts import lightning
+
     job = Job(evaluate_every=2)
     own = pl.callbacks.ModelCheckpoint(tmp_path / "own", monitor="loss")
     trainer = lightning.trainer_for(job, ".", callbacks=[own], enable_checkpointing=True)
@@ -240,6 +249,8 @@ def test_lightnings_model_checkpoint_and_load_from_checkpoint_keep_working(run_d
 
 @pytest.mark.parametrize("stop", [3, 4])
 def test_lightning_by_epochs_with_a_scheduler_that_steps_each_epoch(tmp_path, stop):
+    from tests.support.hosts import lightning
+
     class ByEpoch(lightning.Model):
         def configure_optimizers(self):
             optimizer, scheduler = self.job.optimizer(self)

@@ -10,6 +10,7 @@ import torch
 
 import stepwatch as sw
 from tests.support import toy
+from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
 from tests.support.processes import environment, torchrun
 
@@ -158,7 +159,7 @@ def test_bad_arguments(run_dir, arguments, message):
         toy.train(run_dir, callbacks=[sw.Preemption(**arguments)])
 
 
-@pytest.mark.parametrize("name", ["loop", "huggingface", "lightning"])
+@pytest.mark.parametrize("name", list(HOSTS))
 def test_a_signal_to_every_process_of_the_job_spares_the_loaders_workers(run_dir, name):
     script = f"""
 import time, stepwatch as sw

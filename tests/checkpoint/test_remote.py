@@ -13,6 +13,7 @@ from stepwatch.checkpoint import lease
 from stepwatch.checkpoint.inspection import verify
 from stepwatch.hosts.pytorch.export import export
 from tests.support import toy
+from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
 
 
@@ -42,7 +43,10 @@ def saver(url, **arguments):
     return sw.CheckpointSaver(url, **{"filename": "{batch}", "save_interval": 1, **arguments})
 
 
-def test_a_run_resumes_from_a_bucket_on_a_machine_that_has_nothing_else(host, url, tmp_path):
+@pytest.mark.parametrize("name", ["loop", "huggingface", "lightning"])
+def test_a_run_resumes_from_a_bucket_on_a_machine_that_has_nothing_else(name, url, tmp_path):
+    host = HOSTS[name]
+
     def run(name, steps):
         job = Job(steps=steps, dropout=0.2, shuffle=True)
         return host.run(

@@ -2,15 +2,13 @@
 
 import contextlib
 
-import lightning.pytorch as pl
 import pytest
 import torch
-from transformers import EarlyStoppingCallback
 
 import stepwatch as sw
 from tests.checkpoint.stop_and_go import Interrupt
 from tests.support import toy
-from tests.support.hosts import huggingface, lightning, loop
+from tests.support.hosts import loop
 from tests.support.hosts.job import Job, dataset
 
 # The loss falls, so with these the first evaluation is the best and no later one improves.
@@ -24,7 +22,6 @@ def finish(run, at):
     return run([sw.Preemption()])
 
 
-@pytest.mark.parametrize("host", [loop, huggingface, lightning])
 def test_the_best_checkpoint_survives_a_preemption_in_its_evaluation(host, run_dir):
     def run(callbacks):
         saver = sw.CheckpointSaver(
@@ -39,6 +36,10 @@ def test_the_best_checkpoint_survives_a_preemption_in_its_evaluation(host, run_d
 
 @pytest.mark.parametrize("at", ["2v", "5"])
 def test_hugging_faces_best_model_and_patience_survive(run_dir, at):
+    from transformers import EarlyStoppingCallback
+
+    from tests.support.hosts import huggingface
+
     def run(callbacks):
         options = {"save_strategy": "steps", "save_steps": 2, "load_best_model_at_end": True}
         options["trainer_callbacks"] = [EarlyStoppingCallback(2)]
@@ -61,6 +62,8 @@ def test_hugging_faces_best_model_and_patience_survive(run_dir, at):
 
 
 def test_hugging_faces_own_limit_holds_where_no_saver_sets_one(run_dir):
+    from tests.support.hosts import huggingface
+
     trainer = huggingface.trainer_for(
         Job(), "out", save_strategy="steps", save_steps=1, save_total_limit=2
     )
@@ -71,6 +74,8 @@ def test_hugging_faces_own_limit_holds_where_no_saver_sets_one(run_dir):
 
 @pytest.mark.parametrize("at", ["2", "6"])
 def test_hugging_face_goes_on_in_the_right_pass_of_a_stream(tmp_path, at):
+    from tests.support.hosts import huggingface
+
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(dataset())
@@ -85,20 +90,23 @@ def test_hugging_face_goes_on_in_the_right_pass_of_a_stream(tmp_path, at):
     assert finish(run, at) == run([], "unbroken")
 
 
-class Plateau(lightning.Model):
-    def training_step(self, batch, index):
-        loss = super().training_step(batch, index)
-        self.log("epoch_loss", loss, on_epoch=True, on_step=False)
-        return loss
-
-    def configure_optimizers(self):
-        optimizer, _ = self.job.optimizer(self)
-        self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
-        return [optimizer], [{"scheduler": self.plateau, "monitor": "epoch_loss"}]
-
-
 @pytest.mark.parametrize("at", ["2", "4", "6"])
 def test_lightnings_epoch_metrics_best_checkpoint_and_patience_survive(tmp_path, at):
+    import lightning.pytorch as pl
+
+    from tests.support.hosts import lightning
+
+    class Plateau(lightning.Model):
+        def training_step(self, batch, index):
+            loss = super().training_step(batch, index)
+            self.log("epoch_loss", loss, on_epoch=True, on_step=False)
+            return loss
+
+        def configure_optimizers(self):
+            optimizer, _ = self.job.optimizer(self)
+            self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+            return [optimizer], [{"scheduler": self.plateau, "monitor": "epoch_loss"}]
+
     def run(callbacks, name="run"):
         best = pl.callbacks.ModelCheckpoint(monitor="loss", mode="max")
         own = [best, pl.callbacks.EarlyStopping("loss", mode="max", patience=2)]

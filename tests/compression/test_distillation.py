@@ -4,17 +4,15 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import stepwatch as sw
 from tests.compression.helpers import data, network, same, train
 from tests.support import toy
-from tests.support.hosts.huggingface import trainer_for
 from tests.support.hosts.job import Job, TinyLM, dataset
 
 
-def teacher_lm():
-    teacher = TinyLM(dropout=0.5)
+def teacher_lm(cls=TinyLM):
+    teacher = cls(dropout=0.5)
     for parameter in teacher.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
     return teacher
@@ -38,7 +36,7 @@ EXPECTED = {
     ("comparison", "compiled"), [*((each, False) for each in EXPECTED), ("mse", True)]
 )
 def test_loss_and_gradient_leave_the_padding_out(host, run_dir, comparison, compiled):
-    teacher, student = teacher_lm(), TinyLM()
+    teacher, student = teacher_lm(host.Model), TinyLM()
     tasks, distances = [], []
     for start in (0, 4):
         batch = torch.utils.data.default_collate(dataset()[start : start + 4])
@@ -64,6 +62,10 @@ def test_loss_and_gradient_leave_the_padding_out(host, run_dir, comparison, comp
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_logits_and_layers_of_a_transformers_model(run_dir, checkpointing):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from tests.support.hosts.huggingface import trainer_for
+
     def llama(layers):
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": layers}
         config = LlamaConfig(vocab_size=16, num_attention_heads=2, initializer_range=0.5, **sizes)

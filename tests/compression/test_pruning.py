@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
-from transformers.pytorch_utils import Conv1D
 
 import stepwatch as sw
 from tests.compression.helpers import Seen, data, network, same, train, zeros
@@ -115,9 +114,15 @@ def test_the_blocks_of_least_magnitude_go(run_dir):
     assert [zeros(block) for block in blocks] == [8] * 6 + [0] * 10
 
 
+def gpt2_linear():
+    from transformers.pytorch_utils import Conv1D
+
+    return Conv1D(6, 8)
+
+
 @pytest.mark.parametrize(
     ("make", "inputs"),
-    [(lambda: nn.Linear(8, 6), 1), (lambda: nn.Conv2d(8, 6, 3), 1), (lambda: Conv1D(6, 8), 0)],
+    [(lambda: nn.Linear(8, 6), 1), (lambda: nn.Conv2d(8, 6, 3), 1), (gpt2_linear, 0)],
 )
 def test_two_of_each_four_inputs_stay(run_dir, make, inputs):
     model = make()

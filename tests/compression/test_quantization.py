@@ -5,18 +5,10 @@ import torch
 from torch import nn
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerAxis, quantize_
 from torchao.quantization.qat import QATConfig
-from transformers import (
-    AutoModelForCausalLM,
-    BertConfig,
-    BertForMaskedLM,
-    LlamaConfig,
-    LlamaForCausalLM,
-)
 
 import stepwatch as sw
 from tests.compression.helpers import Seen, data, network, same, train
 from tests.support import toy
-from tests.support.hosts.huggingface import trainer_for
 from tests.support.hosts.job import Job, TinyLM
 from tests.support.processes import python
 
@@ -123,6 +115,10 @@ def test_torchs_transformer_evaluates_with_the_rounding(run_dir):
 
 @pytest.mark.parametrize(("ignore", "tied"), [([], True), (["lm_head"], False), ([], False)])
 def test_a_transformers_model_saves_and_reloads_in_its_own_way(run_dir, ignore, tied):
+    from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+    from tests.support.hosts.huggingface import trainer_for
+
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     config = LlamaConfig(vocab_size=16, num_attention_heads=2, tie_word_embeddings=tied, **sizes)
     trainer = trainer_for(Job(steps=2), "out", LlamaForCausalLM(config))
@@ -140,6 +136,8 @@ def test_a_transformers_model_saves_and_reloads_in_its_own_way(run_dir, ignore, 
 
 
 def test_the_trainer_saves_a_converted_model_of_the_users_own(run_dir):
+    from tests.support.hosts.huggingface import trainer_for
+
     trainer = trainer_for(Job(steps=2), "out")
     sw.attach(trainer, run_dir=run_dir, callbacks=[sw.Compression(sw.QuantizationModifier())])
     trainer.train()
@@ -175,6 +173,8 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
 
 
 def test_a_masked_language_model_keeps_its_tied_head_and_reloads(run_dir):
+    from transformers import BertConfig, BertForMaskedLM
+
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     model = BertForMaskedLM(BertConfig(vocab_size=16, num_attention_heads=2, **sizes))
     train(run_dir, sw.QuantizationModifier(), 0, model=model)

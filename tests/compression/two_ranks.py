@@ -70,7 +70,9 @@ def idle_weights(run_dir):
 
 
 if __name__ == "__main__":
-    scenarios = {"rolled_back": rolled_back, "idle": lambda run_dir: list(idle_weights(run_dir))}
+    scenarios = {"rolled_back": rolled_back}
+    if "lightning" in list(HOSTS):
+        scenarios["idle"] = lambda run_dir: list(idle_weights(run_dir))
     for name, host in HOSTS.items():
         for parallel in ("ddp", "fsdp2"):
             scenarios[f"{name}-{parallel}"] = partial(train, host, parallel)

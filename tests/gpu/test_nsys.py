@@ -15,6 +15,7 @@ import stepwatch as sw
 from stepwatch.gpu.nsys import command
 from tests.gpu.helpers import artifacts, wait_for
 from tests.support import toy
+from tests.support.hosts import HOSTS
 from tests.support.processes import python, torchrun
 
 pytestmark = pytest.mark.skipif(not shutil.which("nsys"), reason="`make nsys` installs it")
@@ -39,7 +40,7 @@ def starts():
     return [json.loads(line) for line in Path("starts").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("name", ["loop", "huggingface", "lightning"])
+@pytest.mark.parametrize("name", list(HOSTS))
 def test_each_report_has_exactly_its_steps_even_after_a_crash(name, run_dir):
     done = python("-B", "-m", "tests.gpu.traced", name, run_dir, "crash", check=False)
     assert done.returncode == 1 and "ZeroDivisionError" in done.stderr

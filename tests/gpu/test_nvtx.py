@@ -5,7 +5,6 @@ import pytest
 
 import stepwatch as sw
 from tests.support import toy
-from tests.support.hosts import lightning
 from tests.support.hosts.job import Job
 
 
@@ -76,4 +75,4 @@ def test_a_resume_and_a_sanity_check_are_marked(host, run_dir, timeline):
         callbacks = [sw.Nvtx(), sw.CheckpointSaver()]
         host.run(Job(steps=steps, evaluate_every=2), run_dir, callbacks=callbacks)
     assert timeline.count("checkpoint! checkpoint load") == 1
-    assert ("validation! sanity check end" in timeline) == (host is lightning)
+    assert ("validation! sanity check end" in timeline) == host.__name__.endswith("lightning")

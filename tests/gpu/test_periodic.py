@@ -9,7 +9,6 @@ import stepwatch as sw
 from stepwatch.gpu import driver
 from tests.gpu.helpers import At, wait_for
 from tests.support import toy
-from tests.support.hosts import huggingface, lightning
 from tests.support.hosts.job import Job, dataset
 
 
@@ -26,10 +25,12 @@ def test_a_schedule_counts_steps_and_a_validation_goes_with_its_step(host, run_d
     callback = Moments(3)
     host.run(Job(accumulate=2, evaluate_every=2), run_dir, callbacks=[callback])
     assert callback.turns == ["step3", "step6", "step6-validation"]
-    assert cuda.emptied == 3 + (host is lightning)  # It does so itself at the end.
+    assert cuda.emptied == 3 + host.__name__.endswith("lightning")  # It does so itself at the end.
 
 
 def test_in_the_other_stages_it_counts_batches(run_dir, cuda):
+    from tests.support.hosts import huggingface, lightning
+
     callback = Moments(2)
     trainer = lightning.trainer_for(Job(evaluate_every=2), "root")
     handle = sw.attach(trainer, run_dir=run_dir, callbacks=[callback], sinks=[])

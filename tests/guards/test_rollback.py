@@ -3,7 +3,6 @@ import json
 import math
 from pathlib import Path
 
-import lightning.pytorch as pl
 import pytest
 import torch
 
@@ -11,7 +10,7 @@ import stepwatch as sw
 from tests.support import toy
 from tests.support.callbacks import Ask
 from tests.support.faults import BadLoss, BadWeights, States, SteadyJob, incidents, outline
-from tests.support.hosts import lightning, loop
+from tests.support.hosts import loop
 from tests.support.processes import python
 
 
@@ -165,6 +164,10 @@ def test_state_objects_and_weights_outside_the_optimizer_go_back_too(run_dir):
 
 
 def test_lightnings_weight_average_goes_back_too(run_dir):
+    import lightning.pytorch as pl
+
+    from tests.support.hosts import lightning
+
     job, average = SteadyJob(steps=80), pl.callbacks.WeightAveraging()
     model, trainer = (
         lightning.model_for(job),

@@ -9,7 +9,7 @@ import torch
 import stepwatch as sw
 from tests.support import toy
 from tests.support.callbacks import Ask, Due, Heard, Trace
-from tests.support.hosts import HOSTS, TRAINERS, loop
+from tests.support.hosts import TRAINERS, loop
 from tests.support.hosts.job import Job, TinyLM
 from tests.support.hosts.reference import assert_rows, comparable_rows, expected_rows
 
@@ -25,20 +25,15 @@ JOBS = {
 }
 
 
-@pytest.fixture(params=HOSTS)
-def host(request):
-    return HOSTS[request.param]
-
-
 @pytest.fixture(params=TRAINERS)
 def trainer(request):
     return TRAINERS[request.param]
 
 
 @pytest.mark.parametrize("case", JOBS)
-def test_loss_norms_rate_and_counts_agree(tmp_path, case, said):
+def test_loss_norms_rate_and_counts_agree(trainer, tmp_path, case, said):
     job = Job(**JOBS[case])
-    for name, host in HOSTS.items():
+    for name, host in (("loop", loop), ("trainer", trainer)):
         host.run(job, tmp_path / name, config=CONFIG)
         assert_rows(tmp_path / name, comparable_rows(tmp_path / "loop"))
         # Half precision is only close to float64, but a scale or a clip would be far off.
@@ -180,10 +175,12 @@ def test_throughput_ignores_accumulation_padding_and_evaluation(
 def test_data_wait_is_the_time_spent_in_the_loader(host, run_dir, fake_time, monkeypatch):
     fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
     fetch = fetcher.fetch
-    monkeypatch.setattr(fetcher, "fetch", lambda *args: fake_time.sleep(1) or fetch(*args))
+    monkeypatch.setattr(
+        fetcher, "fetch", lambda *args: fake_time.sleep(len(args[1])) or fetch(*args)
+    )
     host.run(Job(steps=4, accumulate=2), run_dir)
-    assert sum(toy.values(run_dir, "speed/data_wait_s")) == 8
-    assert toy.values(run_dir, "speed/data_wait_s")[1] == 2
+    assert sum(toy.values(run_dir, "speed/data_wait_s")) == 32
+    assert toy.values(run_dir, "speed/data_wait_s")[1] == 8
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16"])

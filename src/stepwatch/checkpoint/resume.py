@@ -13,6 +13,7 @@ from stepwatch.core.errors import CheckpointError, CheckpointExistsError
 from stepwatch.core.folder import layout
 from stepwatch.core.notices import warn
 
+INEXACT = "this resume may not be exact"
 _MAX_KEYS_SHOWN = 8
 
 

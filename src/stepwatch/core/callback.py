@@ -82,6 +82,10 @@ class Callback(Configurable):
 
     # For the built-in callbacks, and no part of the public interface.
 
+    def _needs(self) -> tuple[Capability, ...]:
+        """Where that depends on the arguments."""
+        return self.needs
+
     def _before_start(self, ranks: Ranks) -> None:
         """On all ranks, before any folder is touched. It may come twice."""
 

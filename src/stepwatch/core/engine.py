@@ -216,6 +216,11 @@ class Engine:
         if self.is_evaluating:
             self._interruption.after_batch()
 
+    def forget_batches(self) -> None:
+        """The step's micro-batches so far have come to nothing, and the host starts over."""
+        if self.in_step:
+            self._tally, self.run.update.micro_batches = Tally(self._host), 0
+
     def cancel_empty_step(self) -> None:
         """The loop went on to something else before training on any of this step's batches."""
         if self.in_step and self._tally.is_empty:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 from stepwatch.core.stopwatch import Phase
 
 if TYPE_CHECKING:
-    from stepwatch.core.inspector import Inspector
+    from stepwatch.core.inspector import ActivationProbe, Inspector
     from stepwatch.core.layers import Layers
 
 Array: TypeAlias = Any
@@ -26,8 +26,15 @@ Capability: TypeAlias = Literal[
     "precision",
     "flops",
     "layers",
+    "activations",
+    "own_time",
+    "torch",
 ]
-"""What a callback may list in `needs`. `updates` is the power to replace a loss or skip a step."""
+"""What a callback may list in `needs`.
+
+`updates` is the power to step in before an update: to replace its loss, touch its gradients or skip
+it. `torch` says that torch's allocator, profiler and devices are the run's.
+"""
 
 
 class Arrays(Protocol):
@@ -233,13 +240,14 @@ class Host:
     arrays: Arrays
     ranks: Ranks
     device: Device
-    own_time: OwnTime
+    own_time: OwnTime | None = None
     statistics: Statistics | None = None
     learning_rates: LearningRates | None = None
     checkpoints: Checkpoints | None = None
     snapshots: Snapshots | None = None
     inspector: "Inspector | None" = None
     """There whenever `statistics` is."""
+    activations: "ActivationProbe | None" = None
     precision: Precision | None = None
     flops: Flops | None = None
     layers: "Layers | None" = None
@@ -252,5 +260,8 @@ class Host:
     """Set if the trainer has loaded earlier weights at the end."""
     draws_progress: bool = False
     """Whether the trainer has a progress bar of its own."""
+    count_samples: Callable[[Any], Scalar] | None = None
+    count_tokens: Callable[[Any], Scalar] | None = None
+    """The trainer's own ways to count a micro-batch, where it has them."""
     release: Callable[[], None] = lambda: None
     """Removes what the host's parts have installed."""

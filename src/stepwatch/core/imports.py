@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import sys
 from typing import Any
 
 from stepwatch.core.errors import ConfigError, describe, unknown
@@ -32,6 +33,12 @@ def import_path(target: Any) -> str:
     """The path that `import_object` takes for a class or function."""
     named = target if hasattr(target, "__qualname__") else type(target)
     return f"{named.__module__}:{named.__qualname__}"
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance`: nothing is an instance of a class whose module was never imported."""
+    cls = getattr(sys.modules.get(module), name, None)
+    return cls is not None and isinstance(value, cls)
 
 
 def require_extra(module: str, extra: str) -> None:

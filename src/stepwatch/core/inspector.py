@@ -52,13 +52,15 @@ class Inspector(Protocol):
     ) -> tuple[Statistic, Statistic] | None:
         """The top eigenvalue of each WᵀW, and the stable rank. With shards, by collectives."""
 
+
+class ActivationProbe(Protocol):
     def module_names(self) -> list[str]: ...
 
-    def watch_activations(self, owner: object, names: Collection[str]) -> None:
+    def watch(self, owner: object, names: Collection[str]) -> None:
         """Before a step's first forward pass."""
 
-    def pause_activations(self, is_paused: bool) -> None:
+    def pause(self, is_paused: bool) -> None:
         """Around an evaluation."""
 
-    def activations(self, owner: object) -> Activations | None:
+    def take(self, owner: object) -> Activations | None:
         """After its last. Removes the hooks."""

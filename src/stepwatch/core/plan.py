@@ -15,7 +15,7 @@ from stepwatch.core.sink import Sink
 
 _NEEDS_OF_HOOKS: dict[str, Capability] = {
     "on_loss": "updates",
-    "on_gradients": "statistics",
+    "on_gradients": "updates",
     "on_after_update": "updates",
 }
 
@@ -68,4 +68,4 @@ class Plan:
 
 def _unmet(callback: Callback, lacks: Mapping[Capability, str]) -> list[Capability]:
     implied = {need for hook, need in _NEEDS_OF_HOOKS.items() if overrides(callback, hook)}
-    return sorted({*callback.needs, *implied} & lacks.keys())
+    return sorted({*callback._needs(), *implied} & lacks.keys())

@@ -63,6 +63,7 @@ class Run:
         self._buffer = buffer
         self._requests = requests
         self._counter = BatchCounter(self.warn)
+        self.count_with(samples=host.count_samples, tokens=host.count_tokens)
         self._repeats_step = False
         self._statistics_ready = False
 

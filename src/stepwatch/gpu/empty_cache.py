@@ -9,6 +9,8 @@ from stepwatch.gpu.turns import Periodic, Turns, say_idle
 class EmptyCache(Periodic):
     """Releases the CUDA allocator's cached memory. That waits for the device."""
 
+    needs = ("torch",)
+
     schedule: When | None = None
     """When to do it. With null, never."""
 

@@ -63,6 +63,8 @@ class _Sampler:
 class GpuMonitor(Periodic):
     """Logs utilisation, power, energy, temperature and throttling, sampled in the background."""
 
+    needs = ("torch",)
+
     schedule: When = 1
     """When to log the latest sample."""
     interval: Seconds = 1

@@ -18,6 +18,8 @@ from stepwatch.gpu.turns import Turns, Windowed
 class Profiler(Windowed):
     """Writes a Chrome trace and a table of the top operators for each window, on a CPU too."""
 
+    needs = ("torch",)
+
     schedule: When = pydantic.Field(default_factory=lambda: Fixed(5, 3))
     """The steps to trace. Add `& GlobalRank(0)` to leave the other ranks out."""
     record_shapes: bool = False

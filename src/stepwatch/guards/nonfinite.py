@@ -8,6 +8,7 @@ from stepwatch.core.errors import GuardError, describe
 from stepwatch.core.exchange import gather_now
 from stepwatch.core.folder import layout
 from stepwatch.core.health import Vitals, is_nonfinite
+from stepwatch.core.host import Capability
 from stepwatch.core.options import Count
 from stepwatch.core.run import Run
 from stepwatch.guards.episodes import Episodes, Finding
@@ -86,6 +87,9 @@ class NonFiniteGuard(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._in_a_row, self._overflows = state["in_a_row"], state["overflows"]
+
+    def _needs(self) -> tuple[Capability, ...]:
+        return ("statistics",) if self.action == "warn" else self.needs
 
     def _forget_streak(self, _: object) -> None:
         self._in_a_row = 0

@@ -6,6 +6,7 @@ import pydantic
 
 from stepwatch.core.callback import Callback
 from stepwatch.core.health import Vitals
+from stepwatch.core.host import Capability
 from stepwatch.core.options import Positive
 from stepwatch.core.run import Run
 from stepwatch.guards.episodes import Episodes, Finding
@@ -84,6 +85,9 @@ class SpikeGuard(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._judge.load_state_dict(state)
+
+    def _needs(self) -> tuple[Capability, ...]:
+        return ("statistics",) if self.action == "warn" else self.needs
 
     def _start_afresh(self) -> None:
         if not self._judge.has_diverged:

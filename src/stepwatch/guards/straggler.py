@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple
 import pydantic
 
 from stepwatch.core.callback import Callback
+from stepwatch.core.host import OwnTime
 from stepwatch.core.options import WHOLE, Count, Positive
 from stepwatch.core.run import Run
 from stepwatch.core.stopwatch import Phase
@@ -31,6 +32,8 @@ class _Delay(NamedTuple):
 class StragglerDetector(Callback):
     """Names a rank that is lastingly slow and the cause, or a run that is starved of data."""
 
+    needs = ("own_time",)
+
     window: Annotated[int, pydantic.Field(ge=2), WHOLE] = 10
     """Steps that each rank averages its own durations over."""
     patience: Count = 3
@@ -44,13 +47,13 @@ class StragglerDetector(Callback):
         self._told: dict[tuple[int, str], int] = {}
         """The step at which each that was reported was last seen."""
         self._first_step = run.clock.step + 1
-        run.host.own_time.start()
+        _own_time(run).start()
 
     def _on_phase(self, run: Run, phase: Phase) -> None:
-        run.host.own_time.enter(phase)
+        _own_time(run).enter(phase)
 
     def on_before_update(self, run: Run) -> None:
-        compute_s = run.host.own_time.lap()
+        compute_s = _own_time(run).lap()
         if run.step == self._first_step:
             return  # It pays for compilation and for starting the loader.
         self._durations["compute"].append(compute_s)
@@ -121,3 +124,8 @@ class StragglerDetector(Callback):
             step=step,
             rank=max(rank, 0),
         )
+
+
+def _own_time(run: Run) -> OwnTime:
+    assert run.host.own_time is not None
+    return run.host.own_time

@@ -8,17 +8,18 @@ from stepwatch.config.loading import ConfigSource
 from stepwatch.config.planning import make_plan
 from stepwatch.core.callback import Callback
 from stepwatch.core.errors import UnsupportedError
-from stepwatch.core.imports import import_object
+from stepwatch.core.imports import import_object, is_instance
 from stepwatch.core.sink import Sink
-from stepwatch.hosts.pytorch.wrappers import is_instance
 from stepwatch.hosts.trainer.handle import Handle
 from stepwatch.hosts.trainer.session import Session
 
-# The module that defines each `Trainer`, and the function that attaches to it.
+# The module and name of each trainer's class, and the module that attaches to it.
 _TRAINERS = {
-    "transformers.trainer": "stepwatch.hosts.huggingface.attachment:attach_to",
-    "lightning.pytorch": "stepwatch.hosts.lightning.unified:attach_to",
-    "pytorch_lightning": "stepwatch.hosts.lightning.standalone:attach_to",
+    ("transformers.trainer", "Trainer"): "huggingface.attachment",
+    ("lightning.pytorch", "Trainer"): "lightning.unified",
+    ("pytorch_lightning", "Trainer"): "lightning.standalone",
+    ("composer.trainer", "Trainer"): "composer.adapter",
+    ("mindspore.train", "Model"): "mindspore.adapter",
 }
 
 
@@ -33,9 +34,9 @@ def attach(
     run_name: str | None = None,
     resume: bool = True,
 ) -> Handle:
-    """Watch everything that a Hugging Face or Lightning `Trainer` does from now on."""
-    for module, attach_to in _TRAINERS.items():
-        if is_instance(trainer, module, "Trainer"):
+    """Watch everything that a trainer does from now on."""
+    for (module, name), host in _TRAINERS.items():
+        if is_instance(trainer, module, name):
             plan = make_plan(
                 callbacks=callbacks,
                 config=config,
@@ -47,8 +48,9 @@ def attach(
                 has_loggers=True,
             )
             session = Session(plan)
-            return Handle(session, import_object(attach_to)(trainer, session))
+            attach_to = import_object(f"stepwatch.hosts.{host}:attach_to")
+            return Handle(session, attach_to(trainer, session))
     raise UnsupportedError(
-        f"attach() takes a Hugging Face or Lightning Trainer, got {type(trainer).__name__}. "
-        "For a loop of your own, use stepwatch.Watch."
+        "attach() takes a Hugging Face, Lightning or Composer Trainer or a MindSpore Model, got "
+        f"{type(trainer).__name__}. For a loop of your own, use stepwatch.Watch."
     )

@@ -5,14 +5,17 @@ from collections.abc import Callable, Sequence
 
 import pydantic
 
+from stepwatch.core.inspector import ActivationProbe
 from stepwatch.core.run import Run
 from stepwatch.core.when import When
-from stepwatch.monitors.forward_watcher import ForwardWatcher, inspector_of
+from stepwatch.monitors.forward_watcher import ForwardWatcher
 from stepwatch.monitors.targets import ALL, Patterns, choose
 
 
 class ActivationMonitor(ForwardWatcher):
     """Logs the RMS and the largest magnitude of modules' outputs, and names the first NaN."""
+
+    needs = ("statistics", "activations")
 
     every: When = 100
     """The steps to measure. No hook is attached in the others."""
@@ -24,14 +27,14 @@ class ActivationMonitor(ForwardWatcher):
     _pending: tuple[int, Sequence[str], Callable[[], list[float]]] | None = None
 
     def on_start(self, run: Run) -> None:
-        names = inspector_of(run).module_names()
+        names = _probe(run).module_names()
         self._names = choose("module", names, self.target, self.invert)
         self._is_attached = False
         self._told: set[str] = set()
 
     def on_stage_start(self, run: Run) -> None:
         if run.stage != "train" and self._is_attached:
-            inspector_of(run).pause_activations(True)
+            _probe(run).pause(True)
         super().on_stage_start(run)
 
     def on_step_start(self, run: Run) -> None:
@@ -39,13 +42,13 @@ class ActivationMonitor(ForwardWatcher):
         super().on_step_start(run)
 
     def on_stage_end(self, run: Run) -> None:
-        inspector_of(run).pause_activations(False)
+        _probe(run).pause(False)
 
     def on_before_update(self, run: Run) -> None:
         if not self._is_attached:
             return
         self._is_attached = False
-        found = inspector_of(run).activations(self)
+        found = _probe(run).take(self)
         if found is None:
             run.warn(
                 "ActivationMonitor's hooks were not called. It cannot see into torch.compile, "
@@ -65,7 +68,7 @@ class ActivationMonitor(ForwardWatcher):
     def _attach_if_due(self, run: Run) -> None:
         if not self._is_attached and run.due_next(self.every):
             self._is_attached = True
-            inspector_of(run).watch_activations(self, self._names)
+            _probe(run).watch(self, self._names)
 
     def _report_pending(self, run: Run) -> None:
         """A step later, when the values have reached the host without anyone waiting."""
@@ -87,3 +90,8 @@ class ActivationMonitor(ForwardWatcher):
             evidence={"module": name, "largest": sizes[index]},
             step=step,
         )
+
+
+def _probe(run: Run) -> ActivationProbe:
+    assert run.host.activations is not None
+    return run.host.activations

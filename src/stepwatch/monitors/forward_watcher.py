@@ -1,6 +1,9 @@
 """The base of monitors that need hooks in place before a step's first forward pass."""
 
+from typing import ClassVar
+
 from stepwatch.core.callback import Callback
+from stepwatch.core.host import Capability
 from stepwatch.core.inspector import Inspector
 from stepwatch.core.run import Run
 
@@ -12,7 +15,7 @@ class ForwardWatcher(Callback):
     when the kind of loop is not known yet.
     """
 
-    needs = ("statistics",)
+    needs: ClassVar[tuple[Capability, ...]] = ("statistics",)
 
     def on_stage_start(self, run: Run) -> None:
         if run.stage == "train":

@@ -1,6 +1,7 @@
 """Each host's way to run a `Job`: `run(job, run_dir, **stepwatch_arguments)`."""
 
 import importlib
+import importlib.util
 from collections.abc import Mapping
 
 
@@ -20,5 +21,7 @@ class _Hosts(Mapping):
         return len(self._names)
 
 
-TRAINERS = _Hosts("huggingface", "lightning")
+# Composer has an environment of its own, with the plain loop to compare it with.
+IS_COMPOSERS_VENV = importlib.util.find_spec("composer") is not None
+TRAINERS = _Hosts("composer") if IS_COMPOSERS_VENV else _Hosts("huggingface", "lightning")
 HOSTS = _Hosts("loop", *TRAINERS)

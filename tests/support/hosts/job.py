@@ -94,7 +94,7 @@ class Job:
     def train_data(self):
         return Noisy() if self.noisy else dataset()
 
-    def train_loader(self):
+    def train_loader(self, batch_size=None):
         data, options = self.train_data(), {"num_workers": self.workers}
         if world_size() > 1:
             options["sampler"] = DistributedSampler(data, shuffle=self.shuffle)
@@ -105,7 +105,7 @@ class Job:
         if self.loader == "seeded":
             options["generator"] = torch.Generator().manual_seed(3)
         cls = StatefulDataLoader if self.loader == "stateful" else DataLoader
-        return cls(data, batch_size=self.batch_size, **options)
+        return cls(data, batch_size=batch_size or self.batch_size, **options)
 
     def evaluation_loader(self):
         sampler = DistributedSampler(dataset(), shuffle=False) if world_size() > 1 else None

@@ -1,6 +1,8 @@
 """Keeps logged values as tensors until a flush."""
 
+import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,10 +52,7 @@ class MetricsBuffer:
             if type(value) is not float and self._arrays.is_array(value):
                 row.held[key,] = self._hold(key, value, 1)
                 continue
-            try:
-                row.values[key] = value if type(value) is float else _as_float(value)
-            except (TypeError, ValueError):
-                raise ConfigError(f"metric {key!r} must be one number, got {value!r}") from None
+            row.values[key] = value if type(value) is float else _as_float(key, value)
             row.held.pop((key,), None)
 
     def record_each(
@@ -102,12 +101,7 @@ class MetricsBuffer:
         return row
 
     def _declare(self, key: str, reduce: Reduce) -> None:
-        if not isinstance(key, str) or not key:
-            raise ConfigError(f"a metric's key must be text, got {key!r}")
-        if key in _RESERVED:
-            raise ConfigError(f"{key!r} is a column of every row; log it as 'train/{key}'")
-        if reduce not in _REDUCTIONS:
-            raise ConfigError(unknown("reduction", reduce, _REDUCTIONS))
+        _check(key, reduce)
         self.reductions[key] = reduce
         if reduce == "local":
             self.local_keys.add(key)
@@ -127,10 +121,34 @@ def _keys(group: str, names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"{group}/{name}" for name in names)
 
 
-def _as_float(value: Scalar) -> float:
-    if isinstance(value, str | bytes):
-        raise TypeError
-    return float(value)
+def is_number(value: Scalar) -> bool:
+    """A trainer's metric may also give a matrix or a dict."""
+    if hasattr(value, "shape"):
+        return bool(math.prod(value.shape) == 1)
+    return isinstance(value, int | float)
+
+
+def as_numbers(metrics: Mapping[str, Scalar], reduce: Reduce) -> dict[str, float]:
+    """Checked and read at once, for when no run is under way."""
+    for key in metrics:
+        _check(key, reduce)
+    return {key: _as_float(key, value) for key, value in metrics.items()}
+
+
+def _check(key: str, reduce: Reduce) -> None:
+    if not isinstance(key, str) or not key:
+        raise ConfigError(f"a metric's key must be text, got {key!r}")
+    if key in _RESERVED:
+        raise ConfigError(f"{key!r} is a column of every row; log it as 'train/{key}'")
+    if reduce not in _REDUCTIONS:
+        raise ConfigError(unknown("reduction", reduce, _REDUCTIONS))
+
+
+def _as_float(key: str, value: Scalar) -> float:
+    if not isinstance(value, str | bytes):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return float(value.item() if hasattr(value, "item") else value)
+    raise ConfigError(f"metric {key!r} must be one number, got {value!r}")
 
 
 def _without_tensors(rows: Sequence[LocalRow], error: RuntimeError) -> list[LocalRow]:

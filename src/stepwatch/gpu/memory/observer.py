@@ -28,6 +28,7 @@ _MAX_SURVIVED, _MAX_CYCLES, _SITES = 3, 10, 5
 class MemoryObserver(Periodic):
     """Records the CUDA allocator's history, and dumps it when memory runs out or on a schedule."""
 
+    needs = ("torch",)
     _gathers_in = "history"
 
     flamegraph: bool = True

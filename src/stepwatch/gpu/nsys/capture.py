@@ -29,6 +29,7 @@ _SUFFIX = ".nsys-rep"
 class Nsys(Windowed):
     """Starts the program again under Nsight Systems, and writes a report for each window."""
 
+    needs = ("torch",)
     _gathers_in = "flags"
 
     ranks: list[Annotated[int, pydantic.Field(ge=0), WHOLE]] | None = None

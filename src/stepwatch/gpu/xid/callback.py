@@ -28,6 +28,8 @@ def _checked(actions: dict[Any, Any]) -> dict[Any, Any]:
 class Xid(Periodic):
     """Watches each node for GPU errors, through NVML and the kernel's log, and acts on them."""
 
+    needs = ("torch",)
+
     actions: Annotated[dict[Any, Any], pydantic.AfterValidator(_checked)] | None = None
     """By codes such as `13,43,63-64`: warn, save, stop, ignore, a command or a function."""
     schedule: When = 1

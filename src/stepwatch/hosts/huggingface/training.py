@@ -39,7 +39,7 @@ class Steps:
             patches.wrap(trainer.accelerator, "unscale_gradients", self._around_unscale)
             patches.wrap(trainer, internals.CLIP, self._around_clip)
             patches.wrap(trainer, internals.MEASURE, self._around_measure)
-        parts.precision.stop_trainers_autocast = lambda: _unwrap_autocast(trainer.model, patches)
+        parts.precision.when_switched_off(lambda: _unwrap_autocast(trainer.model, patches))
         self._takes_norm_as_usual = all(
             getattr(type(trainer), name) is getattr(Trainer, name)
             for name in (internals.CLIP, internals.MEASURE)

@@ -1,22 +1,16 @@
 """Lightning's hooks, for either of its packages."""
 
 import functools
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from stepwatch.checkpoint.checkpointer import Checkpointer, is_wanted
-from stepwatch.config.planning import make_plan
-from stepwatch.core.callback import Callback
 from stepwatch.core.clock import Clock
 from stepwatch.core.engine import Engine
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.host import Checkpoints, Host, NativeCheckpoints, Scalar
-from stepwatch.core.metrics.buffer import Reduce
+from stepwatch.core.host import Checkpoints, Host, NativeCheckpoints
 from stepwatch.core.run import Stage, evaluation_key
-from stepwatch.core.sink import Sink
 from stepwatch.hosts.lightning import internals, support
 from stepwatch.hosts.lightning.checkpoints import save_natively
 from stepwatch.hosts.lightning.children import adopt_children
@@ -26,48 +20,20 @@ from stepwatch.hosts.lightning.training import Steps
 from stepwatch.hosts.pytorch.host import TorchParts
 from stepwatch.hosts.pytorch.rank_state import read_rank_state
 from stepwatch.hosts.pytorch.ranks import TorchRanks
+from stepwatch.hosts.trainer.adapter import Adapter
 from stepwatch.hosts.trainer.patches import Patches
 from stepwatch.hosts.trainer.payload import check_before_loading
 from stepwatch.hosts.trainer.session import Session
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-_ATTACHED_TWICE = "stepwatch is already among this trainer's callbacks"
 
 
-class Adapter:
-    """Holds nothing but its plan between runs, so that it pickles for `ddp_spawn`."""
-
-    def __init__(
-        self,
-        *,
-        callbacks: Sequence[Callback] | None = None,
-        # The dict stands first, or LightningCLI would turn a mapping into text.
-        config: dict[str, Any] | str | os.PathLike[str] | None = None,
-        defaults: bool = True,
-        sinks: Sequence[Sink] | None = None,
-        run_dir: str | os.PathLike[str] | None = None,
-        run_name: str | None = None,
-        resume: bool = True,
-    ) -> None:
-        plan = make_plan(
-            callbacks=callbacks,
-            config=config,
-            defaults=defaults,
-            sinks=sinks,
-            run_dir=run_dir,
-            run_name=run_name,
-            resume=resume,
-            has_loggers=True,
-        )
-        self._bind(Session(plan))
-
+class Hooks(Adapter):
     @classmethod
     def _attach(cls, trainer: Any, session: Session) -> Callable[[], None]:
-        if any(isinstance(each, Adapter) for each in trainer.callbacks):
-            raise ConfigError(f"{_ATTACHED_TWICE}; detach() that first")
+        adapter = cls._of(session)
+        adapter._check_alone(trainer.callbacks)
         session.check(support.NAME, support.lacks(trainer, trainer.lightning_module))
-        adapter = cls.__new__(cls)
-        adapter._bind(session)
         # Last but for the checkpoint callbacks, so that a save comes after all have had the step.
         savers = trainer.checkpoint_callbacks
         place = trainer.callbacks.index(savers[0]) if savers else len(trainer.callbacks)
@@ -75,17 +41,13 @@ class Adapter:
         return functools.partial(_detach, trainer)
 
     def _bind(self, session: Session) -> None:
-        self._session = session
+        super()._bind(session)
         self._patches = Patches()
         self._restored: dict[str, Any] | None = None
         self._trainer: Any = None
         self._steps: Steps | None = None
         self._checkpointer: Checkpointer | None = None
         self._loggers: Loggers | None = None
-
-    def log_metrics(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
-        """Record your own metrics in stepwatch. Lightning takes the name `log` for itself."""
-        self._session.log(metrics, reduce)
 
     @property
     def state_key(self) -> str:
@@ -100,8 +62,7 @@ class Adapter:
     # A run
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if sum(isinstance(each, Adapter) for each in trainer.callbacks) > 1:
-            raise ConfigError(_ATTACHED_TWICE)
+        self._check_alone(trainer.callbacks)
         self._session.check(support.NAME, support.lacks(trainer, pl_module))
         self._trainer = trainer
         adopt_children(trainer)

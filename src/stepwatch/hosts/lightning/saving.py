@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.checkpoint.checkpointer import Checkpointer
+from stepwatch.checkpoint.resume import INEXACT
 from stepwatch.core.engine import Engine
 from stepwatch.hosts.lightning import epoch_metrics, internals, support
 from stepwatch.hosts.pytorch import rng, weights
-from stepwatch.hosts.pytorch.data_position import INEXACT, DataPosition
+from stepwatch.hosts.pytorch.data_position import DataPosition
 from stepwatch.hosts.trainer.patches import Patches
 from stepwatch.hosts.trainer.payload import TrainerPayload
 from stepwatch.hosts.trainer.session import Session

@@ -2,10 +2,10 @@
 
 from pytorch_lightning import Callback
 
-from stepwatch.hosts.lightning.adapter import Adapter
+from stepwatch.hosts.lightning.adapter import Hooks
 
 
-class PyTorchLightningCallback(Adapter, Callback):
+class PyTorchLightningCallback(Hooks, Callback):
     """For `pytorch_lightning.Trainer(callbacks=[...])`, with the arguments of `attach`."""
 
 

@@ -36,8 +36,10 @@ class Steps:
         if module.automatic_optimization:
             patches.wrap(trainer.strategy, "training_step", self._around_training_step)
         if hasattr(plugin, "autocast_context_manager"):
-            parts.precision.stop_trainers_autocast = lambda: patches.wrap(
-                plugin, "autocast_context_manager", lambda _: contextlib.nullcontext()
+            parts.precision.when_switched_off(
+                lambda: patches.wrap(
+                    plugin, "autocast_context_manager", lambda _: contextlib.nullcontext()
+                )
             )
         if internals.trains_in_workers(trainer):
             parts.layers.why_not_replaceable = "Lightning copies the weights back from its workers"

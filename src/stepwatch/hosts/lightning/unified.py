@@ -2,10 +2,10 @@
 
 from lightning.pytorch import Callback
 
-from stepwatch.hosts.lightning.adapter import Adapter
+from stepwatch.hosts.lightning.adapter import Hooks
 
 
-class LightningCallback(Adapter, Callback):
+class LightningCallback(Hooks, Callback):
     """For `lightning.pytorch.Trainer(callbacks=[...])`, with the arguments of `attach`."""
 
 

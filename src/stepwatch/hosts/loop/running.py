@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stepwatch.checkpoint.checkpointer import Checkpointer
+from stepwatch.checkpoint.resume import INEXACT
 from stepwatch.core.clock import Clock
 from stepwatch.core.engine import Engine
 from stepwatch.core.host import Capability
@@ -16,7 +17,7 @@ from stepwatch.hosts.loop.setup import Setup
 from stepwatch.hosts.loop.source import HOST, LoopSource
 from stepwatch.hosts.loop.stepper import Stepper
 from stepwatch.hosts.pytorch import rng, weights, wrappers
-from stepwatch.hosts.pytorch.data_position import CUT_EVALUATION, INEXACT, DataPosition
+from stepwatch.hosts.pytorch.data_position import CUT_EVALUATION, DataPosition
 from stepwatch.hosts.pytorch.host import TorchParts
 from stepwatch.hosts.pytorch.rank_state import read_rank_state
 

@@ -10,7 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from stepwatch.core.errors import ConfigError, UnsupportedError
-from stepwatch.hosts.pytorch import wrappers
+from stepwatch.core.imports import is_instance
 
 # These bring a scaler, accumulation and a backward call of their own, which Watch cannot see.
 _PREPARED = (
@@ -79,7 +79,7 @@ def _as_list(value: Any) -> list[Any]:
 
 def _refuse_prepared(part: Any) -> None:
     for library, module, name in _PREPARED:
-        if wrappers.is_instance(part, module, name):
+        if is_instance(part, module, name):
             raise UnsupportedError(
                 f"Watch cannot drive what {library} has prepared ({type(part).__name__}). Give it "
                 "the plain optimizer and scheduler, and a model that is plain or wrapped by torch; "

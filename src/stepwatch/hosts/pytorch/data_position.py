@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from stepwatch.checkpoint.resume import INEXACT
 from stepwatch.hosts.pytorch import rng
 
-INEXACT = "this resume may not be exact"
 CUT_EVALUATION = "an evaluation was cut short, so any random draws in it or after it are missing"
 
 

@@ -11,8 +11,8 @@ from stepwatch.checkpoint.inspection import latest_checkpoint, locate
 from stepwatch.core.errors import CheckpointError
 from stepwatch.hosts.pytorch import plain_data, safe_dcp
 
-# Where a distributed checkpoint has the model: in ours, in Lightning's, in Hugging Face's.
-_MODEL_PREFIXES = ("model/", "state_dict.", "model.")
+# Where a distributed checkpoint has the model: in ours, Lightning's, Hugging Face's, Composer's.
+_MODEL_PREFIXES = ("model/", "state_dict.", "model.", "state.model.")
 
 
 def export(checkpoint: str, out: Path) -> int:
@@ -26,6 +26,11 @@ def export(checkpoint: str, out: Path) -> int:
         store, entry = found
         if (fault := store.damage(entry)) or entry.manifest is None:
             raise CheckpointError(f"{checkpoint} is damaged: {fault}")
+        if entry.manifest.host == "MindSpore":
+            raise CheckpointError(
+                f"{checkpoint} is MindSpore's: mindspore.load_checkpoint reads its "
+                f"{entry.manifest.entry}, and mindspore.ckpt_to_safetensors converts that"
+            )
         tensors = _weights(store.fetch(entry.name) / entry.manifest.entry)
         for alias, name in entry.manifest.tied.items():
             if name in tensors or alias in tensors:
@@ -36,7 +41,8 @@ def export(checkpoint: str, out: Path) -> int:
 
 def _weights(path: Path) -> dict[str, Tensor]:
     if path.is_file():
-        state = plain_data.read(path)["state_dict"]
+        saved = plain_data.read_tensors(path)
+        state = saved["state_dict"] if "state_dict" in saved else saved["state"]["model"]
         return {
             name.replace("_orig_mod.", ""): v for name, v in state.items() if isinstance(v, Tensor)
         }

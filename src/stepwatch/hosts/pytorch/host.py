@@ -15,6 +15,7 @@ from stepwatch.hosts.pytorch import wrappers
 from stepwatch.hosts.pytorch.arrays import TorchArrays
 from stepwatch.hosts.pytorch.device import TorchDevice
 from stepwatch.hosts.pytorch.flops import TorchFlops
+from stepwatch.hosts.pytorch.inspection.activations import TorchActivationProbe
 from stepwatch.hosts.pytorch.inspection.inspector import TorchInspector
 from stepwatch.hosts.pytorch.layers import TorchLayers
 from stepwatch.hosts.pytorch.learning_rates import TorchLearningRates
@@ -60,6 +61,7 @@ class TorchParts:
         self.layers = TorchLayers(model, self.ranks.world_size)
         wrapped = model if wrapped is None else wrapped
         self._own_time = TorchOwnTime(wrapped, self.device)
+        self._activations = TorchActivationProbe(wrapped)
         self._inspector = TorchInspector(
             wrapped, optimizers, self.ranks, self.precision, accumulates=accumulates
         )
@@ -88,6 +90,7 @@ class TorchParts:
             own_time=self._own_time,
             statistics=None if "statistics" in lacks else self.statistics,
             inspector=None if "statistics" in lacks else self._inspector,
+            activations=None if "activations" in lacks else self._activations,
             learning_rates=None if "learning_rates" in lacks else self.learning_rates,
             checkpoints=checkpoints,
             snapshots=None if "snapshots" in lacks else snapshots,
@@ -106,6 +109,7 @@ class TorchParts:
         self.flops.release()
         self._own_time.release()
         self._inspector.release()
+        self._activations.release()
 
     def _check_same_model(self) -> None:
         digest = zlib.crc32("\n".join(self.parameters.names).encode())

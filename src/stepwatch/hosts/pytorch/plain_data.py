@@ -79,3 +79,20 @@ def read(path: Path) -> Any:
         raise CheckpointError(
             f"{path} does not load as plain data ({type(error).__name__})"
         ) from error
+
+
+class _LeftOut:
+    """Stands in for any object, so that none of a file's code runs."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+def read_tensors(path: Path) -> Any:
+    """Of a trainer's own file, which may also hold objects of any class."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    with torch.serialization.safe_globals([(_LeftOut, name) for name in names]):
+        return read(path)

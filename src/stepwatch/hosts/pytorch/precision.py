@@ -32,8 +32,7 @@ class TorchPrecision:
         self._device_type = device.type
         self._dtype = autocast
         self._probe: RemovableHandle | None = None
-        self.stop_trainers_autocast: Callable[[], None] = lambda: None
-        """For a trainer that enters autocast where a hook on the model comes too late."""
+        self._tell_trainer: Callable[[], None] = lambda: None
         self._is_off = False
         self._watching, self._switched = ExitStack(), ExitStack()
 
@@ -65,9 +64,15 @@ class TorchPrecision:
             if self.scales_loss:
                 self.scales_loss = False
                 half_precision.stop_scaling(self._scaler, self._switched)
-            self.stop_trainers_autocast()
+            self._tell_trainer()
             half_precision.stop_autocast(self._model, self._device_type, self._switched)
         return not half_precision.keeps_half_weights(self._model)
+
+    def when_switched_off(self, tell_trainer: Callable[[], None]) -> None:
+        """For a trainer that enters autocast where a hook on the model comes too late."""
+        self._tell_trainer = tell_trainer
+        if self._is_off:  # A resumed run switches as it starts.
+            tell_trainer()
 
     def before_forward(self, look: Callable[[], None]) -> None:
         def hook(module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepwatch.hosts.pytorch import wrappers
+from stepwatch.core.imports import is_instance
 
 
 def is_pretrained(module: object) -> bool:
-    return wrappers.is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+    return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def is_adapted(module: object) -> bool:
-    return wrappers.is_instance(module, "peft.peft_model", "PeftModel")
+    return is_instance(module, "peft.peft_model", "PeftModel")
 
 
 def note_quantization(modules: Mapping[str, Any], configs: Mapping[str, Any]) -> None:

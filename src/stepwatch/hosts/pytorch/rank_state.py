@@ -3,11 +3,10 @@
 from typing import Any
 
 from stepwatch.checkpoint.manifest import rank_file
-from stepwatch.checkpoint.resume import Resume
+from stepwatch.checkpoint.resume import INEXACT, Resume
 from stepwatch.core.host import Ranks
 from stepwatch.core.notices import warn
 from stepwatch.hosts.pytorch import plain_data
-from stepwatch.hosts.pytorch.data_position import INEXACT
 
 NO_POSITION: dict[str, Any] = {"marks": {}, "generators": [], "loaders": None}
 

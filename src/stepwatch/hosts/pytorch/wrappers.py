@@ -1,10 +1,11 @@
 """Recognises torch's model wrappers without importing the heavy modules that define them."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+
+from stepwatch.core.imports import is_instance
 
 _WRAPPED_CHILDREN = (
     "_orig_mod",
@@ -13,12 +14,6 @@ _WRAPPED_CHILDREN = (
     "_forward_module",
     "_original_module",
 )
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance`: nothing is an instance of a class whose module was never imported."""
-    cls = getattr(sys.modules.get(module), name, None)
-    return cls is not None and isinstance(value, cls)
 
 
 def is_dtensor(value: object) -> bool:

@@ -14,11 +14,10 @@ from stepwatch.core.exchange import gather_now
 from stepwatch.core.folder import layout
 from stepwatch.core.folder.writer import FolderWriter
 from stepwatch.core.host import Capability, Host, Scalar
-from stepwatch.core.metrics.buffer import MetricsBuffer, Reduce
+from stepwatch.core.metrics.buffer import Reduce, as_numbers
 from stepwatch.core.notices import warn
 from stepwatch.core.plan import Plan
 from stepwatch.core.records import Row
-from stepwatch.hosts.pytorch.arrays import TorchArrays
 from stepwatch.sinks.trainer_loggers import TrainerLoggers
 
 State = dict[str, Any]
@@ -46,6 +45,7 @@ class Session:
         self._last: State | None = None
         self._rank = 0
         self._is_aside = False
+        self.has_trained = False
         self._early_logs: list[tuple[Mapping[str, Scalar], Reduce]] = []
 
     @property
@@ -69,6 +69,7 @@ class Session:
                 "tokens and elapsed time are counted from here"
             )
         engine = self._start(host, clock, trainer_step, state)
+        self.has_trained = True
         if restored is not None:
             engine.mark("checkpoint load")
         return engine
@@ -106,10 +107,7 @@ class Session:
         if self.engine is not None:
             self.engine.log(metrics, reduce)
             return
-        buffer = MetricsBuffer(TorchArrays())
-        buffer.record(0, metrics, reduce)
-        buffer.start_copy(0)
-        values = buffer.collect()[0].values
+        values = as_numbers(metrics, reduce)
         state = self._last or self._state_left_by_workers()
         if state is None:
             self._early_logs.append((values, reduce))

@@ -81,8 +81,8 @@ class TrainingStateMonitor(ForwardWatcher):
             self._log_local_norms(run)
         if "local_loss" in self._outputs and run.update.local_loss is not None:
             run.log({"local_loss": run.update.local_loss / run.update.local_weight}, reduce="local")
-        if "update_ratio" in self._outputs:
-            inspector_of(run).keep_weights(self, self._names)
+        if "updates" not in run.host.lacks:
+            self._keep_weights(run)
 
     def on_step_end(self, run: Run) -> None:
         is_due, self._is_due = self._is_due, False
@@ -102,6 +102,12 @@ class TrainingStateMonitor(ForwardWatcher):
             self._is_due = True
             if self._wants_local_norms and run.world_size > 1:
                 inspector_of(run).watch_local_gradients()
+            if "updates" in run.host.lacks:  # Such a host tells of an update once it is made.
+                self._keep_weights(run)
+
+    def _keep_weights(self, run: Run) -> None:
+        if "update_ratio" in self._outputs:
+            inspector_of(run).keep_weights(self, self._names)
 
     def _log_local_norms(self, run: Run) -> None:
         if run.world_size == 1:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,8 +11,36 @@ from torch import Tensor, nn
 
 from stepwatch.core.host import Statistic
 from stepwatch.core.inspector import Activations
+from stepwatch.hosts.pytorch import wrappers
 from stepwatch.hosts.pytorch.norms import accurate_norms, elements
 from stepwatch.hosts.pytorch.weights import local
+
+
+class TorchActivationProbe:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._activations: dict[int, ActivationHooks] = {}
+
+    def release(self) -> None:
+        while self._activations:
+            self._activations.popitem()[1].release()
+
+    def module_names(self) -> list[str]:
+        return [name for name, _ in _named_modules(self._model)]
+
+    def watch(self, owner: object, names: Collection[str]) -> None:
+        if id(owner) not in self._activations:
+            modules = {name: each for name, each in _named_modules(self._model) if name in names}
+            self._activations[id(owner)] = ActivationHooks(modules)
+
+    def pause(self, is_paused: bool) -> None:
+        for hooks in self._activations.values():
+            hooks.is_paused = is_paused
+
+    def take(self, owner: object) -> Activations | None:
+        hooks = self._activations.pop(id(owner))
+        hooks.release()
+        return hooks.result()
 
 
 class ActivationHooks:
@@ -84,3 +112,12 @@ def _first_floats(output: Any) -> Tensor | None:
         output = list(output.values())
     parts = map(_first_floats, output) if isinstance(output, list | tuple) else ()
     return next((each for each in parts if each is not None), None)
+
+
+def _named_modules(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in parent.named_children():
+        if wrappers.is_wrapped_child(parent, name):
+            yield from _named_modules(child, prefix)
+        else:
+            yield prefix + name, child
+            yield from _named_modules(child, f"{prefix}{name}.")

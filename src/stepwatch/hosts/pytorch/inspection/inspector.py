@@ -1,7 +1,7 @@
 """The `Inspector` of a torch model."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.core.host import Ranks, Statistic
-from stepwatch.core.inspector import Activations, Norms
+from stepwatch.core.inspector import Norms
 from stepwatch.hosts.pytorch import sharding, weights, wrappers
-from stepwatch.hosts.pytorch.inspection.activations import ActivationHooks
 from stepwatch.hosts.pytorch.inspection.local_gradients import LocalGradients
 from stepwatch.hosts.pytorch.inspection.spectrum import top_eigenvalue_and_stable_rank
 from stepwatch.hosts.pytorch.norms import accurate_norms, elements
@@ -39,13 +38,10 @@ class TorchInspector:
         self._local_norms: Statistic | None = None
         self._is_watching = False
         self._before: dict[int, dict[str, tuple[Tensor, Tensor]]] = {}
-        self._activations: dict[int, ActivationHooks] = {}
 
     def release(self) -> None:
         self._local.release()
         self._before = {}
-        while self._activations:
-            self._activations.popitem()[1].release()
 
     def parameter_names(self, *, trainable: bool) -> list[str]:
         return list(self._parameters(trainable=trainable))
@@ -128,23 +124,6 @@ class TorchInspector:
         tops, ranks = _stacked(pairs).unbind(1)
         return Statistic(tuple(labels), tops, None), Statistic(tuple(labels), ranks, None)
 
-    def module_names(self) -> list[str]:
-        return [name for name, _ in _named_modules(self._model)]
-
-    def watch_activations(self, owner: object, names: Collection[str]) -> None:
-        if id(owner) not in self._activations:
-            modules = {name: each for name, each in _named_modules(self._model) if name in names}
-            self._activations[id(owner)] = ActivationHooks(modules)
-
-    def pause_activations(self, is_paused: bool) -> None:
-        for hooks in self._activations.values():
-            hooks.is_paused = is_paused
-
-    def activations(self, owner: object) -> Activations | None:
-        hooks = self._activations.pop(id(owner))
-        hooks.release()
-        return hooks.result()
-
     def _parameters(self, *, trainable: bool) -> dict[str, Tensor]:
         weights.reshard(self._model)
         first_names: dict[Tensor, str] = {}
@@ -193,12 +172,3 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 def _statistic(names: Collection[str], values: Tensor) -> Statistic:
     return Statistic(tuple(names), values, torch.linalg.vector_norm(values))
-
-
-def _named_modules(parent: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    for name, child in parent.named_children():
-        if wrappers.is_wrapped_child(parent, name):
-            yield from _named_modules(child, prefix)
-        else:
-            yield prefix + name, child
-            yield from _named_modules(child, f"{prefix}{name}.")

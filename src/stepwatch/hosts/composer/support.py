@@ -1,0 +1,30 @@
+"""Which set-ups of Composer stepwatch can serve in full."""
+
+from typing import Any
+
+from stepwatch.core.host import Capability
+from stepwatch.hosts.pytorch import wrappers
+from stepwatch.hosts.trainer.session import INSIDE_THE_UPDATE
+
+NAME = "Composer"
+
+_SEVERAL_PASSES = ("LBFGS", "SAMOptimizer")
+
+
+def lacks(state: Any) -> dict[Capability, str]:
+    if layout := _untested_layout(state):
+        reason = f"stepwatch is not tested with {layout} in this trainer"
+        return dict.fromkeys((*INSIDE_THE_UPDATE, "checkpoints", "layers"), reason)
+    for cls in (cls for each in state.optimizers for cls in type(each).__mro__):
+        if cls.__name__ in _SEVERAL_PASSES:
+            reason = f"{cls.__name__} computes several gradients for one update"
+            return dict.fromkeys(INSIDE_THE_UPDATE, reason)
+    return {}
+
+
+def _untested_layout(state: Any) -> str | None:
+    if state.device.dist_backend == "xla":
+        return "XLA"
+    if state.tp_config is not None:
+        return "tensor parallelism"
+    return "FSDP1" if any(map(wrappers.is_fsdp1, state.model.modules())) else None

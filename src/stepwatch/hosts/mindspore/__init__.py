@@ -1,0 +1,1 @@
+"""MindSpore's `Model`. Nothing here imports torch."""

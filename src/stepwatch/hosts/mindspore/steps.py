@@ -1,0 +1,84 @@
+"""Translates MindSpore's training hooks into the engine's events."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from stepwatch.checkpoint.checkpointer import Checkpointer
+from stepwatch.core.engine import Engine
+from stepwatch.hosts.mindspore import support
+from stepwatch.hosts.mindspore.learning_rates import MindSporeLearningRates
+
+_END = object()
+
+
+class TimedBatches:
+    """As MindSpore's own iterator, it goes on with the next epoch after each end."""
+
+    def __init__(self, batches: Any, engine: Engine) -> None:
+        self._batches = batches
+        self._engine = engine
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._batches)
+        # MindSpore looks for a stop only after a step.
+        while not self._engine.should_stop:
+            if (batch := self._engine.fetch(batches, _END)) is _END:
+                return
+            yield batch
+
+
+class Steps:
+    """A step is over when its hook comes, so its gradients are ready only after the update."""
+
+    def __init__(self, engine: Engine, checkpointer: Checkpointer | None) -> None:
+        self._engine = engine
+        self._checkpointer = checkpointer
+        self._in_epoch = self._ends_epoch = False
+        self._counts_batches = not support.is_model_parallel()
+
+    def start(self, run_context: Any) -> None:
+        self._context = run_context
+        self._engine.start_stage("train")
+        self._pass_on_stop()
+
+    def start_step(self, batch: Any) -> None:
+        engine, rates = self._engine, self._engine.run.host.learning_rates
+        if not self._in_epoch:
+            self._in_epoch = True
+            engine.start_epoch()
+        self._ends_epoch = engine.clock.batch_in_epoch + 1 == engine.clock.batches_per_epoch
+        # Which ranks see the same samples is the parallel strategy's secret.
+        engine.start_batch(tuple(batch) if self._counts_batches else None)
+        if isinstance(rates, MindSporeLearningRates):
+            rates.read()
+
+    def end_step(self, outputs: Any) -> None:
+        engine = self._engine
+        loss = outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
+        if engine.run.host.arrays.is_array(loss):
+            engine.add_loss(loss if loss.size == 1 else loss.mean())
+        engine.end_batch()
+        engine.gradients_ready(ends_epoch=self._ends_epoch)
+        engine.end_step()
+        # An epoch's last step is saved after its evaluation.
+        if not self._ends_epoch or engine.is_preempted:
+            self._save_point()
+
+    def end_epoch(self) -> None:
+        """MindSpore also calls this after a stop."""
+        engine, has_begun, self._in_epoch = self._engine, self._in_epoch, False
+        engine.stopwatch.enter("idle")
+        if has_begun and (self._ends_epoch or not self._context.get_stop_requested()):
+            engine.end_epoch()
+        self._save_point()
+
+    def _save_point(self) -> None:
+        clock = self._engine.clock
+        if self._checkpointer:
+            is_final = clock.epoch == clock.total_epochs or self._context.get_stop_requested()
+            self._checkpointer.save_point(final=is_final)
+        self._pass_on_stop()
+
+    def _pass_on_stop(self) -> None:
+        if self._engine.should_stop:
+            self._context.request_stop()

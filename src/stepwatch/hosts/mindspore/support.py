@@ -1,0 +1,57 @@
+"""What stepwatch can and cannot do in a MindSpore model."""
+
+from typing import Any
+
+from mindspore import get_auto_parallel_context, nn
+
+from stepwatch.core.host import Capability
+
+NAME = "MindSpore"
+
+NO_SINK_MODE = (
+    "stepwatch cannot watch dataset sink mode, in which many steps run between two callbacks. "
+    "Pass dataset_sink_mode=False."
+)
+
+_ONE_CALL = "MindSpore computes a whole step in one call"
+_ALWAYS: dict[Capability, str] = {
+    "updates": f"{_ONE_CALL}, which stepwatch can neither skip nor clip",
+    "own_time": f"{_ONE_CALL}, with its waits for the other ranks",
+    "activations": f"{_ONE_CALL}, which may be a compiled graph",
+    "snapshots": "rolling back is not built for MindSpore",
+    **dict.fromkeys(("torch", "layers", "precision", "flops"), "that works through torch"),
+}
+_STOCK_STEPS = (nn.TrainOneStepCell.construct, nn.TrainOneStepWithLossScaleCell.construct)
+
+
+def lacks(cell: Any) -> dict[Capability, str]:
+    """`cell` is the training network."""
+    found = dict(_ALWAYS)
+    if getattr(cell, "optimizer", None) is None:
+        found["learning_rates"] = found["statistics"] = "the training network has no `optimizer`"
+    elif not hasattr(cell, "grad_reducer"):
+        found["statistics"] = "the training network has no `grad_reducer` to show its gradients"
+    elif not is_stock(cell) and _scales_loss(cell):
+        found["statistics"] = (
+            f"{type(cell).__name__} scales the loss, and may unscale the gradients before or after "
+            "it reduces them"
+        )
+    if is_model_parallel():
+        reason = "stepwatch is not tested with MindSpore's automatic or hybrid parallelism"
+        found["statistics"] = found["checkpoints"] = reason
+    return found
+
+
+def is_stock(cell: Any) -> bool:
+    """Whether its step is known: no clipping, and gradients that are reduced as they are."""
+    return type(cell).construct in _STOCK_STEPS
+
+
+def is_model_parallel() -> bool:
+    return get_auto_parallel_context("parallel_mode") not in ("stand_alone", "data_parallel")
+
+
+def _scales_loss(cell: Any) -> bool:
+    if getattr(cell, "loss_scaling_manager", None) is not None:
+        return True
+    return float(getattr(cell, "scale_sense", None) or getattr(cell, "sens", None) or 1) != 1
