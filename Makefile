@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling every module of every package would take half the time of an installation.
+INSTALL := pip install -q --no-compile -c constraints.txt
+PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 
 NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin
 
-.PHONY: demo test lint bench nsys browser
+.PHONY: demo test test-composer test-mindspore venvs lint bench nsys browser
 
 demo: .venv/.base
 	$(BIN)/stepwatch demo
@@ -12,7 +15,13 @@ demo: .venv/.base
 # Tests start dozens of processes, and each would compile the sources again.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -q
+	$(BIN)/$(PYTEST)
+
+# Each of these trainers has an environment of its own, and runs the tests that concern it.
+test-composer test-mindspore: test-%: .venv/%/.done
+	.venv/$*/bin/$(PYTEST)
+
+venvs: .venv/.dev .venv/composer/.done .venv/mindspore/.done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -42,10 +51,22 @@ browser:
 # torch goes in first, so that no other package picks a build of its own.
 .venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt torch
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(BIN)/$(INSTALL) torch
+	$(BIN)/$(INSTALL) -e .
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/$(INSTALL) -e ".[dev]"
+	touch $@
+
+# Composer's own pins exclude this torch, so its dependencies are listed here.
+.venv/composer/.done: pyproject.toml constraints.txt tests/requirements/composer.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(INSTALL) torch -r tests/requirements/composer.txt -e ".[test]"
+	$(@D)/bin/$(INSTALL) --no-deps mosaicml torchvision==0.16.2
+	touch $@
+
+.venv/mindspore/.done: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(INSTALL) torch "numpy<2" -e ".[test,mindspore]"
 	touch $@

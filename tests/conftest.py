@@ -32,6 +32,18 @@ def host(request):
     return HOSTS[request.param]
 
 
+@pytest.fixture(params=["pynative", "graph"])
+def mode(request):
+    """Each of MindSpore's."""
+    import mindspore as ms
+
+    from tests.support.hosts.mindspore import MODES
+
+    ms.set_context(mode=MODES[request.param])
+    yield request.param
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+
+
 @pytest.fixture
 def run_dir(tmp_path):
     return tmp_path / "run"

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torchao.quantization  # noqa: F401  # It lets torch.load read its tensors.
 
 import stepwatch as sw
 from tests.hosts.ranks.launch import Launch

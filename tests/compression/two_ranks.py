@@ -10,7 +10,7 @@ from tests.compression.helpers import Seen, whole, zeros
 from tests.hosts.ranks.launch import serve
 from tests.support.callbacks import Ask
 from tests.support.hosts import HOSTS
-from tests.support.hosts.job import Job, TinyLM
+from tests.support.hosts.job import Job
 
 
 def fingerprint(tensors):
@@ -26,7 +26,7 @@ def masks(run):
 def train(host, parallel, run_dir, *extra):
     recipe = [
         sw.MagnitudePruningModifier(0.75, apply_globally=True, end=4),
-        sw.OutputDistillationModifier(TinyLM(), targets="up"),
+        sw.OutputDistillationModifier(host.Model(), targets="up"),
         sw.QuantizationModifier(targets=["up", "down"], start=5),
     ]
     seen = Seen(masks)

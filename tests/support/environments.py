@@ -6,19 +6,23 @@ import re
 OWN_VENVS = ("composer", "mindspore")
 HERE = next((name for name in OWN_VENVS if importlib.util.find_spec(name)), None)
 
-# Composer also takes the tests that every torch host must pass.
-_SHARED = re.compile(r"def test_\w+\([^)]*\bhost\b|(list\(|params=)(HOSTS|TRAINERS)")
+_OWNERS = {**{name: name for name in OWN_VENVS}, "mindformers": "mindspore"}
+# Files in which some tests take the host as a parameter.
+_SHARED = {
+    "composer": r"def test_\w+\([^)]*\bhost\b|(list\(|params=)(HOSTS|TRAINERS)",
+    "mindspore": r"HOSTS_HERE",
+}
 
 
 def _owner(path):
-    return next((name for name in OWN_VENVS if name in (path.parent.name, path.stem[5:])), None)
+    return _OWNERS.get(path.parent.name) or _OWNERS.get(path.stem.removeprefix("test_"))
 
 
 def pytest_ignore_collect(collection_path):
     path = collection_path
     if not path.name.startswith("test_") or path.suffix != ".py" or _owner(path) == HERE:
         return None
-    is_shared = HERE == "composer" and _owner(path) is None and _SHARED.search(path.read_text())
+    is_shared = HERE and _owner(path) is None and re.search(_SHARED[HERE], path.read_text())
     return None if is_shared else True
 
 

@@ -162,7 +162,10 @@ class Preemption(Callback):
             status = self._flag.stat() if self._flag else None
         except OSError:
             return None
-        return (status.st_ino, status.st_mtime_ns) if status else None
+        return (status.st_ino, status.st_mtime_ns) if status and self._is_flag(status) else None
+
+    def _is_flag(self, status: os.stat_result) -> bool:
+        return True
 
     def _find_deadline(self) -> float:
         limits = [] if self.time_limit is None else [as_seconds(self.time_limit)]

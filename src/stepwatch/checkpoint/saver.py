@@ -111,10 +111,13 @@ class CheckpointSaver(Callback):
             self.score = step, metrics[self.monitor]
 
     def function_says_save(self, run: Run, *, new_step: bool, new_epoch: bool) -> bool:
-        """A function with two parameters also gets the event, as Composer's do."""
+        events = ["BATCH_CHECKPOINT"] * new_step + ["EPOCH_CHECKPOINT"] * new_epoch
+        return bool(events) and self._ask_function(run, events)
+
+    def _ask_function(self, run: Run, events: list[str]) -> bool:
+        """One with two parameters is asked once for each event."""
         function = self.save_interval
         assert callable(function)
-        events = ["BATCH_CHECKPOINT"] * new_step + ["EPOCH_CHECKPOINT"] * new_epoch
         if len(inspect.signature(function).parameters) < 2:
-            return bool(events and function(run))
+            return bool(function(run))
         return any([function(run, event) for event in events])  # noqa: C419

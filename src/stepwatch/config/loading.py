@@ -1,12 +1,13 @@
 """Builds the callbacks and sinks that a configuration names, and describes them back."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from stepwatch.config.foreign import as_written, foreign_entries, keys_to_read
 from stepwatch.config.registry import CALLBACKS, SINKS, Registry, defaults
-from stepwatch.core.building import build_each, construct, entries_of, one_error
+from stepwatch.core.building import Entry, build_each, construct, entries_of, one_error
 from stepwatch.core.callback import Callback
 from stepwatch.core.errors import Problem, unknown
 from stepwatch.core.options import arguments_of
@@ -33,9 +34,18 @@ def load_config(source: ConfigSource | None) -> Config:
     if isinstance(source, str | os.PathLike):
         from stepwatch.core.yaml_file import read_document
 
-        document = read_document(Path(source).expanduser())
+        document = read_document(Path(source).expanduser(), keep=keys_to_read)
     problems: list[Problem] = []
-    config = _build(document.content if document else source, problems)
+    content = document.content if document else source
+    entries = None
+    if isinstance(content, Mapping):
+        keys, folder = (document.keys, document.path.parent) if document else (content, Path())
+        entries = foreign_entries(content, keys, folder, problems)
+    if entries is None:
+        config = _build(content, problems)
+    else:
+        config = Config(_build_entries(CALLBACKS, entries, problems), None, True)
+        problems = list(map(as_written, problems))
     if problems:
         raise one_error(problems, document.locate if document else "config: {}".format)
     return config
@@ -89,4 +99,10 @@ def _build_section(registry: Registry, section: Any, problems: list[Problem]) ->
     if section is None:
         return None
     entries = entries_of(section, (registry.section,), registry.noun, problems)
+    return _build_entries(registry, entries, problems)
+
+
+def _build_entries(
+    registry: Registry, entries: Iterable[Entry], problems: list[Problem]
+) -> list[Any]:
     return build_each(entries, lambda name, given: construct(registry.find(name), given), problems)

@@ -1,9 +1,11 @@
 """The base class of every callback."""
 
+import sys
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from stepwatch.core.host import Array, Capability, Ranks
+from stepwatch.core.misplaced import refuse_if_a_trainer_asks
 from stepwatch.core.options import Configurable
 from stepwatch.core.run import Run
 from stepwatch.core.stopwatch import Phase
@@ -81,6 +83,14 @@ class Callback(Configurable):
         """Take back what `state_dict` gave."""
 
     # For the built-in callbacks, and no part of the public interface.
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self) -> type:
+            """What `isinstance` falls back on: all that some trainers ask of a foreign object."""
+            refuse_if_a_trainer_asks(type(self), sys._getframe(1))
+            return type(self)
 
     def _needs(self) -> tuple[Capability, ...]:
         """Where that depends on the arguments."""

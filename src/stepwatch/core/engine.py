@@ -73,6 +73,7 @@ class Engine:
             name=plan.name,
             folder=plan.folder,
             host=host,
+            callbacks=plan.callbacks,
             clock=clock,
             buffer=self.metrics.buffer,
             requests=self._requests,

@@ -235,6 +235,8 @@ class Host:
     """One trainer, as the engine and the callbacks see it."""
 
     name: str
+    trainer: Any = None
+    """For `stepwatch.compat` alone, whose predecessors hand it on to their users' code."""
     model: Any
     optimizers: Sequence[Any]
     arrays: Arrays

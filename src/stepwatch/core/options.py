@@ -55,6 +55,7 @@ class Configurable:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "__init__" in vars(cls):
+            cls.__signature__ = None  # type: ignore[attr-defined]  # Not that of the parent's fields.
             return
         parent_init = cls.__init__
         if parent_init is not object.__init__ and not hasattr(parent_init, "checks_fields"):
@@ -74,9 +75,12 @@ def fields_of(cls: type) -> dict[str, FieldInfo]:
 
 def arguments_of(configured: Configurable) -> dict[str, Any]:
     """The arguments that build `configured` again, as JSON values."""
-    cls = type(configured)
-    names = list(fields_of(cls) or inspect.signature(cls).parameters)
-    return {name: _as_json(getattr(configured, name)) for name in names if name in vars(configured)}
+    cls, attributes = type(configured), vars(configured)
+    has_own_init = not hasattr(cls.__init__, "checks_fields")
+    names = inspect.signature(cls.__init__).parameters if has_own_init else fields_of(cls)
+    # A constructor whose arguments do not become attributes of the same name keeps them apart.
+    attributes = attributes.get("_given", attributes)
+    return {name: _as_json(attributes[name]) for name in names if name in attributes}
 
 
 def _as_json(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from stepwatch.core.clock import Clock
 from stepwatch.core.counting import BatchCounter
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from stepwatch.core.outputs import Outputs
 
 Stage: TypeAlias = Literal["train", "validation", "test", "predict"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 class Run:
@@ -34,6 +35,7 @@ class Run:
         name: str,
         folder: Path,
         host: Host,
+        callbacks: Sequence[object],
         clock: Clock,
         buffer: MetricsBuffer,
         requests: Requests,
@@ -56,6 +58,7 @@ class Run:
         # For the built-in callbacks, and no part of the public interface.
         self.hears_of_batches_late = False
         """Whether a step starts only after its first forward pass."""
+        self.callbacks = callbacks
         self.health = Health()
         self.stopwatch = stopwatch
         self.outputs = outputs
@@ -197,3 +200,10 @@ def evaluation_key(name: str, stage: Stage) -> str:
     name = name.removeprefix("eval/")
     is_distinct = stage == "validation" or name.startswith(stage)
     return f"eval/{name}" if is_distinct else f"eval/{stage}_{name}"
+
+
+def trainers_key(name: str, label: str) -> str:
+    """Of a metric that a trainer keeps under the label of its data: `train`, `eval` or another."""
+    if label == "train":
+        return f"train/metric/{name}"
+    return f"eval/{name}" if label == "eval" else f"eval/{label.removeprefix('eval/')}/{name}"

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,11 +26,15 @@ _BOMS = (
 _ODD_INDENTS = {"\t": "a tab", "\xa0": "a no-break space"}
 _KEY_ON_LINE = re.compile(r"[\s-]*([\w.]+)\s*:")
 
+Choice = Callable[[Collection[str]], Collection[str]]
+
 
 class Document(NamedTuple):
     path: Path
     content: Any
     lines: dict[KeyPath, int]
+    keys: Collection[str] = ()
+    """Of the top level, with those that were left unread."""
 
     def locate(self, problem: Problem) -> str:
         """The problem with its file, and the line of the deepest of its keys that the file has."""
@@ -44,12 +49,12 @@ class _Fault(Exception):
         self.message = message
 
 
-def read_document(path: Path, what: str = "configuration") -> Document:
-    return parse_document(_read_text(path, what), path)
+def read_document(path: Path, what: str = "configuration", keep: Choice = list) -> Document:
+    return parse_document(_read_text(path, what), path, keep)
 
 
-def parse_document(text: str, path: Path) -> Document:
-    """`path` is what faults are reported under."""
+def parse_document(text: str, path: Path, keep: Choice = list) -> Document:
+    """`path` is what faults are reported under. `keep` chooses the top-level keys to read."""
     lines: dict[KeyPath, int] = {}
     try:
         try:
@@ -58,8 +63,9 @@ def parse_document(text: str, path: Path) -> Document:
             root = yaml.compose(text)
             if root is None:
                 return Document(path, None, lines)
+            keys = _prune(root, keep)
             _note_lines(root, (), lines)
-            return Document(path, yaml.constructor.construct_document(root), lines)
+            return Document(path, yaml.constructor.construct_document(root), lines, keys)
         except (YAMLError, ValueError, TypeError, AssertionError, KeyError) as error:
             raise _explain(error, text) from None
     except _Fault as fault:
@@ -126,6 +132,15 @@ def _check_size(text: str) -> None:
             raise _Fault(line, f"nested deeper than {MAX_DEPTH} levels")
         if total > MAX_VALUES:
             raise _Fault(line, f"more than {MAX_VALUES:,} values, with aliases expanded")
+
+
+def _prune(root: Any, keep: Choice) -> list[str]:
+    if not isinstance(root, nodes.MappingNode):
+        return []
+    keys = [str(key.value) for key, _ in root.value]
+    kept = keep(keys)
+    root.value = [pair for pair in root.value if str(pair[0].value) in kept]
+    return keys
 
 
 def _note_lines(node: Any, path: KeyPath, lines: dict[KeyPath, int]) -> None:

@@ -16,7 +16,7 @@ _STEPS_BEFORE_WARNING = 100
 _Finite = Annotated[float, pydantic.Field(allow_inf_nan=False), WHOLE]
 
 
-class _Stopper(Callback):
+class Stopper(Callback):
     """Hears each step's value once, and remembers across a resume that it has stopped the run."""
 
     critical = True
@@ -81,7 +81,7 @@ class _Stopper(Callback):
         raise NotImplementedError
 
 
-class EarlyStopper(_Stopper):
+class EarlyStopper(Stopper):
     """Stops the run when a metric has not improved for a while."""
 
     monitor: str = "eval/loss"
@@ -121,14 +121,17 @@ class EarlyStopper(_Stopper):
         else:
             self._waited += 1
 
+    def _has_waited_enough(self) -> bool:
+        return self._waited >= self.patience
+
     def _reason(self) -> str | None:
-        if self._waited < self.patience:
+        if not self._has_waited_enough():
             return None
         best = "been finite" if self._best is None else f"improved on {self._best:.6g}"
         return f"{self.monitor} has not {best} in its last {self._waited} values"
 
 
-class ThresholdStopper(_Stopper):
+class ThresholdStopper(Stopper):
     """Stops the run when a metric reaches a value."""
 
     monitor: str

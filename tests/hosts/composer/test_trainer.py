@@ -1,6 +1,7 @@
 """What is Composer's own. The tests that every host must pass run in its environment too."""
 
 import gc
+import runpy
 import signal
 import weakref
 from pathlib import Path
@@ -9,6 +10,7 @@ import composer
 import pytest
 import torch
 from composer.algorithms import EMA, SAM, GradientClipping
+from composer.callbacks import RuntimeEstimator, SpeedMonitor
 from composer.core import DataSpec, Evaluator
 from composer.loggers import InMemoryLogger
 from torchmetrics import CatMetric
@@ -22,6 +24,7 @@ from tests.support.callbacks import Ask, Due, Trace
 from tests.support.hosts.composer import Model, run, trainer_for
 from tests.support.hosts.job import Job, dataset
 from tests.support.hosts.reference import assert_rows, expected_rows
+from tests.support.processes import ROOT
 
 
 def fit(job, run_dir, *callbacks, model=None, **arguments):
@@ -190,7 +193,7 @@ def test_a_rollback_takes_the_moving_average_along(tmp_path, ema_start):
     def average(steps, *callbacks):
         ema = EMA(half_life=None, smoothing=0.5, update_interval="1ba", ema_start=ema_start)
         fit(Job(steps=steps), tmp_path / str(steps), *callbacks, algorithms=[ema])
-        return ema.ema_model and ema.ema_model.named_parameters_dict
+        return ema.ema_started, ema.ema_model.named_parameters_dict
 
     rolled_back = average(42, sw.Rollback(every=20), Ask("rollback", 42))
     (incident,) = sw.read_incidents(tmp_path / "42")
@@ -273,6 +276,34 @@ def test_a_preemption_does_not_wait_for_the_evaluation_at_the_end(run_dir):
     assert signal.getsignal(signal.SIGTERM) is handler is composer.core.engine.sigterm_handler
 
 
+class Keepsake:
+    pass
+
+
+def test_a_resume_runs_no_code_that_the_user_has_not_allowed(run_dir):
+    class Keeping(composer.Callback):
+        def state_dict(self):
+            return {"it": Keepsake()}
+
+    def start(steps):
+        own = [
+            Keeping(),
+            SpeedMonitor(),
+            RuntimeEstimator(),
+            composer.callbacks.CheckpointSaver("own", overwrite=True),
+        ]
+        trainer = trainer_for(Job(steps), callbacks=own, algorithms=[EMA(half_life="2ba")])
+        sw.attach(trainer, run_dir=run_dir, callbacks=[sw.CheckpointSaver()])
+        trainer.fit()
+
+    start(4)
+    with pytest.raises(sw.CheckpointError, match=rf"would call {__name__}\.Keepsake\. If"):
+        start(6)
+    with torch.serialization.safe_globals([Keepsake]):
+        start(6)
+    assert [each["step"] for each in toy.manifest(run_dir)["starts"]] == [0, 4]
+
+
 def test_a_run_resumes_from_a_url(tmp_path):
     def start(name, steps):
         saver = sw.CheckpointSaver(f"memory://{tmp_path.name}")
@@ -290,3 +321,10 @@ def test_two_ranks_with_composers_own_sharding_and_uneven_token_counts(tmp_path)
     for rank, expected in enumerate(launch.results("by_tokens")):
         row = sw.read_metrics(tmp_path / "by_tokens", rank=rank)[0]
         assert [row["local_loss"], row["device_local_norm"]] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_example():
+    runpy.run_path(str(ROOT / "examples/composer_trainer.py"))
+    (run_dir,) = Path("runs").iterdir()
+    assert toy.series(run_dir, "eval/MulticlassAccuracy")[96] > 0.9
+    assert len(toy.values(run_dir, "train/metric/MulticlassAccuracy")) == 96

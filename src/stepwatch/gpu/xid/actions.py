@@ -24,7 +24,7 @@ def by_code(actions: Mapping[Any, Any]) -> dict[int, Actions]:
     entries, problems = [], []
     for key, value in actions.items():
         try:
-            entries.append((key, _codes(key), _actions(value)))
+            entries.append((key, codes_of(key), _actions(value)))
         except ConfigError as error:
             problems.append(Problem((str(key),), str(error)))
     for (first, these, _), (second, those, _) in itertools.combinations(entries, 2):
@@ -37,7 +37,7 @@ def by_code(actions: Mapping[Any, Any]) -> dict[int, Actions]:
     return {code: chosen for _, codes, chosen in entries for code in codes}
 
 
-def _codes(key: object) -> set[int]:
+def codes_of(key: object) -> set[int]:
     codes: set[int] = set()
     for part in str(key).split(","):
         found = _RANGE.fullmatch(part)

@@ -14,7 +14,7 @@ from stepwatch.core.run import Run
 from stepwatch.core.when import When
 from stepwatch.gpu import driver
 from stepwatch.gpu.turns import Periodic, Turns, say_idle
-from stepwatch.gpu.xid.actions import by_code
+from stepwatch.gpu.xid.actions import Actions, by_code
 from stepwatch.gpu.xid.parsing import address
 from stepwatch.gpu.xid.sources import open_sources
 from stepwatch.gpu.xid.watcher import Watcher
@@ -55,7 +55,7 @@ class Xid(Periodic):
                 return
             if self.kernel_log and faults and faults[0].startswith(str(self.kernel_log)):
                 run.warn_here(f"Xid has only NVML's events ({faults[0]})")
-            actions, hostname = by_code(self.actions or {}), socket.gethostname()
+            actions, hostname = self._actions_by_code(), socket.gethostname()
             self._watcher = Watcher(run, sources, actions, _ranks_by_gpu(on_node), hostname)
             self._turns = Turns(self.schedule)
 
@@ -80,6 +80,9 @@ class Xid(Periodic):
             self._watcher.close()
             self._act(run, "", can_request=False)
         self._watcher = self._turns = None
+
+    def _actions_by_code(self) -> dict[int, Actions]:
+        return by_code(self.actions or {})
 
     def _forbid_saves_if_corrupt(self, run: Run) -> None:
         if self._watcher and self._watcher.has_seen_corruption:

@@ -1,4 +1,4 @@
-"""Composer's own checkpoints: a requested save in a run with no saver, and our state in one."""
+"""Composer's own checkpoints: a save in a run with no saver, and reading one."""
 
 import contextlib
 from pathlib import Path
@@ -8,8 +8,35 @@ import torch
 from composer.utils import dist
 
 from stepwatch.core.clock import Clock
+from stepwatch.core.errors import CheckpointError
 from stepwatch.hosts.composer import internals
 from stepwatch.hosts.trainer.naming import unused_name
+
+# What Composer's own state holds beside tensors. Building one of these runs nothing else.
+_INERT = {
+    "collections.defaultdict",
+    "collections.deque",
+    "datetime.timedelta",
+    "torch.torch_version.TorchVersion",
+    *(f"composer.core.time.{name}" for name in ("Time", "TimeUnit", "Timestamp")),
+    *(f"numpy.{name}" for name in ("dtype", "ndarray")),
+    *(
+        f"numpy.{core}.multiarray.{name}"
+        for core in ("core", "_core")
+        for name in ("_reconstruct", "scalar")
+    ),
+}
+
+
+def check_runs_no_code(path: Path) -> None:
+    """Composer unpickles whatever a file names, and this one was not the user's own choice."""
+    if path.is_dir():
+        return
+    if names := sorted(set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - _INERT):
+        raise CheckpointError(
+            f"loading {path} would call {', '.join(names)}. If the run itself has saved these, "
+            "allow them with torch.serialization.add_safe_globals."
+        )
 
 
 def save_natively(trainer: Any, run_dir: Path, clock: Clock) -> None:

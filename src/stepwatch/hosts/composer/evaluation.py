@@ -7,6 +7,7 @@ from composer import Event
 
 from stepwatch.core.engine import Engine
 from stepwatch.core.metrics.buffer import is_number
+from stepwatch.core.run import trainers_key
 from stepwatch.hosts.composer import internals
 from stepwatch.hosts.composer.events import Events
 from stepwatch.hosts.trainer.patches import Patches
@@ -41,11 +42,15 @@ class Evaluations:
         self, compute: Callable[..., None], dataloader_label: str, metrics: Mapping[str, Any]
     ) -> None:
         compute(dataloader_label, metrics)
-        if not self._engine.is_evaluating or dataloader_label == "train":
-            return
-        label = dataloader_label.removeprefix("eval/")
-        group = "eval" if label == "eval" else f"eval/{label}"
-        values = {name: self._state.eval_metric_values[name] for name in metrics}
-        scores = {f"{group}/{name}": value for name, value in values.items() if is_number(value)}
+        is_training = dataloader_label == "train"
+        if is_training and not self._engine.in_step:
+            return  # At an epoch's end, those of its last batch come again.
+        state = self._state
+        values = state.train_metric_values if is_training else state.eval_metric_values
+        scores = {
+            trainers_key(name, dataloader_label): values[name]
+            for name in metrics
+            if is_number(values[name])
+        }
         self._relay.logged_by_trainer.update(scores)
         self._engine.run.log(scores)

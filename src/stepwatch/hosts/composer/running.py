@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from composer.algorithms import EMA
 from composer.callbacks import CheckpointSaver
 from composer.core import Event, Precision
 from composer.loggers import ProgressBarLogger
@@ -15,7 +16,6 @@ from stepwatch.core.engine import Engine
 from stepwatch.core.host import Checkpoints, Host, NativeCheckpoints
 from stepwatch.core.run import Stage
 from stepwatch.hosts.composer import checkpoints, internals, support
-from stepwatch.hosts.composer.averages import averaged_weights
 from stepwatch.hosts.composer.duration import is_after_last_batch
 from stepwatch.hosts.composer.evaluation import Evaluations
 from stepwatch.hosts.composer.events import Events
@@ -147,11 +147,12 @@ class Running:
         )
         host = parts.host(
             support.NAME,
+            trainer=self._trainer,
             lacks=lacks,
             checkpoints=saves,
             packages=("mosaicml",),
             draws_progress=any(isinstance(each, ProgressBarLogger) for each in state.callbacks),
-            extras=averaged_weights(state),
+            extras={f"average{n}": a for n, a in enumerate(state.algorithms) if isinstance(a, EMA)},
         )
         if saves:
             data = internals.train_data(self._trainer)

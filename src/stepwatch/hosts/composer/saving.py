@@ -10,6 +10,7 @@ from composer import Event, Timestamp
 from stepwatch.checkpoint.checkpointer import Checkpointer
 from stepwatch.core.host import Ranks
 from stepwatch.hosts.composer import internals, support
+from stepwatch.hosts.composer.checkpoints import check_runs_no_code
 from stepwatch.hosts.composer.duration import is_after_last_batch
 from stepwatch.hosts.composer.events import Events
 from stepwatch.hosts.composer.training import Steps
@@ -37,6 +38,7 @@ def load_newest(
     found = checkpointer.find_resume(searches=not has_trained) if is_searched else None
     if found and found.manifest.step >= step:
         check_before_loading(found, support.NAME, state.model)
+        check_runs_no_code(found.entry)
         internals.load_checkpoint(trainer, found.entry)
     elif step:
         found = checkpointer.find_resume(given, searches=False)

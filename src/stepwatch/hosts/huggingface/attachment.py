@@ -305,6 +305,7 @@ class StepwatchCallback(TrainerCallback):
         native = NativeCheckpoints(self._ask_trainer_to_save)
         host = parts.host(
             support.NAME,
+            trainer=trainer,
             lacks=lacks,
             checkpoints=(self._checkpointer or native) if is_training else None,
             packages=("transformers", "accelerate"),

@@ -270,6 +270,7 @@ class Hooks(Adapter):
         )
         host = parts.host(
             support.NAME,
+            trainer=trainer,
             lacks=lacks,
             checkpoints=checkpoints,
             packages=("lightning", "pytorch-lightning"),

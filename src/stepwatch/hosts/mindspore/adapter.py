@@ -87,9 +87,7 @@ class MindSporeCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
     def on_eval_begin(self, run_context: Any) -> None:
         arguments = run_context.original_args()
         if self._session.engine is None:
-            cell = internals.training_network(self._model)
-            host = make_host(cell, arguments.network, MindSporeRanks())
-            self._session.start_evaluation(host, 0)
+            self._session.start_evaluation(make_host(self._model, MindSporeRanks()), 0)
         self._engine.start_stage("validation")
         self._engine.expect_evaluation_batches(arguments.batch_num)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stepwatch.core.host import Checkpoints, Host
-from stepwatch.hosts.mindspore import support
+from stepwatch.hosts.mindspore import internals, support
 from stepwatch.hosts.mindspore.arrays import MindSporeArrays
 from stepwatch.hosts.mindspore.device import MindSporeDevice
 from stepwatch.hosts.mindspore.gradients import MindSporeStatistics, Probe
@@ -13,20 +13,20 @@ from stepwatch.hosts.mindspore.ranks import MindSporeRanks
 
 
 def make_host(
-    cell: Any,
-    network: Any,
+    model: Any,
     ranks: MindSporeRanks,
     *,
     probe: Probe | None = None,
     checkpoints: Checkpoints | None = None,
 ) -> Host:
-    """`cell` is the training network, and `network` what the user gave the model."""
+    cell, network = internals.training_network(model), internals.users_network(model)
     lacks, optimizer = support.lacks(cell), getattr(cell, "optimizer", None)
     if network is cell:
         network = getattr(cell, "network", cell)
     statistics = MindSporeStatistics(cell, probe) if probe else None
     return Host(
         name=support.NAME,
+        trainer=model,
         model=network,
         optimizers=[] if optimizer is None else [optimizer],
         arrays=MindSporeArrays(),

@@ -25,6 +25,10 @@ def training_network(model: Any) -> Any:
     return model._train_network
 
 
+def users_network(model: Any) -> Any:
+    return model._network
+
+
 def unregistered(cell: Any, name: str, parameter: Any) -> None:
     """Give a cell a parameter that its graph can write, and that no checkpoint will hold."""
     vars(cell)[name] = parameter

@@ -77,7 +77,7 @@ class Training:
         own_epochs, own_batches = divmod(dataset.get_init_step(), length)
         clock.epoch, clock.batch_in_epoch = first, own_batches
         clock.batches_per_epoch, clock.total_epochs = length, first + end - start
-        self._start(clock, arguments.network, self._memory.step or first * length + own_batches)
+        self._start(clock, self._memory.step or first * length + own_batches)
 
         done_epochs = min(clock.epoch - first, end - start)
         done = done_epochs * length + clock.batch_in_epoch
@@ -87,7 +87,7 @@ class Training:
         self._patches.wrap(self._model, internals.PREPARE, self._around_prepare)
         loop(end, dataset, callbacks, arguments, start + done_epochs, *rest)
 
-    def _start(self, clock: Clock, network: Any, step: int) -> None:
+    def _start(self, clock: Clock, step: int) -> None:
         session, cell, ranks = self._session, self._cell, MindSporeRanks()
         session.check(support.NAME, support.lacks(cell))
         restored: State | None = None
@@ -101,7 +101,7 @@ class Training:
             checkpointer.check_room(step)
         save = functools.partial(self._save_natively, clock, ranks)
         checkpoints = self._checkpointer or NativeCheckpoints(save)
-        host = make_host(cell, network, ranks, probe=self._probe(ranks), checkpoints=checkpoints)
+        host = make_host(self._model, ranks, probe=self._probe(ranks), checkpoints=checkpoints)
         engine = session.start_training(host, clock, step, restored)
         self.steps = Steps(engine, self._checkpointer)
         if self._checkpointer:

@@ -71,6 +71,7 @@ class TorchParts:
         name: str,
         *,
         lacks: Mapping[Capability, str],
+        trainer: Any = None,
         checkpoints: Checkpoints | None = None,
         packages: Sequence[str] = (),
         draws_progress: bool = False,
@@ -82,6 +83,7 @@ class TorchParts:
         snapshots = TorchSnapshots(self.parameters, self.optimizers, extras or {})
         return Host(
             name=name,
+            trainer=trainer,
             model=wrappers.unwrap(self.parameters.model),
             optimizers=self.optimizers,
             arrays=TorchArrays(),

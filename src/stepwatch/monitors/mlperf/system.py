@@ -28,9 +28,9 @@ _LEFT_TO_THE_SUBMITTER = (
 )
 
 
-def default_name(run: Run) -> str:
+def default_name(run: Run, software: str = "stepwatch") -> str:
     device = re.sub(r"[^\w.-]+", "_", run.host.device.name or _processor()).strip("_")
-    return f"{run.world_size}x{device}_stepwatch"
+    return f"{run.world_size}x{device}_{software}"
 
 
 def measured(run: Run, nodes: int) -> dict[str, str]:

@@ -1,0 +1,122 @@
+"""Our stoppers, for a metric as Composer names it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from stepwatch.core.errors import ConfigError, unknown
+from stepwatch.core.interval import Interval, parse_interval
+from stepwatch.core.run import Run, trainers_key
+from stepwatch.guards import stoppers
+
+Comparison = str | Callable[[float, float], Any] | None
+
+_MODES: dict[str, Literal["min", "max"]] = {
+    "greater": "max",
+    "gt": "max",
+    "less": "min",
+    "lt": "min",
+}
+_COUNTS = {"ep": "epoch", "ba": "step"}
+
+
+def _mode(metric: str, comp: Comparison) -> Literal["min", "max"]:
+    if comp is None:
+        is_low = any(word in metric.lower() for word in ("loss", "error", "perplexity"))
+        return "min" if is_low else "max"
+    if callable(comp):
+        import torch
+
+        return "max" if comp(torch.tensor(1.0), torch.tensor(0.0)) else "min"  # type: ignore[arg-type]
+    if comp.lower() not in _MODES:
+        raise ConfigError(unknown("comparison", comp, _MODES))
+    return _MODES[comp.lower()]
+
+
+class _Labelled(stoppers.Stopper):
+    """A training metric counts at the end of each epoch, unless every batch is asked for."""
+
+    def __init__(self, *args: Any, hears_every_step: bool, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._hears_every_step = hears_every_step
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        self._times: dict[int, Any] = {}
+
+    def on_step_end(self, run: Run) -> None:
+        if self._hears_every_step or not run.clock.batch_in_epoch:
+            self._times[run.step] = run.clock.latest
+
+    def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
+        self._now = self._times.pop(step, None)
+        if self.monitor.startswith("eval/"):
+            self._now = run.clock
+        if self._now is not None or self.monitor not in metrics:
+            super().on_metrics(run, step, metrics)
+
+
+class EarlyStopper(_Labelled, stoppers.EarlyStopper):
+    """Stops when more than `patience`, in epochs or batches, has passed since the best value."""
+
+    def __init__(
+        self,
+        monitor: str,
+        dataloader_label: str,
+        comp: Comparison = None,
+        min_delta: float = 0.0,
+        patience: int | str = 1,
+    ) -> None:
+        key, mode = trainers_key(monitor, dataloader_label), _mode(monitor, comp)
+        text = f"{patience}ep" if isinstance(patience, int) else str(patience)
+        allowed, unit = Interval(0, "ep") if patience == 0 else parse_interval(text)
+        if unit not in _COUNTS:
+            raise ConfigError(f"patience counts epochs or batches, such as '2ep'; got {patience!r}")
+        super().__init__(key, mode=mode, min_delta=min_delta, hears_every_step=unit == "ba")
+        self._allowed, self._unit = allowed, unit
+        self._given = {
+            "monitor": monitor,
+            "dataloader_label": dataloader_label,
+            "comp": "greater" if mode == "max" else "less",
+            "min_delta": min_delta,
+            "patience": patience,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "since": self._since}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._since = state.get("since", 0)
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._since = self._passed = 0
+
+    def _hear(self, value: float) -> None:
+        super()._hear(value)
+        now = getattr(self._now, _COUNTS[self._unit])
+        self._since = self._since if self._waited else now
+        self._passed = now - self._since
+
+    def _has_waited_enough(self) -> bool:
+        return bool(self._waited) and self._passed > self._allowed
+
+
+class ThresholdStopper(_Labelled, stoppers.ThresholdStopper):
+    def __init__(
+        self,
+        monitor: str,
+        dataloader_label: str,
+        threshold: float,
+        comp: Comparison = None,
+        stop_on_batch: bool = False,
+    ) -> None:
+        key, mode = trainers_key(monitor, dataloader_label), _mode(monitor, comp)
+        super().__init__(key, threshold, mode, hears_every_step=stop_on_batch)
+        self._given = {
+            "monitor": monitor,
+            "dataloader_label": dataloader_label,
+            "threshold": threshold,
+            "comp": "greater" if mode == "max" else "less",
+            "stop_on_batch": stop_on_batch,
+        }

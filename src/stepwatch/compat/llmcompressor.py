@@ -1,0 +1,44 @@
+"""llm-compressor's callbacks for the Hugging Face Trainer."""
+
+from typing import Any
+
+from stepwatch.compression.callback import Compression
+from stepwatch.compression.half_precision import DisableHalfPrecision
+from stepwatch.compression.quantization.recognition import any_fake_quantizes
+from stepwatch.core.callback import Callback
+from stepwatch.core.run import Run
+
+__all__ = ["DisableHalfPrecisionCallback", "TrainingLoopCallbacks"]
+
+
+class TrainingLoopCallbacks(Callback):
+    """Finds the run's `Compression`, which fires the modifiers' events itself."""
+
+    def __init__(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self.trainer = trainer
+        self.compression: Compression | None = None
+
+    def on_start(self, run: Run) -> None:
+        self.compression = next((c for c in run.callbacks if isinstance(c, Compression)), None)
+        if self.compression is None:
+            run.warn(
+                "TrainingLoopCallbacks finds no Compression in this run, so nothing is compressed. "
+                "Add stepwatch.Compression(recipe) to the callbacks."
+            )
+
+
+class DisableHalfPrecisionCallback(DisableHalfPrecision):
+    """A `DisableHalfPrecision` that can be asked about its trainer's model."""
+
+    def __init__(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        self.trainer = trainer
+        self.on_begin_called = False
+
+    def qat_active(self) -> bool:
+        """Whether any layer fake-quantizes."""
+        return any_fake_quantizes(self.trainer.model.modules())
+
+    def on_start(self, run: Run) -> None:
+        self.on_begin_called |= run.is_training
+        super().on_start(run)
