@@ -1,0 +1,1 @@
+"""What watching costs, beside the bare step and the peers: `python -m benchmarks.cost`."""

@@ -1,0 +1,129 @@
+"""Prints the tables of docs/performance.md, and exits with 1 if a target is missed."""
+
+import argparse
+import json
+import operator
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HOSTS = ("loop", "huggingface", "lightning", "composer")
+MOST_TIMES_BARE = {"loop": 1.01, "huggingface": 1.02, "lightning": 1.02, "DDP": 1.03, "FSDP2": 1.03}
+MOST_OF_PEERS = 0.2
+ROOT = Path(__file__).parents[2]
+missed = []
+
+
+def measure(case, argument, steps):
+    python = [options.composer_python if argument == "composer" else sys.executable]
+    if case == "ranks":
+        python += ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    steps = max(10, round(steps * options.scale / 5) * 5)
+    with tempfile.NamedTemporaryFile() as out:
+        job = ["-m", "benchmarks.cost.job", out.name, options.device, str(steps), case, argument]
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        done = subprocess.run(
+            [*python, *job], cwd=ROOT, env=environment, capture_output=True, text=True
+        )
+        if done.returncode:
+            sys.exit(f"{case} {argument} failed:\n{done.stderr[-4000:]}")
+        return json.load(out)
+
+
+def compared(seconds, name, how, bare="bare"):
+    """The quartiles, over stretches of steps that ran side by side."""
+    return statistics.quantiles(map(how, seconds[name], seconds[bare]), n=4)
+
+
+def ratio(seconds, name):
+    return "{1:.3f} ({0:.3f} to {2:.3f})".format(*compared(seconds, name, operator.truediv))
+
+
+def added(seconds, name, bare="bare"):
+    low, middle, high = (1000 * each for each in compared(seconds, name, operator.sub, bare))
+    return middle, f"{middle:.2f} ms ({low:.2f} to {high:.2f})"
+
+
+def ms(seconds):
+    return f"{1000 * seconds:.2f} ms"
+
+
+def row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def head(*cells):
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def times_bare(case, names, steps):
+    last = "Peers" if case == "transformer" else "Collectives added"
+    head("", "Bare step", "stepwatch", "Background", "With it", "Bare again", last)
+    for name in names:
+        result = measure(case, name, steps)
+        seconds, counts = result["seconds"], result["counts"]
+        bare = statistics.median(seconds["bare"])
+        ours = compared(seconds, "stepwatch", operator.truediv)[1]
+        whole, more = ours + result["background_s"] / bare, counts["stepwatch"] - counts["bare"]
+        peers = [f"{ratio(seconds, each)}: {each}" for each in list(seconds)[2:-1]]
+        cells = ms(bare), ratio(seconds, "stepwatch"), ms(result["background_s"]), f"{whole:.3f}"
+        row(name, *cells, ratio(seconds, "bare again"), *(peers or [str(more)]))
+        if ours > MOST_TIMES_BARE.get(name, ours) or more > 1:
+            missed.append(f"{case} {name}")
+
+
+def mlp():
+    head("", "Bare step", "stepwatch adds", "Background", "Peers add", "Share", "With background")
+    for host in options.hosts:
+        result = measure("mlp", host, 3000)
+        seconds, background_s = result["seconds"], result["background_s"]
+        (ours, our_cell), (theirs, their_cell) = (added(seconds, n) for n in list(seconds)[1:3])
+        shares = [f"{each / theirs:.2f}" for each in (ours, ours + 1000 * background_s)]
+        has_target = host in ("lightning", "composer")
+        peers = [their_cell, *shares] if has_target else [""] * 3
+        row(host, ms(statistics.median(seconds["bare"])), our_cell, ms(background_s), *peers)
+        if has_target and ours > MOST_OF_PEERS * theirs:
+            missed.append(f"mlp {host}")
+
+
+def sizes():
+    from benchmarks.cost.job import SIZES
+
+    head("Model", "One read", "Added when clipping", "Added without", "Background")
+    first = None
+    for name in SIZES:
+        result = measure("size", name, 100)
+        seconds = result["seconds"]
+        read = statistics.median(seconds["one read"])
+        costs = [
+            added(seconds, f"stepwatch, {n}", f"bare, {n}") for n in ("clipping", "not clipping")
+        ]
+        row(name, ms(read), *(cell for _, cell in costs), ms(result["background_s"]))
+        in_reads = (max(cost for cost, _ in costs) / 1000 + result["background_s"]) / read
+        first = first or in_reads
+        if in_reads > first:
+            missed.append(f"size {name}")
+
+
+CASES = {
+    "transformer": lambda: times_bare("transformer", options.hosts, 500),
+    "mlp": mlp,
+    "sizes": sizes,
+    "ranks": lambda: times_bare("ranks", ("DDP", "FSDP2"), 250),
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=HOSTS)
+parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of steps")
+parser.add_argument("--composer-python", default=str(ROOT / ".venv/composer/bin/python"))
+options = parser.parse_args()
+for case in options.cases:
+    CASES[case]()
+sys.exit(f"\nMissed the target: {', '.join(missed)}" if missed else 0)

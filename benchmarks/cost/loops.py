@@ -1,0 +1,178 @@
+"""Each host's bare loop, the same under stepwatch, and the same under the host's own monitors."""
+
+import functools
+import tempfile
+
+import torch
+from torch.utils.data import DataLoader
+
+import stepwatch as sw
+
+CLIP = 0.01
+"""So low that every step is clipped. stepwatch saves time on those that are not."""
+
+
+def watching():
+    """The defaults, with each parameter's norm on every step."""
+    return {"callbacks": [sw.GradMonitor(log_layer_grad_norms=True)], "run_dir": tempfile.mkdtemp()}
+
+
+def contenders(train, peers):
+    """A second bare loop shows how far two runs of the same code lie apart."""
+    kinds = {"bare": None, "stepwatch": "ours", peers: "peers", "bare again": None}
+    return {name: functools.partial(train, monitors=kind) for name, kind in kinds.items() if name}
+
+
+def loop(model, optimizer, device, *, clip=CLIP, peers="`.item()` for each parameter"):
+    def train(batches, monitors):
+        if monitors == "ours":
+            with sw.Watch(model, optimizer, clip_norm=clip, **watching()) as watch:
+                for batch in watch.batches(batches):
+                    watch.backward(model(*batch))
+                    watch.step()
+            return
+        for batch in batches:
+            model(*batch).backward()
+            if monitors:
+                sum(each.grad.norm().item() ** 2 for each in model.parameters())
+            if clip:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return contenders(train, peers)
+
+
+def huggingface(model, optimizer, device):
+    from transformers import Trainer, TrainingArguments
+
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = model
+
+        def forward(self, inputs, labels):
+            return {"loss": self.inner(inputs, labels)}
+
+    def train(batches, monitors):
+        arguments = TrainingArguments(
+            tempfile.mkdtemp(),
+            use_cpu=device.type == "cpu",
+            num_train_epochs=1,
+            per_device_train_batch_size=1,
+            max_grad_norm=CLIP,
+            lr_scheduler_type="constant",
+            logging_steps=1 if monitors == "peers" else 500,
+            remove_unused_columns=False,
+            dataloader_pin_memory=False,
+            save_strategy="no",
+            disable_tqdm=True,
+            report_to=[],
+        )
+        trainer = Trainer(
+            Wrapper(),
+            arguments,
+            data_collator=lambda one: dict(zip(("inputs", "labels"), one[0], strict=True)),
+            train_dataset=batches,
+            optimizers=(optimizer, None),
+        )
+        if monitors == "ours":
+            sw.attach(trainer, **watching())
+        trainer.train()
+
+    return contenders(train, "its own log on every step")
+
+
+def lightning(model, optimizer, device):
+    import lightning.pytorch as pl
+
+    class Wrapper(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.inner = model
+
+        def training_step(self, batch):
+            return self.inner(*batch)
+
+        def configure_optimizers(self):
+            return optimizer
+
+    class Logging(Wrapper):
+        def training_step(self, batch):
+            self.log("loss", loss := self.inner(*batch))
+            return loss
+
+        def on_before_optimizer_step(self, optimizer):
+            self.log_dict(pl.utilities.grad_norm(self, 2))
+
+    def train(batches, monitors):
+        options = {"logger": False}
+        if monitors == "peers":
+            own = [
+                pl.callbacks.LearningRateMonitor("step"),
+                pl.callbacks.DeviceStatsMonitor(),
+                pl.callbacks.ThroughputMonitor(lambda batch: len(batch[0])),
+            ]
+            logger = pl.loggers.CSVLogger(tempfile.mkdtemp())
+            options = {"logger": logger, "callbacks": own, "log_every_n_steps": 1}
+        trainer = pl.Trainer(
+            accelerator=device.type,
+            devices=1,
+            max_epochs=1,
+            gradient_clip_val=CLIP,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **options,
+        )
+        if monitors == "ours":
+            sw.attach(trainer, **watching())
+        trainer.fit(Logging() if monitors == "peers" else Wrapper(), DataLoader(batches, None))
+
+    return contenders(train, "its monitors and CSV logger")
+
+
+def composer(model, optimizer, device):
+    from composer import ComposerModel, Trainer, algorithms, callbacks, loggers
+
+    class Wrapper(ComposerModel):
+        def __init__(self):
+            super().__init__()
+            self.inner = model
+
+        def forward(self, batch):
+            return self.inner(*batch)
+
+        def loss(self, outputs, batch):
+            return outputs
+
+    def train(batches, monitors):
+        options = {}
+        if monitors == "peers":
+            norms = callbacks.OptimizerMonitor(log_optimizer_metrics=False, batch_log_interval=1)
+            others = callbacks.SpeedMonitor, callbacks.LRMonitor, callbacks.MemoryMonitor
+            own = [norms, callbacks.RuntimeEstimator(), *(each() for each in others)]
+            file = f"{tempfile.mkdtemp()}/log"
+            logger = loggers.FileLogger(file, capture_stdout=False, capture_stderr=False, log_traces=False)
+            options = {"callbacks": own, "loggers": [logger]}
+        trainer = Trainer(
+            model=Wrapper(),
+            train_dataloader=DataLoader(batches, None),
+            optimizers=optimizer,
+            algorithms=[algorithms.GradientClipping("norm", CLIP)],
+            device_train_microbatch_size=10**6,
+            spin_dataloaders=False,
+            max_duration="1ep",
+            device="cpu" if device.type == "cpu" else "gpu",
+            precision="fp32",
+            progress_bar=False,
+            **options,
+        )
+        if monitors == "ours":
+            sw.attach(trainer, **watching())
+        trainer.fit()
+
+    return contenders(train, "its monitors and file logger")
+
+
+HOSTS = {each.__name__: each for each in (loop, huggingface, lightning, composer)}
