@@ -153,7 +153,9 @@ def composer(model, optimizer, device):
             others = callbacks.SpeedMonitor, callbacks.LRMonitor, callbacks.MemoryMonitor
             own = [norms, callbacks.RuntimeEstimator(), *(each() for each in others)]
             file = f"{tempfile.mkdtemp()}/log"
-            logger = loggers.FileLogger(file, capture_stdout=False, capture_stderr=False, log_traces=False)
+            logger = loggers.FileLogger(
+                file, capture_stdout=False, capture_stderr=False, log_traces=False
+            )
             options = {"callbacks": own, "loggers": [logger]}
         trainer = Trainer(
             model=Wrapper(),

@@ -69,6 +69,11 @@ def test_the_base_is_abstract_and_a_users_subclass_works():
     assert Mine(3).initialize_object().every.spec() == 3
 
 
+def test_hparams_that_were_not_built_are_told_so(run_dir):
+    with pytest.raises(sw.ConfigError, match=r"LRMonitorHparams.initialize_object\(\)"):
+        run(Job(), run_dir, callbacks=[compat.LRMonitorHparams()])
+
+
 def test_norms_come_before_clipping_and_the_rate_is_the_one_used(run_dir):
     job = Job(accumulate=2, clip=0.01)
     run(job, run_dir, callbacks=built(compat.GradMonitorHparams(True), compat.LRMonitorHparams()))
@@ -132,7 +137,7 @@ def at_three_and_each_second_epoch(state, event):
     at_three_and_each_second_epoch.asked.append((state, event))
     if event == composer.Event.EPOCH_CHECKPOINT:
         return state.timestamp.epoch.value % 2 == 0
-    return event.name == "BATCH_CHECKPOINT" and int(state.timestamp.sample) == 24
+    return event.name == "BATCH_CHECKPOINT" and state.timestamp.sample == "24sp"
 
 
 @pytest.mark.parametrize("name", list(HOSTS))

@@ -48,6 +48,13 @@ def test_a_section_alone_is_ours_unless_only_composer_would_take_it():
     assert (stopper.monitor, stopper.mode) == ("eval/b/MyLoss", "min")
 
 
+def test_a_later_composers_speed_monitor():
+    (speed,) = load(
+        "model: x\ncallbacks: {speed_monitor: {gpu_flops_available: 1e15, time_unit: hours}}"
+    )
+    assert speed.peak_flops == 1e15
+
+
 def test_inherited_callbacks_come_along_and_the_files_own_arguments_win():
     Path("base").mkdir()
     Path("base/a.yaml").write_text(
@@ -71,6 +78,7 @@ def test_inherited_callbacks_come_along_and_the_files_own_arguments_win():
         ("model: x\ncallback:\n  lr_monitor:", "has no 'callbacks:' section"),
         ("model: x\ncallbacks: 5", "expected a mapping or a list"),
         ("model: x\nsinks: [console]", "unknown key 'model'"),
+        ("monitor_config: {}\nsinks: [console]", "unknown key 'monitor_config'"),
         ("inherits: [gone.yaml]", r"gone.yaml: cannot read"),
         ("inherits: [train.yaml]", "inherits from itself"),
     ],

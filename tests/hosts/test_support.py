@@ -69,6 +69,7 @@ def test_a_callback_in_a_trainers_own_list_fails_at_once_with_the_line_to_write(
         ],
         "lightning": [
             lambda: host.trainer_for(Job(), "root", callbacks=own),
+            lambda: host.trainer_for(Job(), "root", callbacks=own[0]),
             lambda: importlib.import_module("pytorch_lightning").Trainer(callbacks=own),
         ],
         "composer": [lambda: host.trainer_for(Job(), callbacks=own)],

@@ -16,7 +16,7 @@ from stepwatch.core.errors import CheckpointError, ConfigError, describe
 from stepwatch.core.exchange import gather_now, on_rank_zero
 from stepwatch.core.folder import layout
 from stepwatch.core.host import Ranks
-from stepwatch.core.monitored import never_appeared
+from stepwatch.core.monitored import may_come_later, never_appeared
 from stepwatch.core.notices import warn
 from stepwatch.core.plan import Plan
 from stepwatch.core.schedules import Never
@@ -301,4 +301,6 @@ class Checkpointer:
             return  # This start need not have reached an evaluation.
         for saver in self._savers:
             if saver.monitor and (fault := never_appeared(saver, saver.monitor, saver.seen_keys)):
-                raise ConfigError(fault)
+                if not may_come_later(engine.run, saver.monitor):
+                    raise ConfigError(fault)
+                engine.run.warn("CheckpointSaver ranks only by evaluations within training")

@@ -33,12 +33,13 @@ _LEFT_OUT = {
     "runtime_estimator": "SpeedMonitor logs time/eta_s",
     "optimizer_monitor": "GradMonitor and TrainingStateMonitor log its norms",
 }
+_OF_LATER_SPEED_MONITORS = {"gpu_flops_available": "peak_flops", "time_unit": None}
 _MAX_INHERITED = 16
 
 
 def keys_to_read(keys: Collection[str]) -> Collection[str]:
     """Of a file's top level. What a foreign file has elsewhere need not even be valid."""
-    if _MINDFORMERS in keys:
+    if _is_mindformers_file(keys):
         return [_MINDFORMERS]
     return ["callbacks", "inherits"] if _is_composers_file(keys) else keys
 
@@ -47,7 +48,7 @@ def foreign_entries(
     content: Mapping[str, Any], keys: Collection[str], folder: Path, problems: list[Problem]
 ) -> list[Entry] | None:
     """`None` for a configuration of ours. `keys` are all of its top level, read or not."""
-    if _MINDFORMERS in keys:
+    if _is_mindformers_file(keys):
         return [Entry((_MINDFORMERS,), "training_state_monitor", {"config": content[_MINDFORMERS]})]
     is_whole_file = _is_composers_file(keys)
     if not (is_whole_file or (list(keys) == ["callbacks"] and _is_composers(content["callbacks"]))):
@@ -62,6 +63,10 @@ def as_written(problem: Problem) -> Problem:
     """MindFormers' section is one argument of its monitor."""
     is_inside = problem.path[:2] == (_MINDFORMERS, "config")
     return problem._replace(path=(_MINDFORMERS, *problem.path[2:])) if is_inside else problem
+
+
+def _is_mindformers_file(keys: Collection[str]) -> bool:
+    return "sinks" not in keys and _MINDFORMERS in keys
 
 
 def _is_composers_file(keys: Collection[str]) -> bool:
@@ -121,8 +126,7 @@ def _translated(entries: Collection[Entry]) -> Iterator[Entry]:
         if name in _LEFT_OUT:
             warn(f"Composer's {name} is left out: {_LEFT_OUT[name]}")
             continue
-        if name == "checkpoint_saver" and isinstance(arguments, Mapping):
-            # No link is uploaded, so its name has no use.
-            kept = {k: v for k, v in arguments.items() if k != "latest_artifact_name"}
-            arguments = {"save_folder" if k == "folder" else k: v for k, v in kept.items()}
+        if name == "speed_monitor" and isinstance(arguments, Mapping):
+            renamed = {_OF_LATER_SPEED_MONITORS.get(k, k): v for k, v in arguments.items()}
+            arguments = {k: v for k, v in renamed.items() if k}
         yield Entry(path, _COMPOSERS.get(name, name), arguments)

@@ -50,6 +50,10 @@ def _instances(argument: str, given: Any, base: type[T]) -> list[T]:
     for item in items:
         if isinstance(item, type) and issubclass(item, base):
             raise ConfigError(f"{argument} takes instances: write {item.__name__}()")
+        if hasattr(item, "initialize_object"):
+            raise ConfigError(
+                f"{argument} takes what {type(item).__name__}.initialize_object() gives"
+            )
         if not isinstance(item, base):
             raise ConfigError(f"{argument} takes stepwatch.{base.__name__} objects, got {item!r}")
     return list({id(item): item for item in items}.values())

@@ -59,6 +59,11 @@ class Clock:
             estimates.append((self.total_epochs - done) * self.step / done)
         return max(0.0, min(estimates)) if estimates else None
 
+    def begin_at(self, step: int) -> None:
+        """In a run whose earlier steps, up to the present epoch, were not watched."""
+        self.step = step
+        self.previous = self.latest = self.epoch_start = Reading(step, self.epoch)
+
     def advance(self, samples: int | None, tokens: int | None, elapsed_s: float) -> None:
         """Take in what the ranks agreed on for the update in progress."""
         self.previous = self.latest

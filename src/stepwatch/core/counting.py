@@ -1,8 +1,10 @@
 """Counts the samples and tokens in a batch."""
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from stepwatch.core.host import Array, Scalar
@@ -71,7 +73,7 @@ def count_by_shape(batch: Any) -> Counts:
         array.shape[0] != first.shape[0] for _, array in named
     ):
         return Counts()
-    if first.ndim == 2 and str(first.dtype).lower().endswith(_ID_DTYPES):
+    if first.ndim == 2 and _holds_ids(first.dtype):
         return _count_tokens(tuple(first.shape), by_name)
     if "attention_mask" in by_name and by_name["attention_mask"].ndim == 2:
         return _count_tokens(tuple(by_name["attention_mask"].shape), by_name)
@@ -83,9 +85,15 @@ def _may_be_separate_samples(batch: Any) -> bool:
     fields = [item for _, item in _items(batch)]
     if all(isinstance(field, list | tuple) for field in fields):
         return bool(fields)
-    kinds = {(getattr(field, "ndim", 0), str(getattr(field, "dtype", ""))) for field in fields}
-    is_uniform = len(kinds) == 1 and not any(dtype.endswith(_ID_DTYPES) for _, dtype in kinds)
-    return isinstance(batch, list) and len(fields) > 3 and is_uniform
+    if not isinstance(batch, list) or len(fields) <= 3:
+        return False
+    kinds = {(getattr(field, "ndim", 0), getattr(field, "dtype", None)) for field in fields}
+    return len(kinds) == 1 and not _holds_ids(kinds.pop()[1])
+
+
+@functools.cache
+def _holds_ids(dtype: object) -> bool:
+    return str(dtype).lower().endswith(_ID_DTYPES)
 
 
 def _count_tokens(shape: tuple[int, ...], by_name: Mapping[str, Array]) -> Counts:
@@ -107,12 +115,11 @@ def _arrays(value: Any, name: str, depth: int) -> Iterator[tuple[str, Array]]:
             yield from _arrays(item, key, depth + 1)
 
 
-def _items(value: Any) -> Iterator[tuple[str, Any]]:
+def _items(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, tuple | list):
+        return zip(getattr(value, "_fields", None) or itertools.repeat(""), value, strict=False)
     if isinstance(value, Mapping):
-        yield from value.items()
-    elif isinstance(value, tuple) and hasattr(value, "_fields"):
-        yield from zip(value._fields, value, strict=True)
-    elif isinstance(value, tuple | list):
-        yield from (("", item) for item in value)
-    elif dataclasses.is_dataclass(value):
-        yield from ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return value.items()
+    if dataclasses.is_dataclass(value):
+        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return ()

@@ -258,6 +258,8 @@ class Host:
     packages: Sequence[str] = ()
     """Distributions whose versions go into run.json."""
     trains: bool = True
+    evaluates_between_starts: bool = False
+    """Whether scripts are apt to train in many short starts, and to evaluate between them."""
     has_weights_of_step: int | None = None
     """Set if the trainer has loaded earlier weights at the end."""
     draws_progress: bool = False

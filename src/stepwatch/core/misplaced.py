@@ -10,6 +10,8 @@ _SORTERS = {
     "transformers.trainer_callback": "trainer",
     "lightning.pytorch.trainer.trainer": "trainer",
     "pytorch_lightning.trainer.trainer": "trainer",
+    "lightning.pytorch.trainer.connectors.callback_connector": "trainer",
+    "pytorch_lightning.trainer.connectors.callback_connector": "trainer",
     "composer.trainer.trainer": "trainer",
     "mindspore.train.model": "model",
 }

@@ -8,7 +8,7 @@ import pydantic
 
 from stepwatch.core.callback import Callback
 from stepwatch.core.errors import ConfigError
-from stepwatch.core.monitored import never_appeared
+from stepwatch.core.monitored import may_come_later, never_appeared
 from stepwatch.core.options import WHOLE, Count
 from stepwatch.core.run import Run
 
@@ -32,7 +32,7 @@ class Stopper(Callback):
         if not run.clock.step:
             self._forget()
         self._seen: set[str] = set()
-        self._is_training = False
+        self._is_training = run.host.evaluates_between_starts and bool(run.clock.step)
         self._overdue_at = run.clock.step + _STEPS_BEFORE_WARNING
 
     def on_stage_start(self, run: Run) -> None:
@@ -54,7 +54,9 @@ class Stopper(Callback):
         if run.stage == "validation":
             self._warn_if_missing(run)
         elif run.stage == "train" and not run.is_stopping and (fault := self._missing()):
-            raise ConfigError(fault)
+            if not may_come_later(run, self.monitor):
+                raise ConfigError(fault)
+            run.warn(f"{type(self).__name__} has had no evaluation to go by so far")
 
     def _missing(self) -> str | None:
         is_unheard = self._is_training and self._step < 0

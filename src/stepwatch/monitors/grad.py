@@ -32,17 +32,23 @@ class GradMonitor(Callback):
         norm, self._norm = self._norm, None
         if norm is None:
             return
-        metrics = {"grad/norm": norm.total}
+        # The guards have already read it, and a number is far cheaper to work with.
+        vitals = run.update.vitals
+        known = vitals.grad_norms[run.rank] if vitals else None
+        total = norm.total if known is None else known
+        metrics = {"grad/norm": total}
         limit = run.host.statistics.clip_norm if run.host.statistics else None
         if limit is None:
             run.warn("grad/clipped is left out: this run does not clip by a norm that is known")
         elif limit == math.inf or run.update.skipped:
             metrics["grad/clipped"] = 0.0
         else:
-            metrics["grad/clipped"] = norm.total > limit
-            metrics["grad/norm_after_clip"] = norm.total.clamp(max=limit)
+            metrics["grad/clipped"] = total > limit
+            metrics["grad/norm_after_clip"] = (
+                norm.total.clamp(max=limit) if known is None else min(known, limit)
+            )
         if run.host.precision and run.host.precision.scales_loss:
-            metrics["grad/overflow"] = ~(norm.total < math.inf)
+            metrics["grad/overflow"] = (total < math.inf) == 0
         run.log(metrics, reduce="none")
         if self.log_layer_grad_norms:
             run.log_each("grad_norm", norm)

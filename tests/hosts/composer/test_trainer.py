@@ -1,5 +1,6 @@
 """What is Composer's own. The tests that every host must pass run in its environment too."""
 
+import contextlib
 import gc
 import runpy
 import signal
@@ -182,6 +183,8 @@ def test_the_norm_comes_before_a_clipping_by_value(run_dir, said):
 def test_sam_is_limited_and_says_why(run_dir, said):
     with pytest.raises(sw.UnsupportedError, match=r"GradMonitor needs statistics.*SAMOptimizer"):
         fit(Job(), run_dir, sw.GradMonitor(), algorithms=[SAM()])
+    with pytest.raises(sw.UnsupportedError, match="does not save the optimizer inside"):
+        fit(Job(), run_dir, sw.Preemption(), algorithms=[SAM()])
     fit(Job(steps=2), run_dir, algorithms=[SAM()])
     assert toy.values(run_dir, "train/samples") == [8, 16]
     assert toy.values(run_dir, "train/loss")[0] > 0
@@ -227,6 +230,36 @@ def test_autoresume_gives_way_to_the_later_save_of_a_preemption(run_dir):
     fit(Job(steps=8), run_dir, sw.Preemption(), **own)  # Now Composer's own is the later one.
     assert [each["step"] for each in toy.manifest(run_dir)["starts"]] == [0, 3, 6]
     assert toy.values(run_dir, "train/samples")[-1] == 64
+
+
+@pytest.mark.parametrize("at", ["2", "4", "6", "11", ""])
+def test_a_script_with_several_fits_resumes_in_the_right_one(run_dir, at):
+    def script(run_dir, at=""):
+        trainer = trainer_for(Job(steps=4, dropout=0.2, shuffle=True))
+        callbacks = [Interrupt(at), sw.Preemption(), sw.CheckpointSaver()]
+        sw.attach(trainer, run_dir=run_dir, callbacks=callbacks)
+        trainer.fit()
+        for duration in ("1ep", "5ba"):
+            trainer.fit(duration=duration)
+        return toy.digest(trainer.state.model), trainer.state.timestamp.batch.value
+
+    with contextlib.suppress(SystemExit):
+        script(run_dir, at)
+    assert script(run_dir) == script(run_dir.with_name("unbroken"))
+    assert list(toy.series(run_dir, "train/loss")) == list(range(1, 14))
+
+
+def test_a_stopper_hears_evaluations_between_fits_and_a_preemption_holds(run_dir):
+    def script(*callbacks):
+        trainer = trainer_for(job := Job())
+        sw.attach(trainer, run_dir=run_dir, callbacks=callbacks, resume=False)
+        for _ in range(4):
+            trainer.fit(duration="2ba")
+            trainer.eval(job.evaluation_loader())
+        return trainer.state.timestamp.batch.value
+
+    assert script(sw.EarlyStopper("eval/loss", patience=1, min_delta=9)) == 4
+    assert script(Interrupt("3"), sw.Preemption(exit_code=None)) == 3
 
 
 def test_pretrained_weights_do_not_keep_a_run_from_resuming(run_dir):

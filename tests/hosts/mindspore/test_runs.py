@@ -38,7 +38,13 @@ def starts(run_dir):
 
 def test_the_private_names_exist():
     model = model_for()
-    names = [internals.TRAIN, internals.LOOP, internals.PREPARE, *internals.EVALUATE]
+    names = [
+        internals.TRAIN,
+        internals.LOOP,
+        internals.PREPARE,
+        internals.EVALUATE_IF_DUE,
+        *internals.EVALUATE,
+    ]
     assert all(hasattr(model, name) for name in names)
     assert hasattr(model.train_network, internals.GRAPH_KEY)
     (data := dataset()).set_init_step(3)
@@ -124,7 +130,7 @@ def test_a_guard_that_only_warns_names_the_nan(run_dir):
     model.train(1, dataset())
     evidence = sw.read_incidents(run_dir)[0]["evidence"]
     assert "down.bias" in evidence["parameters"]
-    assert (np.load(evidence["batches"][0])["arr_0"] == samples()[0][:8]).all()
+    assert (np.load(evidence["batches"][0])["column_0"] == samples()[0][:8]).all()
 
 
 class StopAt(sw.Callback):
@@ -189,6 +195,51 @@ def test_a_loop_of_one_epoch_calls_is_one_run_and_resumes(run_dir):
     script()
     expected = [row["train/loss"] for row in expected_rows(12)]
     assert toy.values(run_dir, "train/loss") == pytest.approx(expected, rel=1e-4)
+
+
+def test_parameters_that_a_step_writes_in_place_go_on_after_a_resume(mode, run_dir):
+    def script(run_dir, epochs):
+        network = nn.SequentialCell(Net(), nn.BatchNorm1d(3))
+        model = model_for(network, nn.SGD(network.trainable_params(), 0.1))
+        sw.attach(model, run_dir=run_dir, callbacks=[sw.CheckpointSaver()])
+        model.train(epochs, dataset(), ms.train.LearningRateScheduler(lambda rate, _: 0.9 * rate))
+        return weights(model)
+
+    script(run_dir, 1)
+    assert script(run_dir, 2) == script(run_dir.with_name("unbroken"), 2)
+
+
+def test_a_stopper_hears_the_evaluations_between_calls(run_dir):
+    model = model_for()
+    stopper = sw.EarlyStopper("eval/loss", patience=2, min_delta=9)
+    sw.attach(model, run_dir=run_dir, callbacks=[stopper, sw.CheckpointSaver(monitor="eval/loss")])
+    for _ in range(5):
+        model.train(1, dataset())
+        model.eval(dataset())
+    assert list(toy.series(run_dir, "train/loss")) == list(range(1, 13))
+
+
+@pytest.mark.parametrize("is_preempted", [False, True])
+def test_a_stop_holds_for_later_calls_and_a_preemption_skips_the_evaluation(run_dir, is_preempted):
+    callbacks = [Interrupt("2"), sw.Preemption(exit_code=None)] if is_preempted else [StopAt(2)]
+    sw.attach(model := model_for(), run_dir=run_dir, callbacks=callbacks)
+    for _ in range(2):
+        model.fit(1, dataset(), dataset())
+    assert starts(run_dir) == [(0, 2)]
+    assert len(toy.values(run_dir, "eval/loss")) == (not is_preempted)
+
+
+def test_columns_have_their_names_so_padding_is_left_out(run_dir):
+    class Embedding(nn.Embedding):
+        def construct(self, ids, mask):
+            return super().construct(ids).sum()
+
+    network = Embedding(5, 2)
+    columns = {"input_ids": np.ones((4, 3), "int32"), "attention_mask": np.eye(4, 3, dtype="int32")}
+    model = ms.train.Model(network, optimizer=nn.SGD(network.trainable_params()))
+    sw.attach(model, run_dir=run_dir)
+    model.train(1, ms.dataset.NumpySlicesDataset(columns, shuffle=False).batch(2))
+    assert toy.values(run_dir, "train/tokens") == [2, 3]
 
 
 def test_initial_epoch_puts_the_steps_where_they_belong(run_dir, said):

@@ -2,12 +2,14 @@
 
 import enum
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
 from stepwatch.checkpoint import naming, saver
 from stepwatch.core.imports import is_instance
+from stepwatch.core.interval import parse_interval
 from stepwatch.core.run import Run
 from stepwatch.core.schedules import Every
 
@@ -28,9 +30,26 @@ class Event(enum.StrEnum):
 
 
 class _Time(int):
+    """As Composer's, it compares with a time string such as `100ba`."""
+
     @property
     def value(self) -> int:
         return int(self)
+
+    __hash__ = int.__hash__
+
+
+def _comparing(name: str) -> Callable[[int, Any], Any]:
+    def compare(self: int, other: Any) -> Any:
+        return getattr(int(self), name)(
+            parse_interval(other).amount if isinstance(other, str) else other
+        )
+
+    return compare
+
+
+for _name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
+    setattr(_Time, _name, _comparing(_name))
 
 
 class CheckpointSaver(saver.CheckpointSaver):
@@ -46,10 +65,14 @@ class CheckpointSaver(saver.CheckpointSaver):
         weights_only: bool = False,
         save_interval: Any = "1ep",
         num_checkpoints_to_keep: int = -1,
+        *,
+        folder: str | None = None,
+        latest_artifact_name: str | None = None,
     ) -> None:
+        """`folder` is the callback's name for `save_folder`. No link is uploaded."""
         is_count = isinstance(save_interval, int) and not isinstance(save_interval, bool)
         super().__init__(
-            save_folder,
+            folder or save_folder,
             filename,
             artifact_name,
             latest_filename,

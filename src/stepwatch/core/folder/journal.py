@@ -46,7 +46,7 @@ class Journal:
         """Whether everything appended so far is in the file."""
         with self._lock:
             while self._waiting:
-                self._unwritten += strict_json.dumps(self._waiting.popleft()).encode() + b"\n"
+                self._unwritten += strict_json.line(self._waiting.popleft())
             try:
                 self._write()
             except OSError as error:

@@ -1,7 +1,6 @@
 """Keeps logged values as tensors until a flush."""
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +18,7 @@ Reduce: TypeAlias = Literal["mean", "sum", "max", "norm", "none", "local"]
 """
 
 _REDUCTIONS = get_args(Reduce)
+_NUMBERS = (float, int, bool)
 _RESERVED = ("step", "time")
 
 
@@ -41,26 +41,29 @@ class MetricsBuffer:
         self._copies: list[tuple[list[LocalRow], Callable[[], list[float]]]] = []
         self.reductions: dict[str, Reduce] = {}
         self.local_keys: set[str] = set()
-        self.vector_groups: set[str] = set()
-        """The groups that have a key for each parameter."""
+        self.vector_groups: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
+        """The groups that have a key for each parameter, with their latest names and keys."""
 
     def record(self, step: int, metrics: Mapping[str, Scalar], reduce: Reduce) -> None:
         row = self._row(step)
         for key, value in metrics.items():
             if self.reductions.get(key) != reduce:
                 self._declare(key, reduce)
-            if type(value) is not float and self._arrays.is_array(value):
+            if type(value) in _NUMBERS:
+                row.values[key] = float(value)
+            elif self._arrays.is_array(value):
                 row.held[key,] = self._hold(key, value, 1)
                 continue
-            row.values[key] = value if type(value) is float else _as_float(key, value)
-            row.held.pop((key,), None)
+            else:
+                row.values[key] = _as_float(key, value)
+            if row.held:
+                row.held.pop((key,), None)
 
     def record_each(
         self, step: int, group: str, names: tuple[str, ...], values: Array, reduce: Reduce
     ) -> None:
         """Record a vector as `<group>/<name>`."""
-        self.vector_groups.add(group)
-        keys = _keys(group, names)
+        keys = self._keys_of(group, names)
         if reduce != "none":
             for key in keys:
                 self._declare(key, reduce)
@@ -100,6 +103,13 @@ class MetricsBuffer:
             row = self._open[step] = LocalRow(step, time.time())
         return row
 
+    def _keys_of(self, group: str, names: tuple[str, ...]) -> tuple[str, ...]:
+        known_names, keys = self.vector_groups.get(group, ((), ()))
+        if names is not known_names and names != known_names:
+            keys = tuple(f"{group}/{name}" for name in names)
+            self.vector_groups[group] = names, keys
+        return keys
+
     def _declare(self, key: str, reduce: Reduce) -> None:
         _check(key, reduce)
         self.reductions[key] = reduce
@@ -114,11 +124,6 @@ class MetricsBuffer:
             wanted = "one number" if size == 1 else f"{size} numbers"
             raise ConfigError(f"metric {key!r} must be {wanted}, got shape {tuple(value.shape)}")
         return held
-
-
-@functools.lru_cache(maxsize=32)
-def _keys(group: str, names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(f"{group}/{name}" for name in names)
 
 
 def is_number(value: Scalar) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from composer import Callback, Trainer
 
 from stepwatch.hosts.composer import internals, support
+from stepwatch.hosts.composer.fits import Fits
 from stepwatch.hosts.composer.running import Running
 from stepwatch.hosts.trainer.adapter import Adapter, calling_method
 from stepwatch.hosts.trainer.patches import Patches
@@ -50,6 +51,7 @@ class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
     def _bind(self, session: Session) -> None:
         super()._bind(session)
         self._restored = self._running = None
+        self._fits = Fits()
 
     def _wrap(self, trainer: Any) -> Patches:
         """Only the trainer holds these: Composer keeps its callbacks until the process exits."""
@@ -77,7 +79,7 @@ class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
         call = functools.partial(original, *args, **kwargs)
         if self._running is not None:  # A callback evaluates in the middle of training.
             return work(self._running, call)
-        self._running = Running(trainer, self._session)
+        self._running = Running(trainer, self._session, self._fits)
         try:
             with self._running:
                 return work(self._running, call)

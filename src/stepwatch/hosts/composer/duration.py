@@ -12,20 +12,22 @@ from stepwatch.core.host import Ranks
 
 def is_after_last_batch(state: Any) -> bool:
     """Never in an epoch of unknown length."""
-    return bool(state.dataloader_len == state.timestamp.batch_in_epoch)
+    length = state.dataloader_len
+    return length is not None and length.value == state.timestamp.batch_in_epoch.value
 
 
 def set_totals(clock: Clock, state: Any, data: Any, ranks: Ranks) -> None:
     """On all ranks, once a batch is loaded. Samples and tokens become steps at the rate so far."""
     unit, total = state.max_duration.unit, state.max_duration.value
-    if unit == TimeUnit.EPOCH:
+    if unit is TimeUnit.EPOCH:
         clock.total_epochs = total
+        return
+    if unit is TimeUnit.BATCH:
+        clock.total_steps = clock.step + total - state.timestamp.batch.value
         return
     done = state.timestamp.get(unit).value
     if done:
         per_step = done / int(state.timestamp.batch)
-    elif unit == TimeUnit.BATCH:
-        per_step = 1
     else:
         is_samples = unit == TimeUnit.SAMPLE
         count = data.get_num_samples_in_batch if is_samples else data.get_num_tokens_in_batch

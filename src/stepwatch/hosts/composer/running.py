@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from composer import Trainer
 from composer.algorithms import EMA
 from composer.callbacks import CheckpointSaver
 from composer.core import Event, Precision
@@ -14,15 +15,18 @@ from stepwatch.checkpoint.checkpointer import Checkpointer, is_wanted
 from stepwatch.core.clock import Clock
 from stepwatch.core.engine import Engine
 from stepwatch.core.host import Checkpoints, Host, NativeCheckpoints
+from stepwatch.core.notices import warn
 from stepwatch.core.run import Stage
 from stepwatch.hosts.composer import checkpoints, internals, support
 from stepwatch.hosts.composer.duration import is_after_last_batch
 from stepwatch.hosts.composer.evaluation import Evaluations
 from stepwatch.hosts.composer.events import Events
+from stepwatch.hosts.composer.fits import Fits
 from stepwatch.hosts.composer.saving import Saving, load_newest
 from stepwatch.hosts.composer.training import Steps
 from stepwatch.hosts.pytorch.host import TorchParts
 from stepwatch.hosts.pytorch.ranks import TorchRanks
+from stepwatch.hosts.trainer.adapter import calling_method
 from stepwatch.hosts.trainer.patches import Patches
 from stepwatch.hosts.trainer.relay import Relay
 from stepwatch.hosts.trainer.session import Session, State
@@ -31,7 +35,8 @@ _AUTOCAST = {Precision.AMP_FP16: torch.float16, Precision.AMP_BF16: torch.bfloat
 
 
 class Running:
-    def __init__(self, trainer: Any, session: Session) -> None:
+    def __init__(self, trainer: Any, session: Session, fits: Fits) -> None:
+        self._fits = fits
         self._trainer = trainer
         self._state = trainer.state
         self._session = session
@@ -59,17 +64,26 @@ class Running:
     def train(self, train: Callable[[], None], restored: State | None, state_key: str) -> None:
         """`restored` is what Composer has given our callback, which it files under `state_key`."""
         trainer, session, events, clock = self._trainer, self._session, self._events, Clock()
+        if self._fits.was_preempted:
+            warn("this run has been preempted, so it trains no further until the next attach")
+            return
         session.check(support.NAME, support.lacks(self._state))
-        own = None
+        own, entered = None, self._state.timestamp.copy()
         if is_wanted(session.plan):
             ranks = TorchRanks(self._state.model, internals.device_of(self._state))
             self._checkpointer = Checkpointer(session.plan, ranks)
-            own = load_newest(trainer, self._checkpointer, ranks, has_trained=session.has_trained)
+            own = load_newest(
+                trainer, self._checkpointer, ranks, self._fits, has_trained=session.has_trained
+            )
+        has_duration = calling_method(Trainer, "fit")["duration"] is not None
+        if self._fits.begin(self._state, entered, own["fits"] if own else [], has_duration):
+            return
         if own:
             restored = own["run"]
         elif restored is None and not session.has_trained:
             restored = checkpoints.stored_state(self._state, state_key)
 
+        clock.epoch = int(self._state.timestamp.epoch)
         save = functools.partial(checkpoints.save_natively, trainer, session.plan.folder, clock)
         parts, host = self._host(self._checkpointer or NativeCheckpoints(save))
         engine = session.start_training(host, clock, self.trainer_step, restored)
@@ -80,7 +94,9 @@ class Running:
         events.before(Event.BATCH_CHECKPOINT, self._stop_with_a_save)
         events.before(Event.EPOCH_CHECKPOINT, self._stop_with_a_save)
         if self._checkpointer:
-            Saving(trainer, session, self._checkpointer, steps, events, self._patches, own)
+            Saving(
+                trainer, session, self._checkpointer, steps, events, self._patches, own, self._fits
+            )
         for event in (Event.FIT_START, Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT):
             events.after(event, self._stop)
         self._patches.wrap(trainer, "save_checkpoint", self._around_save)
@@ -88,6 +104,7 @@ class Running:
             if isinstance(each, CheckpointSaver):
                 self._patches.wrap(each, internals.SAVE, self._around_save)
         train()
+        self._fits.was_preempted = engine.is_preempted
 
     def evaluate(self, stage: Stage, evaluate: Callable[[], Any]) -> Any:
         engine = self._session.engine
@@ -154,6 +171,7 @@ class Running:
             draws_progress=any(isinstance(each, ProgressBarLogger) for each in state.callbacks),
             extras={f"average{n}": a for n, a in enumerate(state.algorithms) if isinstance(a, EMA)},
         )
+        host.evaluates_between_starts = True
         if saves:
             data = internals.train_data(self._trainer)
             host.count_samples = data.get_num_samples_in_batch

@@ -13,6 +13,7 @@ from stepwatch.hosts.composer import internals, support
 from stepwatch.hosts.composer.checkpoints import check_runs_no_code
 from stepwatch.hosts.composer.duration import is_after_last_batch
 from stepwatch.hosts.composer.events import Events
+from stepwatch.hosts.composer.fits import Fits, counters
 from stepwatch.hosts.composer.training import Steps
 from stepwatch.hosts.pytorch import rng, weights, wrappers
 from stepwatch.hosts.pytorch.data_position import DataPosition
@@ -28,18 +29,19 @@ _CHECKPOINT_AFTER = {
 
 
 def load_newest(
-    trainer: Any, checkpointer: Checkpointer, ranks: Ranks, *, has_trained: bool
+    trainer: Any, checkpointer: Checkpointer, ranks: Ranks, fits: Fits, *, has_trained: bool
 ) -> dict[str, Any] | None:
     """Returns this rank's own state, if the trainer goes on from a checkpoint of ours."""
     state, step = trainer.state, int(trainer.state.timestamp.batch)
     # Weights alone leave the step at 0, and are where the run began.
-    given = state.load_path if step and not has_trained else None
-    is_searched = not step or _is_autoresumed(trainer)
+    given = state.load_path if step and not (has_trained or fits.has_loaded) else None
+    is_searched = not step or _is_autoresumed(trainer) or fits.has_loaded
     found = checkpointer.find_resume(searches=not has_trained) if is_searched else None
     if found and found.manifest.step >= step:
         check_before_loading(found, support.NAME, state.model)
         check_runs_no_code(found.entry)
         internals.load_checkpoint(trainer, found.entry)
+        fits.has_loaded = True
     elif step:
         found = checkpointer.find_resume(given, searches=False)
     checkpointer.check_room(int(state.timestamp.batch))
@@ -71,6 +73,7 @@ class Saving:
         events: Events,
         patches: Patches,
         resumed: dict[str, Any] | None,
+        fits: Fits,
     ) -> None:
         assert session.engine is not None
         self._trainer = trainer
@@ -78,6 +81,7 @@ class Saving:
         self._session = session
         self._engine = session.engine
         self._checkpointer = checkpointer
+        self._fits = fits
         self._device = internals.device_of(trainer.state)
         self._position = DataPosition([trainer.state.dataloader], self._engine.run.warn)
         self._rest_of_epoch: Iterator[Any] | None = None
@@ -102,7 +106,8 @@ class Saving:
             "rng": rng.capture(self._device),
             "data": self._position.state_dict(),
             # Evaluators are due by what has changed since.
-            "previous": {k: v for k, v in previous.state_dict().items() if isinstance(v, int)},
+            "previous": counters(previous),
+            "fits": self._fits.starts,
             "owes_evaluation": None,
             **self._owed,
         }

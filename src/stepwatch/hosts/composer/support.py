@@ -18,7 +18,10 @@ def lacks(state: Any) -> dict[Capability, str]:
     for cls in (cls for each in state.optimizers for cls in type(each).__mro__):
         if cls.__name__ in _SEVERAL_PASSES:
             reason = f"{cls.__name__} computes several gradients for one update"
-            return dict.fromkeys(INSIDE_THE_UPDATE, reason)
+            found = dict.fromkeys(INSIDE_THE_UPDATE, reason)
+            if cls.__name__ == "SAMOptimizer":
+                found["checkpoints"] = "Composer does not save the optimizer inside SAMOptimizer"
+            return found
     return {}
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from composer.algorithms import GradientClipping
 from composer.core import Event, Precision, TrainerMode
 from composer.utils import ensure_tuple
@@ -86,10 +85,10 @@ class Steps:
         """The clock counts micro-batches. A batch with fewer begins further into its share."""
         clock, now, length = self._engine.clock, self._state.timestamp, self._state.dataloader_len
         most = self._most_microbatches = max(self._most_microbatches, microbatches)
-        index = int(now.batch_in_epoch)
-        clock.epoch, clock.batch_in_epoch = int(now.epoch), (index + 1) * most - microbatches
-        clock.batches_per_epoch = None if length is None else int(length) * most
-        self._ends_epoch = length is not None and index + 1 == int(length)
+        index = now.batch_in_epoch.value
+        clock.epoch, clock.batch_in_epoch = now.epoch.value, (index + 1) * most - microbatches
+        clock.batches_per_epoch = None if length is None else length.value * most
+        self._ends_epoch = length is not None and index + 1 == length.value
 
     def _around_batch(self, train: Callable[..., Mapping[str, Any]], *args: Any) -> Any:
         engine = self._engine
@@ -149,7 +148,7 @@ class Steps:
 
     def _before_algorithms(self, algorithms: Sequence[Any], event: Event) -> Sequence[Any]:
         """The gradients are unscaled by now, and only an algorithm would clip them."""
-        if event == Event.AFTER_TRAIN_BATCH and self._applies is None:
+        if event is Event.AFTER_TRAIN_BATCH and self._applies is None:
             statistics = self._parts.statistics
             only_clips = len(algorithms) == 1 and _clips_by_norm(algorithms[0])
             statistics.host_takes_norm = only_clips
@@ -160,13 +159,11 @@ class Steps:
         return algorithms
 
     def _around_clip(self, apply: Callable[..., Any], event: Event, *args: Any) -> Any:
-        statistics = self._parts.statistics
+        statistics, vitals = self._parts.statistics, self._engine.run.update.vitals
         can_share = statistics.host_takes_norm and self._parts.parameters.are_the_models
-        total = statistics.exact_total() if can_share else None
-        if event != Event.AFTER_TRAIN_BATCH or total is None or statistics.clip_norm is None:
+        limit = statistics.clip_norm if can_share and event is Event.AFTER_TRAIN_BATCH else None
+        if limit is None or not statistics.clip_by_shared_norm(limit, vitals):
             return apply(event, *args)
-        tensors = self._parts.parameters.tensors
-        torch.nn.utils.clip_grads_with_norm_(tensors, statistics.clip_norm, total)
         return None
 
     def _before_optimizer(self) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import Trainer
 
@@ -133,7 +132,7 @@ class Steps:
         if total is None:
             return clip(*args, **kwargs)
         limit = self._trainer.args.max_grad_norm
-        torch.nn.utils.clip_grads_with_norm_(self._parts.parameters.tensors, limit, total)
+        self._parts.statistics.clip_by_shared_norm(limit, self._engine.run.update.vitals)
         return total
 
     def _around_measure(

@@ -194,6 +194,7 @@ class Hooks(Adapter):
         trainer, checkpointer, clock = self._trainer, self._checkpointer, Clock()
         clock.total_steps = trainer.max_steps if trainer.max_steps > 0 else None
         clock.total_epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
+        clock.epoch = trainer.current_epoch
         parts, host = self._host(clock)
         own = None
         if checkpointer:

@@ -154,11 +154,9 @@ class Steps:
     def _around_clip(self, clip: Callable[..., None], optimizer: Any, clip_val: float) -> None:
         statistics = self._parts.statistics
         statistics.clip_norm = clip_val
-        total = statistics.exact_total() if self._can_share_norm else None
-        if total is None:
+        vitals = self._engine.run.update.vitals
+        if not (self._can_share_norm and statistics.clip_by_shared_norm(clip_val, vitals)):
             clip(optimizer, clip_val)
-        else:
-            torch.nn.utils.clip_grads_with_norm_(self._parts.parameters.tensors, clip_val, total)
 
     def _around_optimizer_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)

@@ -142,7 +142,7 @@ class Stepper:
     def _apply(self, scaled: Sequence[torch.optim.Optimizer]) -> None:
         setup, parts = self._setup, self._parts
         if setup.clip_norm is not None:
-            parts.statistics.clip(setup.clip_norm)
+            parts.statistics.clip(setup.clip_norm, self._engine.run.update.vitals)
         parts.learning_rates.apply_factor()
         if setup.scaler:
             for optimizer in scaled:

@@ -88,11 +88,13 @@ class MindSporeCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
         arguments = run_context.original_args()
         if self._session.engine is None:
             self._session.start_evaluation(make_host(self._model, MindSporeRanks()), 0)
+        self._columns = arguments.valid_dataset.get_col_names()
         self._engine.start_stage("validation")
         self._engine.expect_evaluation_batches(arguments.batch_num)
 
     def on_eval_step_begin(self, run_context: Any) -> None:
-        self._engine.start_batch(tuple(run_context.original_args().eval_dataset_element))
+        batch = run_context.original_args().eval_dataset_element
+        self._engine.start_batch(dict(zip(self._columns, batch, strict=True)))
 
     def on_eval_step_end(self, run_context: Any) -> None:
         self._engine.end_batch()

@@ -29,7 +29,7 @@ class MindSporeArrays:
 
     def save(self, value: Any, path: Path) -> None:
         with path.open("wb") as file:
-            np.savez(file, *(each.asnumpy() for batch in value for each in batch))
+            np.savez(file, **{k: v.asnumpy() for batch in value for k, v in batch.items()})
 
 
 def norms(tensors: Sequence[Any]) -> Any:

@@ -37,5 +37,6 @@ def make_host(
         learning_rates=None if optimizer is None else MindSporeLearningRates(optimizer),
         checkpoints=checkpoints,
         lacks=lacks,
+        evaluates_between_starts=True,
         packages=("mindspore",),
     )

@@ -14,6 +14,9 @@ PREPARE = "_exec_preprocess"
 EVALUATE = ("eval", "_eval_in_fit")
 """Of the model: the methods that enter the callbacks for an evaluation."""
 
+EVALUATE_IF_DUE = "_eval_during_train"
+"""Of the model: after each epoch, also one that a stop has cut short."""
+
 FIRST_STEP = "_global_step"
 """Of a dataset: what `set_init_step` sets, which cannot be taken back otherwise."""
 

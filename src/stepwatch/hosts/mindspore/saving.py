@@ -103,7 +103,8 @@ def load(resume: Resume, cell: Any, ranks: Ranks) -> dict[str, Any]:
     resume.check_model(support.NAME, _shapes(cell))
     saved = ms.load_checkpoint(str(resume.entry))
     for name, parameter in _parameters(cell).items():
-        parameter.set_data(saved[name].value().reshape(parameter.shape))
+        # In place. After `set_data` with a view, operators would no longer write to it.
+        ops.assign(parameter, saved[name].reshape(parameter.shape))
     is_new = ranks.rank >= resume.manifest.world_size
     own = json.loads((resume.folder / _rank_file(0 if is_new else ranks.rank)).read_bytes())
     if not is_new:

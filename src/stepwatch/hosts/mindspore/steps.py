@@ -30,7 +30,10 @@ class TimedBatches:
 class Steps:
     """A step is over when its hook comes, so its gradients are ready only after the update."""
 
-    def __init__(self, engine: Engine, checkpointer: Checkpointer | None) -> None:
+    def __init__(
+        self, engine: Engine, checkpointer: Checkpointer | None, columns: list[str]
+    ) -> None:
+        self._columns = columns
         self._engine = engine
         self._checkpointer = checkpointer
         self._in_epoch = self._ends_epoch = False
@@ -48,7 +51,9 @@ class Steps:
             engine.start_epoch()
         self._ends_epoch = engine.clock.batch_in_epoch + 1 == engine.clock.batches_per_epoch
         # Which ranks see the same samples is the parallel strategy's secret.
-        engine.start_batch(tuple(batch) if self._counts_batches else None)
+        engine.start_batch(
+            dict(zip(self._columns, batch, strict=True)) if self._counts_batches else None
+        )
         if isinstance(rates, MindSporeLearningRates):
             rates.read()
 

@@ -12,6 +12,7 @@ from stepwatch.checkpoint.resume import INEXACT
 from stepwatch.core.clock import Clock
 from stepwatch.core.exchange import on_rank_zero
 from stepwatch.core.host import NativeCheckpoints
+from stepwatch.core.notices import warn
 from stepwatch.hosts.mindspore import internals, saving, support
 from stepwatch.hosts.mindspore.gradients import Probe
 from stepwatch.hosts.mindspore.host import make_host
@@ -33,6 +34,7 @@ class Memory:
     step: int = 0
     next_epoch: int | None = None
     """The first epoch that the next call stands for, which a resume may have passed already."""
+    has_stopped: bool = False
     probe: Probe | None = None
     """Kept, so that its graph is compiled once."""
 
@@ -52,7 +54,7 @@ class Training:
     def close(self, error: BaseException | None) -> None:
         engine, memory = self._session.engine, self._memory
         if engine:
-            memory.step = engine.clock.step
+            memory.step, memory.has_stopped = engine.clock.step, engine.run.is_stopping
             memory.next_epoch = min(engine.clock.epoch, engine.clock.total_epochs or 0)
         try:
             self._session.close(memory.step, error)
@@ -72,12 +74,15 @@ class Training:
         *rest: Any,
     ) -> None:
         """The call asks for the epochs from `start` to `end`. Those that are done are left out."""
+        if self._memory.has_stopped:
+            warn("this run has been stopped, so it trains no further until the next attach")
+            return
         length, clock = arguments.batch_num, Clock()
         first = start if self._memory.next_epoch is None else self._memory.next_epoch
         own_epochs, own_batches = divmod(dataset.get_init_step(), length)
         clock.epoch, clock.batch_in_epoch = first, own_batches
         clock.batches_per_epoch, clock.total_epochs = length, first + end - start
-        self._start(clock, self._memory.step or first * length + own_batches)
+        self._start(clock, dataset, self._memory.step or first * length + own_batches)
 
         done_epochs = min(clock.epoch - first, end - start)
         done = done_epochs * length + clock.batch_in_epoch
@@ -87,7 +92,7 @@ class Training:
         self._patches.wrap(self._model, internals.PREPARE, self._around_prepare)
         loop(end, dataset, callbacks, arguments, start + done_epochs, *rest)
 
-    def _start(self, clock: Clock, step: int) -> None:
+    def _start(self, clock: Clock, dataset: Any, step: int) -> None:
         session, cell, ranks = self._session, self._cell, MindSporeRanks()
         session.check(support.NAME, support.lacks(cell))
         restored: State | None = None
@@ -103,7 +108,12 @@ class Training:
         checkpoints = self._checkpointer or NativeCheckpoints(save)
         host = make_host(self._model, ranks, probe=self._probe(ranks), checkpoints=checkpoints)
         engine = session.start_training(host, clock, step, restored)
-        self.steps = Steps(engine, self._checkpointer)
+        self.steps = Steps(engine, self._checkpointer, dataset.get_col_names())
+        self._patches.wrap(
+            self._model,
+            internals.EVALUATE_IF_DUE,
+            lambda evaluate, *args: None if engine.is_preempted else evaluate(*args),
+        )
         if self._checkpointer:
             self._checkpointer.start(engine, saving.Saving(cell, host.model, session, ranks.rank))
 

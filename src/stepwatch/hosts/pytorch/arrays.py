@@ -20,8 +20,9 @@ class TorchArrays:
         if type(value) is not Tensor and wrappers.is_dtensor(value):
             value = value.full_tensor()
         wide = torch.float32 if value.is_mps else torch.float64
-        held: Tensor = value.detach().to(wide, copy=True).reshape(-1)
-        return held
+        # After a forward pass has emptied the caches, each call into torch takes some 20 us.
+        held: Tensor = (value.detach() if value.requires_grad else value).to(wide, copy=True)
+        return held if held.ndim == 1 else held.reshape(-1)
 
     def fetch(self, held: Sequence[Tensor]) -> Callable[[], list[float]]:
         devices = [tensor.device for tensor in held]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.core.errors import ConfigError, unknown
+from stepwatch.core.health import Vitals
 from stepwatch.core.host import Statistic
 from stepwatch.hosts.pytorch import norms, sharding, wrappers
 from stepwatch.hosts.pytorch.parameters import Parameters
@@ -68,12 +69,25 @@ class TorchStatistics:
         """The total norm, if it is bit for bit what `clip_grad_norm_` would compute."""
         return self._norm.total if self._is_exact and self._norm else None
 
-    def clip(self, max_norm: float) -> None:
-        """Clip to the very bits that torch would, and sensibly where torch cannot."""
-        tensors = self.parameters.tensors
-        if (total := self.exact_total()) is not None:
-            torch.nn.utils.clip_grads_with_norm_(tensors, max_norm, total)
+    def clip_by_shared_norm(self, max_norm: float, vitals: Vitals | None) -> bool:
+        """Clip to the very bits that torch would. False if that needs a norm of torch's own."""
+        total = self.exact_total()
+        if total is None:
+            return False
+        # Well under the limit, torch's pass over all gradients multiplies them by exactly 1.
+        if vitals and vitals.grad_norm is not None and vitals.grad_norm + 1e-6 < 0.999 * max_norm:
+            return True
+        grads = [grad for each in self.parameters.tensors if (grad := each.grad) is not None]
+        if grads:
+            with torch.no_grad():
+                torch._foreach_mul_(grads, (max_norm / (total + 1e-6)).clamp_(max=1.0))
+        return True
+
+    def clip(self, max_norm: float, vitals: Vitals | None) -> None:
+        """As torch would, and sensibly where torch cannot."""
+        if self.clip_by_shared_norm(max_norm, vitals):
             return
+        tensors = self.parameters.tensors
         fsdp1 = next(filter(wrappers.is_fsdp1, wrappers.layers(self.parameters.model)), None)
         grads = [tensor.grad for tensor in tensors if tensor.grad is not None]
         if fsdp1 is not None:

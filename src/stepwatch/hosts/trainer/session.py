@@ -133,7 +133,7 @@ class Session:
     ) -> Engine:
         self.check(host.name, host.lacks)
         if state is None:
-            clock.step = trainer_step
+            clock.begin_at(trainer_step)
             if self._last is not None:
                 saved_state.load_callbacks(self.plan.callbacks, self._untouched)
         self._rank = host.ranks.rank
