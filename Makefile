@@ -4,10 +4,14 @@ BIN := .venv/bin
 INSTALL := pip install -q --no-compile -c constraints.txt
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 
+DEVICE ?= cpu
+ON_A_DEVICE := cost endurance save_pause fault_drill
+BENCHMARKS := startup $(ON_A_DEVICE) kill_drill report_scale
+
 NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin
 
-.PHONY: demo test test-composer test-mindspore venvs lint bench nsys browser
+.PHONY: demo test test-composer test-mindspore venvs lint bench dist nsys browser
 
 demo: .venv/.base
 	$(BIN)/stepwatch demo
@@ -29,12 +33,18 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/save_pause.py
-	$(BIN)/python benchmarks/kill_drill.py
-	$(BIN)/python benchmarks/fault_drill.py
-	$(BIN)/python benchmarks/report_scale.py
+# Every benchmark runs, and then the target fails if one has missed its own.
+bench: .venv/.dev .venv/composer/.done
+	$(MAKE) -k $(addprefix bench-,$(BENCHMARKS))
+
+bench-%: .venv/.dev
+	$(BIN)/python -m benchmarks.$* $(if $(filter $*,$(ON_A_DEVICE)),--device $(DEVICE))
+
+# Builds the wheel and the sdist, and runs the demo from each and from git, outside this checkout.
+dist: .venv/.dev
+	rm -rf dist
+	$(BIN)/python -m build
+	.ci/try-install $(abspath dist)/*.whl $(abspath dist)/*.tar.gz git+file://$(CURDIR)
 
 # Without nsys, its tests are skipped. conda-forge has one inside Nsight Compute (1.3 GB).
 nsys: .venv/.base

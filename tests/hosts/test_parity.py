@@ -242,13 +242,10 @@ def test_two_callbacks_of_a_class_get_their_own_state_back(host, run_dir):
 
 
 def test_a_checkpoint_from_before_stepwatch_resumes_on_the_trainers_step(trainer, run_dir, said):
-    checkpoint = trainer.run(Job(steps=4), run_dir, attach=False, saves=True).checkpoint()
-    trainer.run(
-        Job(steps=6), run_dir, checkpoint=checkpoint, saves=True, callbacks=[due := Due("1ep")]
-    )
-    assert due.steps == []
-    assert list(toy.series(run_dir, "train/loss")) == [5, 6]
-    assert len(said("starts at step 4 with no stepwatch state")) == 1
+    checkpoint = trainer.run(Job(steps=5), run_dir, attach=False, saves=True).checkpoint()
+    trainer.run(Job(steps=7), run_dir, checkpoint=checkpoint, callbacks=[due := Due("1ep")])
+    assert (list(toy.series(run_dir, "train/loss")), due.steps) == ([6, 7], [])
+    assert len(said("starts at step 5 with no stepwatch state")) == 1
 
 
 def test_what_is_no_trainer_is_refused():

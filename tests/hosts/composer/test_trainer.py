@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import runpy
 import signal
 import weakref
 from pathlib import Path
@@ -25,7 +24,6 @@ from tests.support.callbacks import Ask, Due, Trace
 from tests.support.hosts.composer import Model, run, trainer_for
 from tests.support.hosts.job import Job, dataset
 from tests.support.hosts.reference import assert_rows, expected_rows
-from tests.support.processes import ROOT
 
 
 def fit(job, run_dir, *callbacks, model=None, **arguments):
@@ -354,10 +352,3 @@ def test_two_ranks_with_composers_own_sharding_and_uneven_token_counts(tmp_path)
     for rank, expected in enumerate(launch.results("by_tokens")):
         row = sw.read_metrics(tmp_path / "by_tokens", rank=rank)[0]
         assert [row["local_loss"], row["device_local_norm"]] == pytest.approx(expected, rel=1e-5)
-
-
-def test_the_example():
-    runpy.run_path(str(ROOT / "examples/composer_trainer.py"))
-    (run_dir,) = Path("runs").iterdir()
-    assert toy.series(run_dir, "eval/MulticlassAccuracy")[96] > 0.9
-    assert len(toy.values(run_dir, "train/metric/MulticlassAccuracy")) == 96

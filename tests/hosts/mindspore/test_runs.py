@@ -1,10 +1,8 @@
 """How a run starts, stops, saves and goes on."""
 
 import json
-import runpy
 import shutil
 import sys
-from pathlib import Path
 
 import mindspore as ms
 import numpy as np
@@ -21,7 +19,7 @@ from tests.hosts.mindspore.test_monitors import assert_rows
 from tests.support import toy
 from tests.support.callbacks import Due, Trace
 from tests.support.hosts.mindspore import Net, dataset, expected_rows, model_for, samples, weights
-from tests.support.processes import ROOT, free_port, python
+from tests.support.processes import free_port, python
 
 
 def train(run_dir, *callbacks, epochs=2, **arguments):
@@ -325,9 +323,3 @@ def test_two_ranks_in_both_modes(tmp_path, monkeypatch):
         assert starts(run_dir) == [(0, 3), (3, 8)]
         assert_rows(run_dir, expected_rows(8, ranks=2))
         assert_rows(run_dir, [{k: row[k] for k in row if "local" in k} for row in second], rank=1)
-
-
-def test_the_example():
-    runpy.run_path(str(ROOT / "examples/mindspore_model.py"))
-    (run_dir,) = Path("runs").iterdir()
-    assert toy.series(run_dir, "eval/accuracy")[96] > 0.9

@@ -90,13 +90,9 @@ class StepwatchCallback(TrainerCallback):
             if checkpointer.resumed:
                 own = read_rank_state(checkpointer.resumed, host.ranks)
                 restored = own["run"]
+        _place_in_epoch(clock, state.global_step, args)
         engine = self._session.start_training(host, clock, state.global_step, restored)
-        if clock.batches_per_epoch:
-            accumulation = args.gradient_accumulation_steps
-            clock.epoch, updates = divmod(
-                clock.step, math.ceil(clock.batches_per_epoch / accumulation)
-            )
-            clock.batch_in_epoch = 0 if args.ignore_data_skip else updates * accumulation
+        _place_in_epoch(clock, clock.step, args)  # A saved place may be from another batch size.
 
         self._steps = Steps(self._trainer, engine, parts, self._running)
         self._watch_logs_and_evaluation(engine)
@@ -332,3 +328,10 @@ class StepwatchCallback(TrainerCallback):
     def _pass_on_requests(self, control: Any) -> None:
         control.should_save |= self._wants_save
         control.should_training_stop |= self._engine.should_stop
+
+
+def _place_in_epoch(clock: Clock, step: int, args: Any) -> None:
+    if clock.batches_per_epoch:
+        accumulation = args.gradient_accumulation_steps
+        clock.epoch, updates = divmod(step, math.ceil(clock.batches_per_epoch / accumulation))
+        clock.batch_in_epoch = 0 if args.ignore_data_skip else updates * accumulation
