@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Compiling every module of every package would take half the time of an installation.
+# Compiling every module of every package would take half the time of an installation. Python
+# compiles those that are used, and must keep them: the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := pip install -q --no-compile -c constraints.txt
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 
 DEVICE ?= cpu
-ON_A_DEVICE := cost endurance save_pause fault_drill
-BENCHMARKS := startup $(ON_A_DEVICE) kill_drill report_scale
+ON_A_DEVICE := cost endurance save_pause fault_drill kill_drill
+BENCHMARKS := startup $(ON_A_DEVICE) report_scale
 
 NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin
@@ -16,9 +18,7 @@ export PATH := $(PATH):$(NSIGHT)/bin
 demo: .venv/.base
 	$(BIN)/stepwatch demo
 
-# Tests start dozens of processes, and each would compile the sources again.
 test: .venv/.dev
-	$(BIN)/python -m compileall -q src
 	$(BIN)/$(PYTEST)
 
 # Each of these trainers has an environment of its own, and runs the tests that concern it.

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepwatch as sw
-from stepwatch.checkpoint.inspection import open_store
+from stepwatch.checkpoint.locations import open_store
 from stepwatch.demo.model import VOCABULARY, ByteTransformer
 
 # Each job is forked from a server that has imported these, or imports would be most of the drill.

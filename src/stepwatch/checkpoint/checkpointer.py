@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack
 
-from stepwatch.checkpoint import resume
+from stepwatch.checkpoint import resume, room
 from stepwatch.checkpoint.keeper import Keeper
 from stepwatch.checkpoint.payload import Source
 from stepwatch.checkpoint.preemption import Preemption
@@ -85,7 +85,7 @@ class Checkpointer:
     def check_room(self, step: int) -> None:
         """Before the run folder is touched, so that a refusal changes nothing."""
         if self.resumed is None or self._is_users_choice:
-            on_rank_zero(self._ranks, lambda: resume.check_room(self._keepers, step))
+            on_rank_zero(self._ranks, lambda: room.check_room(self._keepers, step))
 
     def start(self, engine: Engine, source: Source) -> None:
         self._engine, self._source = engine, source
@@ -116,7 +116,7 @@ class Checkpointer:
             warn(f"resuming at step {step} from {self.resumed.folder}")
         elif not step:
             for keeper in self._keepers:
-                resume.move_aside(keeper, self._plan.folder)
+                room.move_aside(keeper, self._plan.folder)
 
     def limit_unless_set(self, keep: int) -> None:
         """A trainer's own limit holds for its saves, now that they come here."""
@@ -222,11 +222,9 @@ class Checkpointer:
                 return keeper
         saver = CheckpointSaver(save_interval=Never())
         default = str(self._plan.folder / layout.CHECKPOINTS)
-        if any(keeper.store.location() == default for keeper in self._keepers):
-            saver.save_folder = (
-                str(self._plan.folder / "resumable").replace("{", "{{").replace("}", "}}")
-            )
-        self._keepers.append(Keeper(saver, self._plan, self._ranks, len(self._keepers)))
+        is_taken = any(keeper.store.location() == default for keeper in self._keepers)
+        home = layout.RESUMABLE if is_taken else layout.CHECKPOINTS
+        self._keepers.append(Keeper(saver, self._plan, self._ranks, len(self._keepers), home))
         return self._keepers[-1]
 
     def _is_untouched(self) -> bool:

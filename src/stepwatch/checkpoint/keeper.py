@@ -12,8 +12,8 @@ from concurrent import futures
 from pathlib import Path
 
 from stepwatch.checkpoint import naming, retention
-from stepwatch.checkpoint.inspection import open_store
 from stepwatch.checkpoint.local import LocalStore
+from stepwatch.checkpoint.locations import open_store
 from stepwatch.checkpoint.manifest import Manifest
 from stepwatch.checkpoint.payload import Payload
 from stepwatch.checkpoint.save import Save, retried
@@ -34,13 +34,19 @@ _EVALUATION_CUT = "stepwatch/evaluation_cut"
 class Keeper:
     """Only rank 0 looks into the folder or changes it; the others only add to a staged save."""
 
-    def __init__(self, saver: CheckpointSaver, plan: Plan, ranks: Ranks, number: int) -> None:
+    def __init__(
+        self,
+        saver: CheckpointSaver,
+        plan: Plan,
+        ranks: Ranks,
+        number: int,
+        home: str = layout.CHECKPOINTS,
+    ) -> None:
+        """`home` is its place in the run folder, unless the saver names another."""
         self.saver = saver
         values = naming.folder_values(plan.name, ranks.world_size)
         folder = saver.save_folder and str(saver.save_folder).format_map(values)
-        self.store = open_store(
-            folder or plan.folder / layout.CHECKPOINTS, plan.folder / f".transfer-{number}"
-        )
+        self.store = open_store(folder or plan.folder / home, plan.folder / f".transfer-{number}")
         self.passed_over: set[str] = set()
         """Checkpoints that the resume found damaged."""
         self.saved_step: int | None = None
@@ -142,9 +148,8 @@ class Keeper:
                 if saver.monitor and score and (name := self.find(run_id, score[0])):
                     self.store.add_score(name, saver.monitor, score[1])
                 held = self._held(run_id)
-                keep_best = saver.keep_best if saver.monitor else 0
                 doomed = retention.expendable(
-                    held, self.keep, keep_best, self.pinned, self._doubted_since
+                    held, self.keep, saver.keep_best, self.pinned, self._doubted_since
                 )
                 if self._pointer:
                     fit = (h.name for h in held if h.name not in doomed and not h.is_suspect)
@@ -232,8 +237,8 @@ class Keeper:
             return True
         if entry.manifest.run_id != run_id:
             return self.saver.overwrite
-        keep_best = self.saver.keep_best if self.saver.monitor else 0
-        is_best = name in [each.name for each in retention.best(self._held(run_id), keep_best)]
+        best = retention.best(self._held(run_id), self.saver.keep_best)
+        is_best = name in [each.name for each in best]
         return (
             not is_best
             and entry.manifest.step not in self.pinned

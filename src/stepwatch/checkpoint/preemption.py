@@ -6,7 +6,6 @@ import signal
 import subprocess
 import threading
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import pydantic
@@ -18,7 +17,7 @@ from stepwatch.core.errors import ConfigError, describe, unknown
 from stepwatch.core.exchange import gather_now
 from stepwatch.core.interval import Seconds, as_seconds
 from stepwatch.core.notices import warn
-from stepwatch.core.options import WHOLE
+from stepwatch.core.options import WHOLE, UserPath
 from stepwatch.core.run import Run
 
 _DEFAULT_SIGNALS = tuple(name for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
@@ -56,7 +55,7 @@ class Preemption(Callback):
     signals: tuple[Signal, ...] = _DEFAULT_SIGNALS
     """Names or numbers. A first Ctrl-C counts too, and a second aborts."""
 
-    flag_dir: Path | None = None
+    flag_dir: UserPath | None = None
     """Stop when the file `<flag_dir>/<job_id>` is created or touched."""
 
     job_id: int | str | None = None

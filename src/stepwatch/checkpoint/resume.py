@@ -1,20 +1,17 @@
-"""Chooses the checkpoint to resume from, and makes room for a run that starts elsewhere."""
+"""Chooses the checkpoint to resume from."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwatch.checkpoint.inspection import locate
 from stepwatch.checkpoint.keeper import Keeper
-from stepwatch.checkpoint.local import LocalStore
+from stepwatch.checkpoint.locations import locate
 from stepwatch.checkpoint.manifest import MANIFEST, SUSPECT, Manifest
-from stepwatch.core.errors import CheckpointError, CheckpointExistsError
-from stepwatch.core.folder import layout
-from stepwatch.core.notices import warn
+from stepwatch.core.errors import CheckpointError
+from stepwatch.core.wording import some
 
 INEXACT = "this resume may not be exact"
-_MAX_KEYS_SHOWN = 8
 
 
 class Resume(NamedTuple):
@@ -45,7 +42,7 @@ class Resume(NamedTuple):
                 if shape is not None and saved.get(name) not in (None, list(shape))
             ],
         }
-        listed = [f"{kind}: {_some(names)}" for kind, names in differences.items() if names]
+        listed = [f"{kind}: {some(names, 8)}" for kind, names in differences.items() if names]
         if listed:
             raise CheckpointError(
                 f"{self.folder} is a checkpoint of another model. Parameters {'; '.join(listed)}. "
@@ -97,44 +94,3 @@ def given(path: str | os.PathLike[str], scratch: Path) -> str | None:
     if fault:
         raise CheckpointError(f"cannot resume from {path}: {fault}")
     return str(store.fetch(entry.name))
-
-
-def check_room(keepers: Sequence[Keeper], step: int) -> None:
-    """On rank 0, for a run that does not go on from the folder's newest checkpoint."""
-    for keeper in keepers:
-        if keeper.saver.overwrite or not (step or keeper.saver.save_folder):
-            continue
-        entries = [e for e in keeper.store.entries() if e.manifest and e.manifest.step > step]
-        # The others are why `latest_checkpoint` may have chosen an older one.
-        if any(keeper.store.is_sound(entry) for entry in entries):
-            later = [entry.name for entry in entries]
-            raise CheckpointExistsError(
-                f"{keeper.store.location()} has checkpoints from after step {step}, where this "
-                f"run starts: {_some(later)}. Use another save_folder, or overwrite=True."
-            )
-
-
-def move_aside(keeper: Keeper, run_dir: Path) -> None:
-    """On rank 0. In the run folder, an earlier run's checkpoints follow its records."""
-    store = keeper.store
-    entries = [] if keeper.saver.save_folder else store.entries()
-    if not entries or not isinstance(store, LocalStore):
-        return
-    home = max(run_dir.glob(f"{layout.EARLIER}/*"), default=None)
-    if home is None or (home / layout.CHECKPOINTS).exists():
-        home = layout.next_numbered(run_dir / layout.EARLIER)
-    target = home / layout.CHECKPOINTS
-    target.mkdir(parents=True)
-    names = {entry.name for entry in entries}
-    links = [
-        path for path in store.root.iterdir() if path.is_symlink() and str(path.readlink()) in names
-    ]
-    # Oldest first: if this is cut short, a resume still finds the newest.
-    for path in [*links, *(store.root / entry.name for entry in reversed(entries))]:
-        path.rename(target / path.name)
-    warn(f"the checkpoints of an earlier run were moved to {target}")
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MAX_KEYS_SHOWN
-    return ", ".join(names[:_MAX_KEYS_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -16,6 +16,7 @@ from stepwatch.core.errors import describe
 from stepwatch.core.exchange import gather_now
 from stepwatch.core.host import Ranks
 from stepwatch.core.notices import warn
+from stepwatch.core.staging import replacing
 
 T = TypeVar("T")
 
@@ -130,9 +131,8 @@ class Save:
         return self._staged / f".note-{rank}"
 
     def _leave(self, note: dict[str, Any]) -> dict[str, Any]:
-        path = self._note_path(self._ranks.rank)
-        path.with_suffix(".new").write_text(json.dumps(note))
-        path.with_suffix(".new").replace(path)
+        with replacing(self._note_path(self._ranks.rank)) as staged:
+            staged.write_text(json.dumps(note))
         return note
 
     def _await_note(self, rank: int) -> dict[str, Any]:

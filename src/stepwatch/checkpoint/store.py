@@ -70,7 +70,8 @@ class Store(ABC):
         return None
 
     def is_sound(self, entry: Entry) -> bool:
-        return self.suspicion(entry.name) is None and self.damage(entry) is None
+        is_healthy = entry.manifest is not None and entry.manifest.healthy
+        return is_healthy and self.suspicion(entry.name) is None and self.damage(entry) is None
 
     def mark_suspect(self, name: str, reason: str) -> None:
         self.put(f"{name}/{SUSPECT}", f"{reason}\n".encode())

@@ -71,7 +71,7 @@ class Scheduled:
         if phase != "waiting" and loaded is not None and loaded < self._timeline.first_step:
             self._run.warn(
                 f"the trainer has loaded its best weights, of step {loaded}, which are from before "
-                f"{self.name} started. To keep its work, turn load_best_model_at_end off."
+                f"{self.name} started. To keep its work, have the trainer keep its last weights."
             )
         modifier.on_finalize(self._run)
 

@@ -1,10 +1,13 @@
 """The files that callbacks leave in a run's `artifacts/`."""
 
 import contextlib
+import gzip
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from stepwatch.core.folder import layout
+from stepwatch.core.staging import replacing
 
 
 class Artifacts:
@@ -21,13 +24,17 @@ class Artifacts:
         """Gives a path to write to. The file has its name only once it is whole."""
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_name(f".{path.name}")
-        try:
-            yield unfinished
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with replacing(path) as staged:
+            yield staged
         self._hand_over(path, path.stat().st_mtime_ns)
+
+    def copy(self, source: Path, name: str) -> Path:
+        """Compresses it if `name` ends in `.gz`."""
+        with self.creating(name) as path, source.open("rb") as plain:
+            is_packed = name.endswith(".gz")
+            with gzip.open(path, "wb", compresslevel=3) if is_packed else path.open("wb") as target:
+                shutil.copyfileobj(plain, target)
+        return self.folder / name
 
     def write(self, name: str, content: str | bytes) -> Path:
         with self.creating(name) as path:

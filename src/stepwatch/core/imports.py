@@ -1,9 +1,13 @@
 """Import paths and optional packages."""
 
+import contextlib
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
+import platform
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from stepwatch.core.errors import ConfigError, describe, unknown
@@ -44,3 +48,11 @@ def is_instance(value: object, module: str, name: str) -> bool:
 def require_extra(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise ConfigError(f"{module} is not installed: pip install 'stepwatch[{extra}]'")
+
+
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("stepwatch", *packages):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found

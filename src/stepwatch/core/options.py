@@ -5,6 +5,7 @@ import functools
 import inspect
 import reprlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, dataclass_transform
 
 import pydantic
@@ -38,6 +39,7 @@ Count = Annotated[int, pydantic.Field(gt=0), WHOLE]
 Positive = Annotated[
     float, pydantic.Field(gt=0, allow_inf_nan=False), pydantic.BeforeValidator(_refuse_bool)
 ]
+UserPath = Annotated[Path, pydantic.AfterValidator(Path.expanduser)]
 Function = Annotated[
     Callable[..., Any],
     pydantic.BeforeValidator(_resolve_function),

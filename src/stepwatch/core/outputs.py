@@ -12,9 +12,10 @@ from stepwatch.core.artifacts import Artifacts
 from stepwatch.core.clock import Clock
 from stepwatch.core.exchange import gather_now, on_rank_zero
 from stepwatch.core.folder import strict_json
-from stepwatch.core.folder.manifest import Manifest, versions
+from stepwatch.core.folder.manifest import Manifest
 from stepwatch.core.folder.writer import FolderWriter
 from stepwatch.core.host import Host
+from stepwatch.core.imports import versions
 from stepwatch.core.notices import warn
 from stepwatch.core.plan import Plan
 from stepwatch.core.records import Incident, Row

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+HEADS = 4
 VOCABULARY = 256
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.heads = heads
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.attention_out = nn.Linear(width, width)
@@ -19,7 +19,7 @@ class Block(nn.Module):
         self.mlp_out = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
@@ -30,11 +30,11 @@ class Block(nn.Module):
 class ByteTransformer(nn.Module):
     """Predicts each next byte. It has 12 tensors a layer, and 3 more."""
 
-    def __init__(self, *, layers: int, width: int, context: int, heads: int = 4) -> None:
+    def __init__(self, *, layers: int, width: int, context: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, width)
         self.position = nn.Parameter(torch.randn(context, width))
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
         self.head = nn.Linear(width, VOCABULARY, bias=False)
 
     def forward(self, text: Tensor, following: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -20,7 +20,7 @@ class Trouble:
         is_long = steps >= _MIN_STEPS
         self._corrupt_at = 3 * steps // 10 if is_long else None
         self._accident_at = 11 * steps // 20 if is_long else None
-        self._nan_at = 17 * steps // 20 if steps > 1 else None
+        self._nan_at = 17 * steps // 20 if steps > 2 else None
         if not is_long:
             print(
                 f"With {_MIN_STEPS} steps or more, the demo also stages a spike and a divergence."

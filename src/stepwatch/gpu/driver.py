@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from stepwatch.gpu.xid.parsing import FELL_OFF_THE_BUS, RECOVERY_CHANGED
+
 Snapshot = Mapping[str, Any]
 """As `torch.cuda.memory._snapshot` documents it."""
 
@@ -201,11 +203,11 @@ class Nvml:
             if error.value != nvml.NVML_ERROR_GPU_IS_LOST:
                 raise UnavailableError(f"NVML: {error}") from None
             lost = [bus_id for device, bus_id in self._watched if self._is_lost(device)]
-            return [XidEvent(79, bus_id) for bus_id in lost or [""]]
+            return [XidEvent(FELL_OFF_THE_BUS, bus_id) for bus_id in lost or [""]]
         code, bus_id, recovery = int(event.eventData), "", None
         with contextlib.suppress(nvml.NVMLError):
             bus_id = self._bus_id(event.device)
-            if code == 154:
+            if code == RECOVERY_CHANGED:
                 (field,) = nvml.nvmlDeviceGetFieldValues(event.device, [_RECOVERY_ACTION_FIELD])
                 recovery = field.value.uiVal if field.nvmlReturn == nvml.NVML_SUCCESS else None
         return [XidEvent(code, bus_id, recovery)]

@@ -3,7 +3,8 @@
 from stepwatch.core.run import Run
 from stepwatch.core.when import When
 from stepwatch.gpu import driver
-from stepwatch.gpu.turns import Periodic, Turns, say_idle
+from stepwatch.gpu.tool import Periodic, say_idle
+from stepwatch.gpu.turns import Turns
 
 
 class EmptyCache(Periodic):

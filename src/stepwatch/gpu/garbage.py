@@ -7,7 +7,8 @@ from typing import Literal
 
 from stepwatch.core.run import Run
 from stepwatch.core.when import When
-from stepwatch.gpu.turns import Periodic, Turns
+from stepwatch.gpu.tool import Periodic
+from stepwatch.gpu.turns import Turns
 
 _holders: set[int] = set()
 

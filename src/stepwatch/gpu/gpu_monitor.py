@@ -9,7 +9,8 @@ from stepwatch.core.metrics.buffer import Reduce
 from stepwatch.core.run import Run
 from stepwatch.core.when import When
 from stepwatch.gpu import driver
-from stepwatch.gpu.turns import Periodic, Turns, say_idle
+from stepwatch.gpu.tool import Periodic, say_idle
+from stepwatch.gpu.turns import Turns
 
 _CLOSE_WAIT_S = 2.0
 _STALE_AFTER_S = 10.0

@@ -8,7 +8,8 @@ from stepwatch.core.callback import Callback
 from stepwatch.core.run import Run
 from stepwatch.core.stopwatch import Phase
 from stepwatch.core.when import When
-from stepwatch.gpu.turns import Turns, say_idle
+from stepwatch.gpu.tool import say_idle
+from stepwatch.gpu.turns import Turns
 
 # As numbers: the package knows only a few names without matplotlib.
 _COLOURS = {

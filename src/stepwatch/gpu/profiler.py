@@ -1,7 +1,5 @@
 """`Profiler`: `torch.profiler` over scheduled windows."""
 
-import gzip
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,8 @@ from stepwatch.core.options import Count
 from stepwatch.core.run import Run
 from stepwatch.core.schedules import Fixed
 from stepwatch.core.when import When
-from stepwatch.gpu.turns import Turns, Windowed
+from stepwatch.gpu.tool import Windowed
+from stepwatch.gpu.turns import Turns
 
 
 class Profiler(Windowed):
@@ -60,13 +59,9 @@ class Profiler(Windowed):
         if name is None:
             return
         artifacts = run.outputs.artifacts
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            artifacts.creating(f"profiler/{name}.trace.json.gz") as path,
-        ):
+        with tempfile.TemporaryDirectory() as scratch:
             profile.export_chrome_trace(str(plain := Path(scratch, "trace.json")))
-            with plain.open("rb") as source, gzip.open(path, "wb", compresslevel=3) as target:
-                shutil.copyfileobj(source, target)
+            artifacts.copy(plain, f"profiler/{name}.trace.json.gz")
         order = (
             "self_cpu_time_total"
             if run.host.device.cuda_index is None

@@ -11,8 +11,9 @@ from stepwatch.core.health import Vitals, is_nonfinite
 from stepwatch.core.host import Capability
 from stepwatch.core.options import Count
 from stepwatch.core.run import Run
+from stepwatch.core.wording import some
 from stepwatch.guards.episodes import Episodes, Finding
-from stepwatch.guards.wording import marked_suspect, on_ranks, some
+from stepwatch.guards.wording import marked_suspect, on_ranks
 
 _MAX_BATCHES_KEPT = 10
 _MAX_PARAMETERS_LISTED = 100

@@ -9,10 +9,11 @@ from stepwatch.core.health import Vitals
 from stepwatch.core.host import Capability
 from stepwatch.core.options import Positive
 from stepwatch.core.run import Run
+from stepwatch.core.wording import some
 from stepwatch.guards.episodes import Episodes, Finding
 from stepwatch.guards.rules.judge import LOSS_RISE, NORM_RATIO, Judge, Spike
 from stepwatch.guards.rules.loss_level import Divergence
-from stepwatch.guards.wording import on_ranks, some
+from stepwatch.guards.wording import on_ranks
 
 
 class SpikeGuard(Callback):

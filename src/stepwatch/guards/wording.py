@@ -2,12 +2,7 @@
 
 from collections.abc import Sequence
 
-_SHOWN = 3
-
-
-def some(names: Sequence[object]) -> str:
-    more = len(names) - _SHOWN
-    return ", ".join(map(str, names[:_SHOWN])) + (f" and {more} more" if more > 0 else "")
+from stepwatch.core.wording import some
 
 
 def on_ranks(ranks: Sequence[int], world_size: int) -> str:

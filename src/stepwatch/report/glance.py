@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from stepwatch.checkpoint.local import LocalStore
+from stepwatch.checkpoint.inspection import entries_in
 from stepwatch.core.errors import RunFolderError, StepwatchError
 from stepwatch.core.folder import layout
 from stepwatch.core.folder.readers import checked_folder, read_lines
@@ -68,9 +68,8 @@ class Glance:
 
     def checkpoint_step(self) -> int | None:
         """Of the newest in the run's own folder that a resume would try. It is not verified."""
-        store = LocalStore(self.folder / layout.CHECKPOINTS)
         try:
-            for name, manifest, _ in store.entries():
+            for store, (name, manifest, _) in entries_in(self.folder):
                 is_ours = manifest and manifest.run_id == self.manifest.get("run_id")
                 is_fit = manifest and manifest.healthy and not manifest.weights_only
                 if manifest and is_ours and is_fit and store.suspicion(name) is None:

@@ -17,6 +17,7 @@ from rich.progress import Progress
 from stepwatch.core.errors import StepwatchError
 from stepwatch.core.folder import layout
 from stepwatch.core.secrets import scrubbed
+from stepwatch.core.staging import replacing
 from stepwatch.report import charts
 from stepwatch.report.digest import Digest, rank_files
 from stepwatch.report.figures import labelled_figures, latest_values
@@ -57,18 +58,14 @@ def write_report(run_dirs: Sequence[str | os.PathLike[str]], out: Path | None = 
     with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
         task = bar.add_task("Reading", total=sum(path.stat().st_size for path in files))
         digests = [Digest(run, lambda size: bar.advance(task, size)) for run in runs]
-    staged = out.with_name(f".{out.name}.{os.getpid()}")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        staged.write_bytes(_render(digests).encode(errors="replace"))
-        staged.replace(out)
+        with replacing(out, writer=os.getpid()) as staged:
+            staged.write_bytes(_render(digests).encode(errors="replace"))
     except OSError as error:
         raise StepwatchError(
             f"cannot write {out}: {error.strerror}. Choose a file with -o."
         ) from None
-    finally:
-        if staged.exists():
-            staged.unlink()
     return out
 
 

@@ -5,11 +5,12 @@ from typing import Literal, NamedTuple
 
 from stepwatch.core.health import is_nonfinite
 from stepwatch.core.records import ENDING_ACTIONS
+from stepwatch.core.wording import counted
 from stepwatch.report.glance import Glance
 from stepwatch.report.history import EVAL_LOSS
 from stepwatch.report.incidents import Group, sentences, title_of
 from stepwatch.report.liveness import is_on_this_machine
-from stepwatch.sinks.formatting import counted, duration
+from stepwatch.sinks.formatting import duration
 
 Health = Literal["healthy", "recovered", "attention", "failed"]
 

@@ -5,12 +5,13 @@ import io
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 
 from stepwatch.core.folder import layout
 from stepwatch.core.notices import warn
+from stepwatch.core.options import UserPath
 from stepwatch.core.records import Row
 from stepwatch.core.sink import RunInfo, Sink
+from stepwatch.core.staging import replacing
 
 
 class CSV(Sink):
@@ -18,11 +19,11 @@ class CSV(Sink):
 
     close_timeout_s = 30.0
 
-    path: Path | None = None
+    path: UserPath | None = None
     """By default `metrics.csv` in the run folder."""
 
     def open(self, run: RunInfo) -> None:
-        self._path = (self.path or run.folder / layout.CSV).expanduser().absolute()
+        self._path = (self.path or run.folder / layout.CSV).absolute()
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._columns = ["step", "time"]
         self._last: dict[str, object] = {}
@@ -59,12 +60,10 @@ class CSV(Sink):
 
     def _rewrite(self, lines: Iterable[Mapping[str, object]]) -> None:
         """A new metric needs a new header."""
-        staged = self._path.with_name(f".{self._path.name}.new")
-        with staged.open("wb") as file:
+        with replacing(self._path) as staged, staged.open("wb") as file:
             file.write(_encoded(self._columns))
             for line in lines:
                 self._append(file, line)
-        staged.replace(self._path)
 
     def _read(self) -> Iterator[dict[str, str]]:
         if self._path.exists():

@@ -1,11 +1,11 @@
 """Event files for TensorBoard."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 from stepwatch.core.folder import layout
 from stepwatch.core.imports import require_extra
+from stepwatch.core.options import UserPath
 from stepwatch.core.records import Incident, Row
 from stepwatch.core.sink import RunInfo, Sink
 
@@ -17,7 +17,7 @@ class TensorBoard(Sink):
     close_timeout_s = 30.0
     _is_tensorboard = True
 
-    log_dir: Path | None = None
+    log_dir: UserPath | None = None
     """By default `tensorboard/` in the run folder."""
 
     def __post_init__(self) -> None:

@@ -52,7 +52,7 @@ class OutputDistillationModifier(Modifier):
     targets: Annotated[Any, pydantic.PlainValidator(_as_pairs)] = dataclasses.field(
         default=(), kw_only=True
     )
-    """Layers that both have, or pairs of the student's and the teacher's. None means the logits."""
+    """Layers that both have, or pairs of the student's and the teacher's. By default the logits."""
     comparison: Literal["kl_divergence", "mse", "normalized_mse", "cosine"] | None = None
     """By default `kl_divergence` for the logits and `mse` for layers."""
     temperature: Positive = 1.0

@@ -107,7 +107,7 @@ class Pair:
 
     def _note_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._own.listens():
-            # Under DDP and FSDP, Lightning makes its whole `training_step` a call of the model.
+            # A wrapper for DDP or FSDP may make a whole step one call, with the real ones inside.
             if self._is_in_call:
                 self._calls.pop()
             self._is_in_call = True

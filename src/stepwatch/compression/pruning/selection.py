@@ -24,7 +24,7 @@ class Units(NamedTuple):
     """From a value for each unit to one for each weight."""
 
 
-def units_of(weight: Tensor, pruned: Tensor | None, structure: Structure) -> Units:
+def units_of(weight: Tensor, pruned: Tensor, structure: Structure) -> Units:
     """`weight` has its outputs first and its inputs second."""
     scores, shape = weight.abs().float().nan_to_num(math.inf), weight.shape
     if structure.kind in ("unstructured", "n:m"):
@@ -40,7 +40,7 @@ def units_of(weight: Tensor, pruned: Tensor | None, structure: Structure) -> Uni
     }[structure.kind]
     tiles = (outputs // rows, rows, inputs // columns, columns, kernel // depth, depth)
     means = scores.reshape(tiles).mean((1, 3, 5), keepdim=True)
-    was_pruned = None if pruned is None else pruned.reshape(tiles).all((1, 3, 5), keepdim=True)
+    was_pruned = pruned.reshape(tiles).all((1, 3, 5), keepdim=True)
     return Units(
         _keys(means, was_pruned),
         rows * columns * depth,
@@ -76,10 +76,10 @@ def select(layers: Sequence[Callable[[], Units]], sparsity: float) -> Iterator[T
         yield spread(chosen.view(keys.shape))
 
 
-def _keys(scores: Tensor, pruned: Tensor | None) -> Tensor:
+def _keys(scores: Tensor, pruned: Tensor) -> Tensor:
     # The bits of floats that are not negative sort as the floats do.
     keys = scores.contiguous().view(torch.int32) + 1
-    return keys if pruned is None else keys.masked_fill(pruned, 0)
+    return keys.masked_fill(pruned, 0)
 
 
 def _protect_largest(keys: Tensor, kept: int, among: int) -> Tensor:

@@ -1,12 +1,10 @@
 """Takes a folder over for one start of a run, and keeps its run.json."""
 
 import contextlib
-import importlib.metadata
 import os
-import platform
 import time
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from stepwatch.core.errors import RunFolderError
 from stepwatch.core.folder import layout, strict_json
 from stepwatch.core.folder.lock import FolderLock
 from stepwatch.core.notices import warn
+from stepwatch.core.staging import replacing
 
 
 class Manifest:
@@ -94,20 +93,11 @@ class Manifest:
         return []
 
     def _write(self) -> None:
-        staged = self._folder / f".{layout.MANIFEST}.new"
-        with staged.open("w", encoding="utf-8") as file:
+        path = self._folder / layout.MANIFEST
+        with replacing(path) as staged, staged.open("w", encoding="utf-8") as file:
             file.write(strict_json.dumps(self._content, indent=2) + "\n")
             file.flush()
             os.fsync(file.fileno())
-        staged.replace(self._folder / layout.MANIFEST)
-
-
-def versions(packages: Iterable[str]) -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in ("stepwatch", *packages):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
-    return found
 
 
 def _delivered_until(start: Mapping[str, Any]) -> float:

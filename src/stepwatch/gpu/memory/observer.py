@@ -14,7 +14,8 @@ from stepwatch.core.when import When
 from stepwatch.gpu import driver
 from stepwatch.gpu.memory import sites
 from stepwatch.gpu.memory.flamegraph import flamegraph
-from stepwatch.gpu.turns import Periodic, Turns, say_idle
+from stepwatch.gpu.tool import Periodic, say_idle
+from stepwatch.gpu.turns import Turns
 
 _HISTORY = {"max_entries": 100_000, "stacks": "python"}
 _HISTORY_OPTIONS = (

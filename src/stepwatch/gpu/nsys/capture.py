@@ -1,7 +1,6 @@
 """`Nsys`: Nsight Systems reports of scheduled windows."""
 
 import difflib
-import gzip
 import os
 import shutil
 import tempfile
@@ -15,12 +14,13 @@ from stepwatch.core.errors import ArgumentError, Problem, StepwatchError, unknow
 from stepwatch.core.exchange import gather_now
 from stepwatch.core.host import Ranks
 from stepwatch.core.notices import warn
-from stepwatch.core.options import WHOLE, fields_of
+from stepwatch.core.options import WHOLE, UserPath, fields_of
 from stepwatch.core.run import Run
 from stepwatch.core.when import When
 from stepwatch.gpu import driver
 from stepwatch.gpu.nsys import command, restart
-from stepwatch.gpu.turns import Turns, Windowed, say_idle
+from stepwatch.gpu.tool import Windowed, say_idle
+from stepwatch.gpu.turns import Turns
 
 _HAS_RESTARTED = "STEPWATCH_NSYS_RESTARTED"
 _SUFFIX = ".nsys-rep"
@@ -34,7 +34,7 @@ class Nsys(Windowed):
 
     ranks: list[Annotated[int, pydantic.Field(ge=0), WHOLE]] | None = None
     """The ranks to capture. By default all."""
-    output_path_prefix: Path | None = None
+    output_path_prefix: UserPath | None = None
     """A folder that gets a copy of each report."""
     schedule: When | None = None
     """The steps to capture. With null, none."""
@@ -138,15 +138,10 @@ class Nsys(Windowed):
 
     def _keep(self, run: Run, report: Path, name: str) -> None:
         name += _SUFFIX + ".gz" * self.compress
-        with run.outputs.artifacts.creating(f"nsys/{name}") as path:
-            if self.compress:
-                with report.open("rb") as source, gzip.open(path, "wb", compresslevel=3) as target:
-                    shutil.copyfileobj(source, target)
-            else:
-                shutil.copyfile(report, path)
+        path = run.outputs.artifacts.copy(report, f"nsys/{name}")
         if self.output_path_prefix:
             self.output_path_prefix.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path.with_name(name), self.output_path_prefix / name)
+            shutil.copyfile(path, self.output_path_prefix / name)
 
 
 def _session() -> str:

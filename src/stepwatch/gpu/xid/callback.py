@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
@@ -10,10 +9,12 @@ import pydantic
 from stepwatch.core.errors import describe
 from stepwatch.core.exchange import gather_now
 from stepwatch.core.notices import warn
+from stepwatch.core.options import UserPath
 from stepwatch.core.run import Run
 from stepwatch.core.when import When
 from stepwatch.gpu import driver
-from stepwatch.gpu.turns import Periodic, Turns, say_idle
+from stepwatch.gpu.tool import Periodic, say_idle
+from stepwatch.gpu.turns import Turns
 from stepwatch.gpu.xid.actions import Actions, by_code
 from stepwatch.gpu.xid.parsing import address
 from stepwatch.gpu.xid.sources import open_sources
@@ -34,7 +35,7 @@ class Xid(Periodic):
     """By codes such as `13,43,63-64`: warn, save, stop, ignore, a command or a function."""
     schedule: When = 1
     """When training takes up save, stop and functions. Incidents and commands never wait."""
-    kernel_log: Path | None = None
+    kernel_log: UserPath | None = None
     """A file to follow instead of the kernel's own log, such as the host's in a container."""
 
     _watcher: Watcher | None = None

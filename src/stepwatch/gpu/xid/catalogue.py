@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from stepwatch.gpu.xid.parsing import XidError
+from stepwatch.gpu.xid.parsing import RECOVERY_CHANGED, XidError
 
 
 class Entry(NamedTuple):
@@ -51,12 +51,11 @@ CATALOGUE = {
     120: Entry("GSP error", "stop", _RESET_FIRMWARE),
     140: Entry("unrecovered ECC error", "stop", _RESET, spoils_state=True),
 }
-_RECOVERY_CHANGED = 154
 _NEW_RECOVERY = re.compile(r"to 0x([0-9a-fA-F]+) \(([^)]*)\)")
 
 
 def look_up(error: XidError) -> Entry:
-    if error.code == _RECOVERY_CHANGED:
+    if error.code == RECOVERY_CHANGED:
         found = _NEW_RECOVERY.search(error.text)
         if found and int(found[1], 16):
             return Entry("the GPU needs recovery", "stop", f"The driver asks for: {found[2]}.")

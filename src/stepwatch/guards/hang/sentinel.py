@@ -1,4 +1,4 @@
-"""The process that watches one rank. It imports only the standard library, and takes no GIL.
+"""The process that watches one rank. It imports no other package, and takes no GIL.
 
 Sentinels meet in the run folder, since a collective is what hangs. The first whose limit passes
 makes a folder for the alarm. All put their reports there, and it writes the incident.
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stepwatch.core.staging import replacing
 from stepwatch.guards.hang import verdict
 from stepwatch.guards.hang.heartbeat import Beat, Heartbeat
 
@@ -219,8 +220,8 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 def _put(path: Path, text: str) -> bool:
     try:
-        path.with_suffix(".new").write_text(text)
-        path.with_suffix(".new").replace(path)
+        with replacing(path) as staged:
+            staged.write_text(text)
     except OSError:
         return False
     return True

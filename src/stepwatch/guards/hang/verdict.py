@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from stepwatch.guards.wording import some
+from stepwatch.core.wording import some
 
 Report = Mapping[str, Any]
 

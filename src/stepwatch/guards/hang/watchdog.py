@@ -30,7 +30,7 @@ class HangWatchdog(Callback):
     min_timeout: Seconds = 60
     """A learned limit is never shorter."""
     first_step_timeout: Seconds = "30min"
-    """Until the first step is done, which may compile."""
+    """For the first step, which may compile, or the first three while the limit is learned."""
     evaluation_timeout: Seconds = "30min"
     """For each batch of an evaluation, or for all of one whose batches are not seen."""
     save_timeout: Seconds = "30min"

@@ -1,6 +1,6 @@
 """The alarms that a curve would have raised."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from stepwatch.core.health import is_nonfinite
@@ -17,6 +17,17 @@ class Point(NamedTuple):
     rate: float | None = None
     rollbacks: float = 0
     """How many the run had made by the end of this step."""
+
+
+def point_of(
+    step: int, loss: float | None, norm: float | None, other: Callable[[str], float | None]
+) -> Point:
+    """`other` gives the step's value for a metric key, whatever kind of file has it."""
+    if other("grad/overflow") and is_nonfinite(norm):
+        norm = None  # A scaler's ordinary business.
+    rate = other("lr/group0")
+    rate = other("learning_rate") if rate is None else rate
+    return Point(step, loss, norm, rate, other("guard/rollbacks") or 0)
 
 
 class Alarm(NamedTuple):

@@ -1,6 +1,7 @@
 """Reads loss and gradient norm from the records of a past run."""
 
 import codecs
+import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,8 +10,7 @@ from typing import Any, NamedTuple
 from stepwatch.core.errors import ConfigError, unknown
 from stepwatch.core.folder import layout
 from stepwatch.core.folder.readers import read_lines
-from stepwatch.core.health import is_nonfinite
-from stepwatch.guards.replay.alarms import Point
+from stepwatch.guards.replay.alarms import Point, point_of
 from stepwatch.guards.replay.table import Columns, read_table
 
 _TRAINER_STATE = "trainer_state.json"
@@ -103,10 +103,7 @@ def _from_records(records: Iterable[Any], columns: Columns, chosen: Columns) -> 
             continue
         if step is None or not step.is_integer():
             raise ConfigError(f"entry {index} has no whole number for {columns.step!r}")
-        if record.get("grad/overflow") and is_nonfinite(norm):
-            norm = None  # A scaler's ordinary business.
-        rate = _number(record, "lr/group0" if "lr/group0" in record else "learning_rate", index)
-        yield Point(int(step), loss, norm, rate, _number(record, "guard/rollbacks", index) or 0)
+        yield point_of(int(step), loss, norm, functools.partial(_number, record, index=index))
     for key in filter(None, chosen):
         if key not in keys:
             raise ConfigError(unknown("key", key, keys))

@@ -1,5 +1,6 @@
 """Reads a curve from CSV, as spreadsheets and training loggers write it."""
 
+import contextlib
 import csv
 import io
 import re
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from stepwatch.core.errors import ConfigError, unknown
 from stepwatch.guards.replay import numbers
-from stepwatch.guards.replay.alarms import Point
+from stepwatch.guards.replay.alarms import Point, point_of
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 100
@@ -155,7 +156,13 @@ def _point(line: _Line, header: list[str], places: list[int | None], mark: str) 
         raise ConfigError(
             f"line {number}: the step {_cell(cells, places[0])!r} is not a whole number"
         )
-    return Point(int(step), loss, norm)
+
+    def other(key: str) -> float | None:
+        with contextlib.suppress(ValueError):  # No such column, or no number in it.
+            return numbers.parse(_cell(cells, header.index(key)), mark)
+        return None
+
+    return point_of(int(step), loss, norm, other)
 
 
 def _refuse_steps_within_epochs(

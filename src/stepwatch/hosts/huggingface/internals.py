@@ -33,3 +33,8 @@ LOAD_BEST = "_load_best_model"
 def data_parallel_size(trainer: Any) -> int:
     per_rank = trainer._train_batch_size * trainer.args.gradient_accumulation_steps
     return max(1, int(trainer.get_total_train_batch_size(trainer.args) // per_rank))
+
+
+def save_weights(trainer: Any, folder: str) -> None:
+    """A user's own call of `save_model` would also push to the Hub."""
+    trainer.save_model(folder, _internal_call=True)

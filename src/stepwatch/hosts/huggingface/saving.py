@@ -98,7 +98,7 @@ class Saving:
 
         def save(folder: Path, location: str) -> None:
             if weights_only:
-                trainer.save_model(str(folder), _internal_call=True)
+                internals.save_weights(trainer, str(folder))
             else:
                 self._save_into(folder, location, ours)
 

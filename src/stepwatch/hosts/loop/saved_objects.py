@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.core.errors import CheckpointError
+from stepwatch.core.wording import some
 from stepwatch.hosts.loop.setup import Setup
 from stepwatch.hosts.pytorch import plain_data, safe_dcp, weights, wrappers
 from stepwatch.hosts.pytorch.parameters import Parameters
@@ -92,7 +93,7 @@ def _load_optimizer(
         }
         raise CheckpointError(
             f"the optimizer in {folder} has other parameter groups than this one: "
-            f"{', '.join(sorted(differing)[:8]) or 'their order differs'}. "
+            f"{some(sorted(differing), 8) or 'their order differs'}. "
             "Groups that were added during training must be there before the Watch starts."
         )
     index = {name: number for number, name in enumerate(name for group in groups for name in group)}
@@ -127,7 +128,7 @@ def _check_same_objects(saved: dict[str, Any], current: dict[str, Any], folder: 
             )
     if differing := saved["model"].keys() ^ current["model"].keys():
         raise CheckpointError(
-            f"{folder} and the model differ in the keys {', '.join(sorted(differing)[:8])}"
+            f"{folder} and the model differ in the keys {some(sorted(differing), 8)}"
         )
     if missing := current["state"].keys() - saved["state"].keys():
         raise CheckpointError(f"{folder} has no {', '.join(sorted(missing))}, which state= names")

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from stepwatch.core.errors import ConfigError, UnsupportedError
 from stepwatch.core.imports import is_instance
+from stepwatch.hosts.pytorch.scaler import is_active
 
 # These bring a scaler, accumulation and a backward call of their own, which Watch cannot see.
 _PREPARED = (
@@ -50,7 +51,7 @@ class Setup:
         self.schedulers = [_checked_scheduler(each) for each in _as_list(scheduler)]
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise ConfigError(f"scaler must be a torch.amp.GradScaler, got {type(scaler).__name__}")
-        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.scaler = scaler if is_active(scaler) else None
         is_number = isinstance(clip_norm, int | float) and not isinstance(clip_norm, bool)
         if clip_norm is not None and not (is_number and clip_norm > 0):
             raise ConfigError(

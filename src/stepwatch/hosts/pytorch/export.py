@@ -7,8 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from stepwatch.checkpoint.inspection import latest_checkpoint, locate
+from stepwatch.checkpoint.inspection import latest_weights
+from stepwatch.checkpoint.locations import locate
 from stepwatch.core.errors import CheckpointError
+from stepwatch.core.staging import replacing
 from stepwatch.hosts.pytorch import plain_data, safe_dcp
 
 # Where a distributed checkpoint has the model: in ours, Lightning's, Hugging Face's, Composer's.
@@ -19,7 +21,7 @@ def export(checkpoint: str, out: Path) -> int:
     """`checkpoint` may be a folder of them, for its newest. Returns the number of tensors."""
     with tempfile.TemporaryDirectory() as scratch:
         found = locate(checkpoint, Path(scratch))
-        if found is None and (newest := latest_checkpoint(checkpoint)):
+        if found is None and (newest := latest_weights(checkpoint)):
             found = locate(newest, Path(scratch))
         if found is None:
             raise CheckpointError(f"{checkpoint} is not a stepwatch checkpoint")
@@ -67,10 +69,8 @@ def _write(tensors: dict[str, Tensor], out: Path) -> None:
         if tensor.untyped_storage().data_ptr() in seen or not tensor.is_contiguous():
             tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
         seen.add(tensor.untyped_storage().data_ptr())
-    staged = out.with_name(f".{out.name}.new")
     try:
-        save_file(tensors, staged, metadata={"format": "pt"})
-        staged.replace(out)
+        with replacing(out) as staged:
+            save_file(tensors, staged, metadata={"format": "pt"})
     except Exception as error:
-        staged.unlink(missing_ok=True)
         raise CheckpointError(f"cannot write {out}: {error}") from None

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from stepwatch.core.errors import UnsupportedError
 from stepwatch.hosts.pytorch import wrappers
+from stepwatch.hosts.pytorch.backward import is_in_backward
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -56,9 +57,7 @@ class TorchFlops:
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        # Backward calls modules again where activations are checkpointed.
-        in_backward = torch._C._current_graph_task_id() != -1
-        if not self._depth and torch.is_grad_enabled() and not in_backward:
+        if not self._depth and torch.is_grad_enabled() and not is_in_backward():
             self._calls.append((module, args, kwargs))
         self._depth += 1
 

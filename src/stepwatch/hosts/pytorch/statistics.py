@@ -10,7 +10,7 @@ from torch import Tensor
 from stepwatch.core.errors import ConfigError, unknown
 from stepwatch.core.health import Vitals
 from stepwatch.core.host import Statistic
-from stepwatch.hosts.pytorch import norms, sharding, wrappers
+from stepwatch.hosts.pytorch import norms, sharding, weights, wrappers
 from stepwatch.hosts.pytorch.parameters import Parameters
 from stepwatch.hosts.pytorch.sharded_norms import ShardedNorms
 
@@ -132,7 +132,7 @@ def _torch_can_clip(grads: Sequence[Any]) -> bool:
 
 
 def _multiply(grad: Any, factor: Tensor) -> None:
-    local = grad.to_local() if wrappers.is_dtensor(grad) else grad
+    local = weights.local(grad)
     factor = factor.to(local.device)
     if local.dtype.itemsize == 1:
         local.copy_(local.float() * factor)

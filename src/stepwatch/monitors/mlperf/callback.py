@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -16,8 +15,9 @@ from stepwatch.core.callback import Callback
 from stepwatch.core.errors import ConfigError, SubmissionExistsError, describe
 from stepwatch.core.exchange import gather_now, on_rank_zero
 from stepwatch.core.monitored import never_appeared
-from stepwatch.core.options import WHOLE, Count
+from stepwatch.core.options import WHOLE, Count, UserPath
 from stepwatch.core.run import Run
+from stepwatch.core.staging import replacing
 from stepwatch.monitors.mlperf.result_log import ResultLog
 from stepwatch.monitors.mlperf.system import AVAILABILITY, default_name, measured
 
@@ -30,7 +30,7 @@ class MLPerfCallback(Callback):
 
     critical = True
 
-    root_folder: Path
+    root_folder: UserPath
     """Gets `results/` and `systems/`."""
     index: Annotated[int, pydantic.Field(ge=0), WHOLE]
     """Which of the submission's runs this is."""
@@ -195,7 +195,7 @@ class MLPerfCallback(Callback):
             raise ConfigError(f"cache_clear_cmd failed: {faults[min(faults)]}")
 
     def _create_files(self, run: Run, nodes: int) -> None:
-        self._root = root = self.root_folder.expanduser().absolute()
+        self._root = root = self.root_folder.absolute()
         result = root / "results" / self._name / self.benchmark / f"result_{self.index}.txt"
         self._system_file = root / "systems" / f"{self._name}.json"
         for path in (result, self._system_file):
@@ -215,9 +215,8 @@ class MLPerfCallback(Callback):
             "system_name": self._name,
             **self.system,
         }
-        staged = self._system_file.with_name(f".{self._name}-{self.benchmark}-{self.index}")
-        staged.write_text(json.dumps(description, indent=2) + "\n")
-        staged.replace(self._system_file)
+        with replacing(self._system_file, writer=f"{self.benchmark}-{self.index}") as staged:
+            staged.write_text(json.dumps(description, indent=2) + "\n")
 
     def _end_block(self) -> None:
         block, self._block = self._block, None

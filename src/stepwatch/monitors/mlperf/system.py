@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from stepwatch.core.folder.manifest import versions
+from stepwatch.core.imports import versions
 from stepwatch.core.run import Run
 
 # From ruleset 4.0.0 on, the description spells out what the log abbreviates.

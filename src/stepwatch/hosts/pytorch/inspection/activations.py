@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from stepwatch.core.host import Statistic
 from stepwatch.core.inspector import Activations
 from stepwatch.hosts.pytorch import wrappers
+from stepwatch.hosts.pytorch.backward import is_in_backward
 from stepwatch.hosts.pytorch.norms import accurate_norms, elements
 from stepwatch.hosts.pytorch.weights import local
 
@@ -91,7 +92,7 @@ class ActivationHooks:
     def _measure(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or self.is_paused:
             return
-        if torch._C._current_graph_task_id() != -1:
+        if is_in_backward():
             return  # Activation checkpointing calls a module again during the backward pass.
         found = _first_floats(output)
         if found is None:
