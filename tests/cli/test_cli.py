@@ -39,6 +39,11 @@ def test_the_demo_catches_what_it_injects_and_is_ruined_without_guards(run_dir):
     assert "ruined" in output
 
 
+def test_two_steps_are_too_few_to_stage_a_fault(run_dir):
+    stepwatch("demo", "--run-dir", run_dir, "--steps", 2, "--no-guards")
+    assert all(map(math.isfinite, toy.values(run_dir, "train/loss")))
+
+
 def test_the_demo_takes_any_text_that_is_long_enough():
     Path("text").write_bytes(bytes(range(256)) + b"\xff" * 4)
     stepwatch("demo", "--text", "text", "--steps", 1)

@@ -6,6 +6,7 @@ import lightning.pytorch as pl
 import pytest
 from typer.testing import CliRunner
 
+import stepwatch as sw
 from stepwatch.cli import app
 from stepwatch.guards.replay.curves import read_curve
 from stepwatch.guards.replay.table import Columns
@@ -114,6 +115,14 @@ def test_a_scalers_overflows_in_a_run_folder_are_no_alarm(run_dir):
     loop.run(SteadyJob(precision="fp16"), run_dir, callbacks=[BadLoss([3], 1e3)])
     assert toy.values(run_dir, "grad/overflow")[2] == 1
     assert alarms(run_dir) == []
+
+
+def test_a_runs_own_csv_gives_the_curve_of_its_folder(run_dir):
+    job = SteadyJob(precision="fp16")
+    loop.run(job, run_dir, callbacks=[BadLoss([3], 1e3), sw.LRMonitor()], sinks=[sw.CSV()])
+    points = read_curve(run_dir / "metrics.csv", Columns()).points
+    assert points == read_curve(run_dir, Columns()).points
+    assert points[2].grad_norm is None and points[2].rate > 0
 
 
 def test_a_real_trainer_state_is_read(run_dir):

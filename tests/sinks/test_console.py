@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import stepwatch as sw
+from stepwatch.sinks.formatting import duration
 from tests.support import toy
 from tests.support.processes import environment
 
@@ -44,6 +45,7 @@ def test_a_terminal_gets_a_bar_with_an_eta(run_dir):
     script = f"""
 import logging, sys, time
 import stepwatch as sw
+from stepwatch.sinks.formatting import duration
 from tests.support import toy
 logging.basicConfig(stream=sys.stdout)
 class Talker(sw.Callback):
@@ -72,3 +74,7 @@ assert sys.stdout is stdout is logging.root.handlers[0].stream
     assert b"\x1b[2KWARNING:root:said at 29\r\n" in screen  # On a line of its own.
     assert b"\x1b[1A" not in screen  # No line above the bar is ever erased.
     assert screen.endswith(b"\x1b[?25h")  # The cursor is back.
+
+
+def test_a_duration_just_under_a_second_has_no_exponent():
+    assert [duration(each) for each in (0.9994, 0.9997, 1)] == ["999 ms", "1 s", "1 s"]

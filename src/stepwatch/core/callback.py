@@ -108,8 +108,8 @@ class Callback(Configurable):
     def _on_finish(self, run: Run) -> None:
         """On all ranks, after the last save and before any `on_close`, if the run ends well."""
 
-    def _on_mark(self, run: Run, name: str) -> None:
-        """Something without a duration has happened in the host."""
+    def _on_mark(self, run: Run, name: str, topic: str | None) -> None:
+        """Something without a duration has happened, about a `topic` other than the stage."""
 
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))

@@ -117,8 +117,8 @@ class Engine:
             }
         self.run.log(metrics, reduce=reduce)
 
-    def mark(self, name: str) -> None:
-        self.hooks.call("_on_mark", name)
+    def mark(self, name: str, topic: str | None = None) -> None:
+        self.hooks.call("_on_mark", name, topic)
 
     # Stages and epochs
 

@@ -21,7 +21,6 @@ _COLOURS = {
     "error": 0xFF0000,
 }
 _IN_A_STEP = ("forward", "backward", "sync", "optimizer")
-_DOMAIN_OF_MARK = {"checkpoint": "checkpoint", "sanity": "validation"}
 
 
 class _Range(NamedTuple):
@@ -100,10 +99,9 @@ class Nvtx(Callback):
                 self._step = None
         self._show(run)
 
-    def _on_mark(self, run: Run, name: str) -> None:
-        domain = _DOMAIN_OF_MARK.get(name.split()[0])
-        if domain or self._step or name != "zero_grad":
-            self._mark(name, domain or run.stage)
+    def _on_mark(self, run: Run, name: str, topic: str | None) -> None:
+        if topic or self._step:
+            self._mark(name, topic or run.stage)
 
     def on_close(self, run: Run) -> None:
         if self._nvtx and run.error is not None:

@@ -115,10 +115,10 @@ class Hooks(Adapter):
     # Evaluation
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
-        self._mark("sanity check start")
+        self._mark("sanity check start", "validation")
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
-        self._mark("sanity check end")
+        self._mark("sanity check end", "validation")
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
@@ -159,9 +159,9 @@ class Hooks(Adapter):
 
     # The parts
 
-    def _mark(self, name: str) -> None:
+    def _mark(self, name: str, topic: str | None = None) -> None:
         if self._session.engine:
-            self._session.engine.mark(name)
+            self._session.engine.mark(name, topic)
 
     def _evaluating(self) -> Engine | None:
         engine = self._session.engine

@@ -78,7 +78,7 @@ class Running:
                     self.engine, LoopSource(setup, parts.ranks, self.rank_state)
                 )
             if self.resumed:
-                self.engine.mark("checkpoint load")
+                self.engine.mark("checkpoint load", "checkpoint")
             self.engine.start_stage("train")
             if self.resumed:
                 self.restore_rng(self.resumed)

@@ -71,7 +71,7 @@ class Session:
         engine = self._start(host, clock, trainer_step, state)
         self.has_trained = True
         if restored is not None:
-            engine.mark("checkpoint load")
+            engine.mark("checkpoint load", "checkpoint")
         return engine
 
     def start_evaluation(self, host: Host, trainer_step: int) -> Engine:
