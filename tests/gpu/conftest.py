@@ -53,7 +53,7 @@ def cuda(monkeypatch):
     bindings = {
         "_cuda_record_memory_history": lambda *options: fake.history.append(options[:4]),
         "_cuda_isHistoryEnabled": lambda: bool(fake.history and fake.history[-1][0]),
-        "_cuda_memorySnapshot": lambda _: snapshot(),
+        "_cuda_memorySnapshot": lambda *_: snapshot(),
         "_cuda_attach_out_of_memory_observer": fake.observers.append,
     }
     for name, function in bindings.items():

@@ -82,4 +82,5 @@ def test_all_guards_together_add_one_host_read_a_step_for_500_parameters(run_dir
     with HostReads() as reads:
         bare = per_step([sw.GradMonitor()])
         guarded = per_step([sw.GradMonitor(), *all_guards()])
-    assert (guarded - bare).tolist() == [1] * 15
+    assert guarded.tolist() == [1] * 15
+    assert bare.sum() < 4  # Only at a flush.

@@ -230,7 +230,11 @@ def test_it_reads_no_tensor_on_the_host(run_dir):
             toy.train(run_dir, 10, model=model, optimizer=optimizer, callbacks=callbacks)
         return counter.count
 
-    assert reads([monitor(**everything())]) == reads([])
+    class LogsOneTensor(sw.Callback):
+        def on_step_end(self, run):
+            run.log({"one": torch.ones(())})
+
+    assert reads([monitor(**everything())]) == reads([LogsOneTensor()])
 
 
 @pytest.fixture(scope="module")

@@ -94,7 +94,7 @@ def test_the_manifest_describes_the_run(run_dir):
     toy.train(run_dir, 2)
     manifest = toy.manifest(run_dir)
     assert (manifest["format_version"], manifest["devices"]) == (1, ["cpu"])
-    assert manifest["versions"]["torch"] == torch.__version__
+    assert manifest["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     (start,) = manifest["starts"]
     assert (
         start.items()

@@ -94,6 +94,7 @@ class Staging(DefaultSavePlanner):
         if self._ranks.world_size > 1:
             dist.all_gather_object(plans, plans[0])
         self._plans, self._metadata = self.create_global_plan(plans)
+        self._metadata.planner_data = {}  # With `None`, torch 2.7's `dcp_to_torch_save` fails.
 
     def _writer(self, folder: Path) -> FileSystemWriter:
         # The commit syncs the files.
