@@ -126,8 +126,12 @@ def test_its_state_is_plain_and_is_restored_into_a_new_instance(host, build, run
 def test_it_closes_twice_and_leaves_nothing_behind(host, build, run_dir, crash_at, monkeypatch):
     host(run_dir, steps=1, defaults=False)  # Whatever the trainer itself installs for good.
     at_exit = []
+
+    def unregister(function):
+        at_exit[:] = [each for each in at_exit if each != function]
+
     monkeypatch.setattr(atexit, "register", lambda function, *_, **__: at_exit.append(function))
-    monkeypatch.setattr(atexit, "unregister", lambda function: at_exit.remove(function))
+    monkeypatch.setattr(atexit, "unregister", unregister)
     model = host.model()
     before = installed(model)
     callback = build()

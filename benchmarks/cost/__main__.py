@@ -91,6 +91,13 @@ def mlp():
             missed.append(f"mlp {host}")
 
 
+def parts():
+    columns = [measure("parts", host, 3000)["seconds"] for host in options.hosts]
+    head("Added to the MLP's step", *options.hosts)
+    for name in list(columns[0])[1:]:
+        row(name, *(ms(added(seconds, name)[0] / 1000) for seconds in columns))
+
+
 def sizes():
     from benchmarks.cost.job import SIZES
 
@@ -113,6 +120,7 @@ def sizes():
 CASES = {
     "transformer": lambda: times_bare("transformer", options.hosts, 500),
     "mlp": mlp,
+    "parts": parts,
     "sizes": sizes,
     "ranks": lambda: times_bare("ranks", ("DDP", "FSDP2"), 250),
 }

@@ -42,19 +42,25 @@ class MLP(nn.Sequential):
         return nn.functional.cross_entropy(super().forward(inputs), labels)
 
 
-def mlp(host, device, steps):
+def mlp(host, device, steps, by_part=False):
     model = MLP().to(device)
     batches = [
         (torch.randn(32, 64).to(device), torch.randint(10, (32,)).to(device)) for _ in range(200)
     ]
     contenders = loops.HOSTS[host](model, adam(model), device)
+    if by_part:
+        contenders = loops.one_more_each(contenders["bare"])
     return take_turns(contenders, batches, steps=steps, steps_a_turn=25, device=device)
+
+
+def parts(host, device, steps):
+    return mlp(host, device, steps, by_part=True)
 
 
 def size(name, device, steps):
     """With no forward pass and no update, whose noise would drown the difference."""
     model, batches = transformer_and_batches(device, *SIZES[name])
-    gradients = [torch.randn_like(each) * 1e-6 for each in model.parameters()]
+    gradients = [torch.randn_like(each) for each in model.parameters()]
     for parameter, gradient in zip(model.parameters(), gradients, strict=True):
         parameter.grad = gradient
     model.forward = lambda *_: torch.ones((), device=device, requires_grad=True)
@@ -103,7 +109,7 @@ if __name__ == "__main__":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    measure = {each.__name__: each for each in (transformer, mlp, size, ranks)}[case]
+    measure = {each.__name__: each for each in (transformer, mlp, parts, size, ranks)}[case]
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         measured = measure(argument, device, int(steps))
     if os.environ.get("RANK", "0") == "0":

@@ -12,9 +12,15 @@ CLIP = 0.01
 """So low that every step is clipped. stepwatch saves time on those that are not."""
 
 
-def watching():
-    """The defaults, with each parameter's norm on every step."""
-    return {"callbacks": [sw.GradMonitor(log_layer_grad_norms=True)], "run_dir": tempfile.mkdtemp()}
+def watching(monitors):
+    """The defaults, with each parameter's norm on every step; or only the first so many of them."""
+    callbacks = [sw.GradMonitor(log_layer_grad_norms=True), *sw.defaults()[1:]]
+    kept = callbacks if monitors == "ours" else callbacks[:monitors]
+    return {"callbacks": kept, "defaults": False, "run_dir": tempfile.mkdtemp()}
+
+
+def is_watched(monitors):
+    return monitors not in (None, "peers", "empty")
 
 
 def contenders(train, peers):
@@ -23,17 +29,25 @@ def contenders(train, peers):
     return {name: functools.partial(train, monitors=kind) for name, kind in kinds.items() if name}
 
 
+def one_more_each(bare):
+    """What the host takes to call any callback; then the engine, and one more default each time."""
+    names = ["stepwatch's engine", *(f"and `{type(each).__name__}`" for each in sw.defaults())]
+    watched = {name: functools.partial(bare, monitors=count) for count, name in enumerate(names)}
+    empty = functools.partial(bare, monitors="empty")
+    return {"bare": bare, "An empty callback of the host's own": empty, **watched}
+
+
 def loop(model, optimizer, device, *, clip=CLIP, peers="`.item()` for each parameter"):
     def train(batches, monitors):
-        if monitors == "ours":
-            with sw.Watch(model, optimizer, clip_norm=clip, **watching()) as watch:
+        if is_watched(monitors):
+            with sw.Watch(model, optimizer, clip_norm=clip, **watching(monitors)) as watch:
                 for batch in watch.batches(batches):
                     watch.backward(model(*batch))
                     watch.step()
             return
         for batch in batches:
             model(*batch).backward()
-            if monitors:
+            if monitors == "peers":
                 sum(each.grad.norm().item() ** 2 for each in model.parameters())
             if clip:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
@@ -44,7 +58,7 @@ def loop(model, optimizer, device, *, clip=CLIP, peers="`.item()` for each param
 
 
 def huggingface(model, optimizer, device):
-    from transformers import Trainer, TrainingArguments
+    from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Wrapper(torch.nn.Module):
         def __init__(self):
@@ -75,9 +89,10 @@ def huggingface(model, optimizer, device):
             data_collator=lambda one: dict(zip(("inputs", "labels"), one[0], strict=True)),
             train_dataset=batches,
             optimizers=(optimizer, None),
+            callbacks=[TrainerCallback()] if monitors == "empty" else [],
         )
-        if monitors == "ours":
-            sw.attach(trainer, **watching())
+        if is_watched(monitors):
+            sw.attach(trainer, **watching(monitors))
         trainer.train()
 
     return contenders(train, "its own log on every step")
@@ -106,7 +121,7 @@ def lightning(model, optimizer, device):
             self.log_dict(pl.utilities.grad_norm(self, 2))
 
     def train(batches, monitors):
-        options = {"logger": False}
+        options = {"logger": False, "callbacks": [pl.Callback()] if monitors == "empty" else []}
         if monitors == "peers":
             own = [
                 pl.callbacks.LearningRateMonitor("step"),
@@ -125,15 +140,15 @@ def lightning(model, optimizer, device):
             enable_model_summary=False,
             **options,
         )
-        if monitors == "ours":
-            sw.attach(trainer, **watching())
+        if is_watched(monitors):
+            sw.attach(trainer, **watching(monitors))
         trainer.fit(Logging() if monitors == "peers" else Wrapper(), DataLoader(batches, None))
 
     return contenders(train, "its monitors and CSV logger")
 
 
 def composer(model, optimizer, device):
-    from composer import ComposerModel, Trainer, algorithms, callbacks, loggers
+    from composer import Callback, ComposerModel, Trainer, algorithms, callbacks, loggers
 
     class Wrapper(ComposerModel):
         def __init__(self):
@@ -147,7 +162,7 @@ def composer(model, optimizer, device):
             return outputs
 
     def train(batches, monitors):
-        options = {}
+        options = {"callbacks": [Callback()] if monitors == "empty" else []}
         if monitors == "peers":
             norms = callbacks.OptimizerMonitor(log_optimizer_metrics=False, batch_log_interval=1)
             others = callbacks.SpeedMonitor, callbacks.LRMonitor, callbacks.MemoryMonitor
@@ -170,8 +185,8 @@ def composer(model, optimizer, device):
             progress_bar=False,
             **options,
         )
-        if monitors == "ours":
-            sw.attach(trainer, **watching())
+        if is_watched(monitors):
+            sw.attach(trainer, **watching(monitors))
         trainer.fit()
 
     return contenders(train, "its monitors and file logger")
