@@ -62,8 +62,8 @@ def head(*cells):
 
 
 def times_bare(case, names, steps):
-    last = "Peers" if case == "transformer" else "Collectives added"
-    head("", "Bare step", "stepwatch", "Background", "With it", "Bare again", last)
+    last = ["Collectives added"] if case == "ranks" else []
+    head("", "Bare step", "stepwatch", "Background", "With it", "Bare again", "Beside it", *last)
     for name in names:
         result = measure(case, name, steps)
         seconds, counts = result["seconds"], result["counts"]
@@ -72,7 +72,7 @@ def times_bare(case, names, steps):
         whole, more = ours + result["background_s"] / bare, counts["stepwatch"] - counts["bare"]
         peers = [f"{ratio(seconds, each)}: {each}" for each in list(seconds)[2:-1]]
         cells = ms(bare), ratio(seconds, "stepwatch"), ms(result["background_s"]), f"{whole:.3f}"
-        row(name, *cells, ratio(seconds, "bare again"), *(peers or [str(more)]))
+        row(name, *cells, ratio(seconds, "bare again"), *peers, *(str(more) for _ in last))
         if ours > MOST_TIMES_BARE.get(name, ours) or more > 1:
             missed.append(f"{case} {name}")
 
@@ -122,7 +122,7 @@ CASES = {
     "mlp": mlp,
     "parts": parts,
     "sizes": sizes,
-    "ranks": lambda: times_bare("ranks", ("DDP", "FSDP2"), 250),
+    "ranks": lambda: times_bare("ranks", ("DDP", "FSDP2"), 500),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

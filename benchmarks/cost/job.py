@@ -96,7 +96,15 @@ def ranks(layout, device, steps):
             each._get_sequence_number_for_group() for each in dist.distributed_c10d._world.pg_map
         )
 
-    contenders = loops.loop(model, adam(model), device, peers=None)
+    number = torch.zeros((), device=device)
+
+    def agree(_):
+        dist.all_reduce(number)
+        number.item()
+
+    contenders = loops.loop(
+        model, adam(model), device, peers="one all-reduce, and no more", do=agree
+    )
     result = take_turns(contenders, batches, steps=steps, device=device, count=begun)
     dist.destroy_process_group()
     return result

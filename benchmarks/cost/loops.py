@@ -37,7 +37,15 @@ def one_more_each(bare):
     return {"bare": bare, "An empty callback of the host's own": empty, **watched}
 
 
-def loop(model, optimizer, device, *, clip=CLIP, peers="`.item()` for each parameter"):
+def read_each_norm(model):
+    sum(each.grad.norm().item() ** 2 for each in model.parameters())
+
+
+def loop(
+    model, optimizer, device, *, clip=CLIP, peers="`.item()` for each parameter", do=read_each_norm
+):
+    """The peer is the bare loop that also calls `do` after the backward pass."""
+
     def train(batches, monitors):
         if is_watched(monitors):
             with sw.Watch(model, optimizer, clip_norm=clip, **watching(monitors)) as watch:
@@ -48,7 +56,7 @@ def loop(model, optimizer, device, *, clip=CLIP, peers="`.item()` for each param
         for batch in batches:
             model(*batch).backward()
             if monitors == "peers":
-                sum(each.grad.norm().item() ** 2 for each in model.parameters())
+                do(model)
             if clip:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
             optimizer.step()
