@@ -1,6 +1,6 @@
 """A million watched steps: memory must stay level, and the last steps be as fast as the first.
 
-A bare loop takes turns with it, since the machine's own speed drifts over minutes.
+A machine's speed drifts over minutes. So the last steps take turns with a new run's first.
 """
 
 import argparse
@@ -15,8 +15,32 @@ import torch
 
 import stepwatch as sw
 
-MOST_GROWTH_MB, MOST_SLOWDOWN = 20, 1.05
-BLOCK, BARE_BLOCK = 1000, 100
+MOST_GROWTH_MB, MOST_SLOWDOWN = 20, 1.02
+BLOCK = 100
+
+
+def watched_run(device, steps):
+    """Yields the seconds that a step took, for each block of steps."""
+    model = torch.nn.Linear(8, 1).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    # Random, so that the guards have a live curve to follow.
+    batches = [(torch.randn(4, 8).to(device), torch.randn(4, 1).to(device)) for _ in range(997)]
+    callbacks = [sw.GradMonitor(log_layer_grad_norms=True)]
+    with (
+        tempfile.TemporaryDirectory() as run_dir,
+        sw.Watch(model, optimizer, clip_norm=1.0, callbacks=callbacks, run_dir=run_dir) as watch,
+    ):
+        data = watch.batches(batches, steps=steps)
+        for _ in range(steps // BLOCK):
+            started = time.perf_counter()
+            for inputs, targets in itertools.islice(data, BLOCK):
+                watch.backward(torch.nn.functional.mse_loss(model(inputs), targets))
+                watch.step()
+            yield (time.perf_counter() - started) / BLOCK
+
+
+def resident_mb():
+    return psutil.Process().memory_info().rss / 1e6
 
 
 def main():
@@ -25,46 +49,20 @@ def main():
     parser.add_argument("--steps", type=int, default=1_000_000)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    model = torch.nn.Linear(8, 1).to(args.device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    # Random, so that the guards have a live curve to follow.
-    batches = [
-        (torch.randn(4, 8).to(args.device), torch.randn(4, 1).to(args.device)) for _ in range(997)
-    ]
-    loss_of = torch.nn.functional.mse_loss
+    blocks = args.steps // BLOCK
+    warm_up, compared = max(1, blocks // 100), max(2, blocks // 50)
 
-    def time_bare():
-        started = time.perf_counter()
-        for inputs, targets in batches[:BARE_BLOCK]:
-            loss_of(model(inputs), targets).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return (time.perf_counter() - started) / BARE_BLOCK
-
-    seconds, ratios, megabytes = [], [], []
-    with tempfile.TemporaryDirectory() as run_dir:
-        callbacks = [sw.GradMonitor(log_layer_grad_norms=True)]
-        with sw.Watch(
-            model, optimizer, clip_norm=1.0, callbacks=callbacks, run_dir=run_dir
-        ) as watch:
-            data = watch.batches(batches, steps=args.steps)
-            for _ in range(args.steps // BLOCK):
-                started = time.perf_counter()
-                for inputs, targets in itertools.islice(data, BLOCK):
-                    watch.backward(loss_of(model(inputs), targets))
-                    watch.step()
-                seconds.append((time.perf_counter() - started) / BLOCK)
-                ratios.append(seconds[-1] / time_bare())
-                megabytes.append(psutil.Process().memory_info().rss / 1e6)
-
-    warm_up, tenth = max(1, len(seconds) // 100), max(1, len(seconds) // 10)
-    first, last = slice(warm_up, warm_up + tenth), slice(-tenth, None)
+    old = watched_run(args.device, (blocks + compared) * BLOCK)
+    megabytes = [resident_mb() for _ in itertools.islice(old, blocks)]
     growth = max(megabytes[warm_up:]) - megabytes[warm_up - 1]
-    slowdown = statistics.median(ratios[last]) / statistics.median(ratios[first])
-    times = [f"{1e6 * statistics.median(seconds[part]):.0f} us" for part in (first, last)]
-    print(f"\nRSS grew by at most {growth:.1f} MB after step {warm_up * BLOCK:,}")
-    print(f"a step: {times[0]} in the first tenth, {times[1]} in the last")
-    print(f"against the bare loop, the last take {slowdown:.3f} times as long as the first")
+    new = watched_run(args.device, compared * BLOCK)
+    pairs = list(zip(old, new, strict=True))
+    low, slowdown, high = statistics.quantiles((last / first for last, first in pairs), n=4)
+    last, first = (1e6 * statistics.median(each) for each in zip(*pairs, strict=True))
+
+    print(f"\nRSS grew by at most {growth:.1f} MB from step {warm_up * BLOCK:,} to {args.steps:,}")
+    print(f"the next {compared * BLOCK:,} steps take {last:.0f} us, a new run's {first:.0f} us")
+    print(f"that is {slowdown:.3f} times as long ({low:.3f} to {high:.3f})")
     return growth >= MOST_GROWTH_MB or slowdown > MOST_SLOWDOWN
 
 

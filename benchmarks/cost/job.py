@@ -96,11 +96,11 @@ def ranks(layout, device, steps):
             each._get_sequence_number_for_group() for each in dist.distributed_c10d._world.pg_map
         )
 
-    number = torch.zeros((), device=device)
+    numbers = torch.zeros(64, dtype=torch.float64, device=device)  # About as many as ours.
 
     def agree(_):
-        dist.all_reduce(number)
-        number.item()
+        dist.all_reduce(numbers)
+        numbers.tolist()
 
     contenders = loops.loop(
         model, adam(model), device, peers="one all-reduce, and no more", do=agree
