@@ -123,6 +123,22 @@ def test_a_kill_after_an_incident_is_no_riddle(run_dir, kind, action, expected, 
     assert found.health == "recovered" and len(found.went_wrong) == 1
 
 
+@pytest.mark.parametrize(("step", "health"), [(9, "recovered"), (12, "attention")])
+def test_the_module_behind_a_skipped_nan_is_no_trouble_of_its_own(run_dir, step, health):
+    note = incident(2, "nonfinite", "none", step, message="It was fc1. Check it.")
+    rows = [{"step": 20, "time": 3, "train/loss": 1.0}]
+    found = verdict(made_up(run_dir, rows, incidents=[incident(1, "nonfinite", "skip"), note]))
+    assert found.health == health
+    assert sum("at step 9" in each for each in found.went_wrong) == 1
+    assert sum("It was fc1." in each for each in found.went_wrong) == 1
+
+
+def test_a_run_that_began_afresh_points_to_the_one_before(run_dir):
+    for _ in range(2):
+        toy.train(run_dir, 3)
+    assert verdict(run_dir).did == ["Moved the records of what ran here before to earlier/."]
+
+
 def test_a_wait_for_data_on_all_ranks_is_told_once(run_dir):
     rows = [{"step": step, "speed/step_s": 2, "speed/data_wait_s": 1} for step in range(1, 60)]
     starved = incident(1, "straggler", "warn", evidence={"slow_rank": None}, message="A. Do B.")

@@ -44,7 +44,7 @@ def summary(run_dir: Path) -> str:
         "stepwatch itself": share("stepwatch/overhead_s"),
         "memory": f"{size(max(series('memory/rss_bytes')))} resident at most",
         "incidents": ", ".join(incidents) or "none",
-        "outcome": "healthy"
+        "outcome": "sound: the weights are finite"
         if math.isfinite(series("eval/loss")[-1])
         else "ruined: the weights are NaN",
         "run folder": str(run_dir),

@@ -85,8 +85,8 @@ class ActivationMonitor(ForwardWatcher):
         before = f", after {calls[index - 1]} gave {sizes[index - 1]:.4g} at most" if index else ""
         run.report(
             "nonfinite",
-            f"The first module whose output was not finite is {name}{before}. Check its input and "
-            "its weights, and whether it overflows in this precision.",
+            f"The first module whose output was not finite is {name}{before}. Check that module's "
+            "input and weights, and whether it overflows in this precision.",
             evidence={"module": name, "largest": sizes[index]},
             step=step,
         )

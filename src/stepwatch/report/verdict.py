@@ -3,6 +3,7 @@
 import itertools
 from typing import Literal, NamedTuple
 
+from stepwatch.core.folder import layout
 from stepwatch.core.health import is_nonfinite
 from stepwatch.core.records import ENDING_ACTIONS
 from stepwatch.core.wording import counted
@@ -68,8 +69,10 @@ class _Judge:
         run = self._run
         self._judge_state()
         self._judge_loss()
-        for group in sorted(run.incidents.groups, key=self._is_open, reverse=True):
+        groups = sorted(run.incidents.groups, key=self._is_open, reverse=True)
+        for group in itertools.filterfalse(self._only_explains, groups):
             self._judge_incidents(group)
+        self._wrong += [sentences(each.latest)[0] for each in filter(self._only_explains, groups)]
         self._judge_restarts()
         if run.state in ("dead", "crashed", "preempted", "interrupted"):
             self._next.append(self._how_to_resume())
@@ -152,6 +155,17 @@ class _Judge:
             is_earlier and (group.action in ENDING_ACTIONS or group.cause in _CURED_BY_RESTART)
         )
 
+    def _only_explains(self, group: Group) -> bool:
+        """Whether it names the module behind a NaN that a guard has answered."""
+        answered = {
+            each.step
+            for other in self._run.incidents.groups
+            if other.cause == "nonfinite" and other.action != "none"
+            for each in other.kept
+        }
+        is_note = (group.cause, group.action) == ("nonfinite", "none")
+        return is_note and all(each.step in answered for each in group.kept)
+
     def _judge_incidents(self, group: Group) -> None:
         latest, is_open = group.origin or group.latest, self._is_open(group)
         told = [group.origin] if group.origin else group.kept
@@ -188,6 +202,8 @@ class _Judge:
             self._did.append(f"{_DID[group.action]} at step {group.latest.step:,}.")
 
     def _judge_restarts(self) -> None:
+        if (earlier := self._run.folder / layout.EARLIER).is_dir() and any(earlier.iterdir()):
+            self._did.append(f"Moved the records of what ran here before to {layout.EARLIER}/.")
         starts = self._run.starts
         cut_off = ("running", "crashed", "preempted", "interrupted")
         pairs = itertools.pairwise(starts)
