@@ -10,7 +10,12 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import stepwatch as sw
 
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
-dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+store, rank, world_size = next(dist.rendezvous("env://"))
+# Forgets the ranks that torchrun has killed. Nodes count their restarts apart, so only on one.
+if os.environ.get("GROUP_WORLD_SIZE") == "1":
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+backend = "nccl" if device.type == "cuda" else "gloo"
+dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
 
 torch.manual_seed(0)
 points = torch.randn(4096, 16)

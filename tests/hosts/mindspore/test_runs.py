@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 
 import mindspore as ms
@@ -164,6 +165,19 @@ def test_a_preempted_run_resumes_to_the_same_bits(run_dir, at):
     assert (starts(run_dir), due.steps) == ([(0, step), (step, 8)], [3, 6])
     for key in ("train/loss", "lr/group0", "train/samples"):
         assert toy.series(run_dir, key) == toy.series(unbroken, key)
+
+
+def test_ctrl_c_saves_though_mindspore_turns_it_into_sigterm(run_dir):
+    class CtrlC(sw.Callback):
+        def on_batch_end(self, run):
+            if run.step == 6:
+                signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(SystemExit, match="143"):
+        train(run_dir, CtrlC(), sw.Preemption())
+    (incident,) = sw.read_incidents(run_dir)
+    assert (incident["step"], incident["evidence"]["cause"]) == (6, "SIGTERM")
+    assert toy.checkpoints(run_dir) == ["ep1-ba6"]
 
 
 def test_the_checkpoint_is_mindspores_own_and_damage_falls_back(mode, run_dir):
