@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepwatch as sw
-from stepwatch.checkpoint.locations import open_store
+from stepwatch.checkpoint.storage.locations import open_store
 from stepwatch.demo.model import VOCABULARY, ByteTransformer
 
 # Each job is forked from a server that has imported these, or imports would be most of the drill.
@@ -27,7 +27,7 @@ PRELOADED = [
     "torch._dynamo",
     "stepwatch.hosts.loop.watch",
     "stepwatch.hosts.loop.saved_objects",
-    "stepwatch.hosts.pytorch.staging",
+    "stepwatch.backends.torch.state.staging",
 ]
 
 

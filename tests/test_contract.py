@@ -17,7 +17,7 @@ import torch
 import stepwatch as sw
 from stepwatch.config.loading import load_config
 from stepwatch.config.registry import CALLBACKS
-from stepwatch.core.saved_state import save_callbacks
+from stepwatch.engine.saved_state import save_callbacks
 from tests.support import toy
 from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job

@@ -13,7 +13,7 @@ import torch
 import stepwatch as sw
 from stepwatch.config.loading import load_config
 from stepwatch.config.registry import CALLBACKS
-from stepwatch.core.options import fields_of
+from stepwatch.utils.configurable import fields_of
 from tests.support import toy
 from tests.support.hosts.huggingface import trainer_for
 from tests.support.hosts.job import Job

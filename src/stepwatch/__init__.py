@@ -4,6 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepwatch.api.callback import Callback as Callback
+    from stepwatch.api.records import Incident as Incident
+    from stepwatch.api.records import Row as Row
+    from stepwatch.api.run import Run as Run
+    from stepwatch.api.schedules import Always as Always
+    from stepwatch.api.schedules import Elapsed as Elapsed
+    from stepwatch.api.schedules import Every as Every
+    from stepwatch.api.schedules import Fixed as Fixed
+    from stepwatch.api.schedules import GlobalRank as GlobalRank
+    from stepwatch.api.schedules import LocalRank as LocalRank
+    from stepwatch.api.schedules import Moment as Moment
+    from stepwatch.api.schedules import Never as Never
+    from stepwatch.api.schedules import Schedule as Schedule
+    from stepwatch.api.schedules import When as When
+    from stepwatch.api.sink import RunInfo as RunInfo
+    from stepwatch.api.sink import Sink as Sink
     from stepwatch.checkpoint.inspection import latest_checkpoint as latest_checkpoint
     from stepwatch.checkpoint.preemption import Preemption as Preemption
     from stepwatch.checkpoint.saver import CheckpointSaver as CheckpointSaver
@@ -25,30 +41,6 @@ if TYPE_CHECKING:
         QuantizationModifier as QuantizationModifier,
     )
     from stepwatch.config.registry import defaults as defaults
-    from stepwatch.core.callback import Callback as Callback
-    from stepwatch.core.errors import CheckpointError as CheckpointError
-    from stepwatch.core.errors import ConfigError as ConfigError
-    from stepwatch.core.errors import GuardError as GuardError
-    from stepwatch.core.errors import RunFolderError as RunFolderError
-    from stepwatch.core.errors import StepwatchError as StepwatchError
-    from stepwatch.core.errors import UnsupportedError as UnsupportedError
-    from stepwatch.core.folder.readers import read_incidents as read_incidents
-    from stepwatch.core.folder.readers import read_metrics as read_metrics
-    from stepwatch.core.records import Incident as Incident
-    from stepwatch.core.records import Row as Row
-    from stepwatch.core.run import Run as Run
-    from stepwatch.core.schedules import Always as Always
-    from stepwatch.core.schedules import Elapsed as Elapsed
-    from stepwatch.core.schedules import Every as Every
-    from stepwatch.core.schedules import Fixed as Fixed
-    from stepwatch.core.schedules import GlobalRank as GlobalRank
-    from stepwatch.core.schedules import LocalRank as LocalRank
-    from stepwatch.core.schedules import Moment as Moment
-    from stepwatch.core.schedules import Never as Never
-    from stepwatch.core.schedules import Schedule as Schedule
-    from stepwatch.core.sink import RunInfo as RunInfo
-    from stepwatch.core.sink import Sink as Sink
-    from stepwatch.core.when import When as When
     from stepwatch.gpu.empty_cache import EmptyCache as EmptyCache
     from stepwatch.gpu.garbage import GarbageCollector as GarbageCollector
     from stepwatch.gpu.gpu_monitor import GpuMonitor as GpuMonitor
@@ -65,6 +57,7 @@ if TYPE_CHECKING:
     from stepwatch.guards.stoppers import ThresholdStopper as ThresholdStopper
     from stepwatch.guards.straggler import StragglerDetector as StragglerDetector
     from stepwatch.hosts.attach import attach as attach
+    from stepwatch.hosts.common.attachment import Handle as Handle
     from stepwatch.hosts.composer.adapter import ComposerCallback as ComposerCallback
     from stepwatch.hosts.lightning.standalone import (
         PyTorchLightningCallback as PyTorchLightningCallback,
@@ -72,7 +65,6 @@ if TYPE_CHECKING:
     from stepwatch.hosts.lightning.unified import LightningCallback as LightningCallback
     from stepwatch.hosts.loop.watch import Watch as Watch
     from stepwatch.hosts.mindspore.adapter import MindSporeCallback as MindSporeCallback
-    from stepwatch.hosts.trainer.handle import Handle as Handle
     from stepwatch.monitors.activation import ActivationMonitor as ActivationMonitor
     from stepwatch.monitors.grad import GradMonitor as GradMonitor
     from stepwatch.monitors.lr import LRMonitor as LRMonitor
@@ -82,6 +74,8 @@ if TYPE_CHECKING:
     from stepwatch.monitors.training_state.monitor import (
         TrainingStateMonitor as TrainingStateMonitor,
     )
+    from stepwatch.run_folder.readers import read_incidents as read_incidents
+    from stepwatch.run_folder.readers import read_metrics as read_metrics
     from stepwatch.sinks.console import Console as Console
     from stepwatch.sinks.csv_file import CSV as CSV
     from stepwatch.sinks.mlflow import MLflow as MLflow
@@ -90,6 +84,12 @@ if TYPE_CHECKING:
     from stepwatch.sinks.trainer_loggers import TrainerLoggers as TrainerLoggers
     from stepwatch.sinks.wandb import WandB as WandB
     from stepwatch.sinks.webhook import Webhook as Webhook
+    from stepwatch.utils.errors import CheckpointError as CheckpointError
+    from stepwatch.utils.errors import ConfigError as ConfigError
+    from stepwatch.utils.errors import GuardError as GuardError
+    from stepwatch.utils.errors import RunFolderError as RunFolderError
+    from stepwatch.utils.errors import StepwatchError as StepwatchError
+    from stepwatch.utils.errors import UnsupportedError as UnsupportedError
 
 # Names are imported on first use, so that the command line and the readers do without torch.
 _EXPORTS = {
@@ -106,8 +106,8 @@ _EXPORTS = {
     "compression.pruning.magnitude": ("MagnitudePruningModifier",),
     "compression.quantization.modifier": ("QuantizationModifier",),
     "config.registry": ("defaults",),
-    "core.callback": ("Callback",),
-    "core.errors": (
+    "api.callback": ("Callback",),
+    "utils.errors": (
         "CheckpointError",
         "ConfigError",
         "GuardError",
@@ -115,10 +115,10 @@ _EXPORTS = {
         "StepwatchError",
         "UnsupportedError",
     ),
-    "core.folder.readers": ("read_incidents", "read_metrics"),
-    "core.records": ("Incident", "Row"),
-    "core.run": ("Run",),
-    "core.schedules": (
+    "run_folder.readers": ("read_incidents", "read_metrics"),
+    "api.records": ("Incident", "Row"),
+    "api.run": ("Run",),
+    "api.schedules": (
         "Always",
         "Elapsed",
         "Every",
@@ -128,9 +128,9 @@ _EXPORTS = {
         "Moment",
         "Never",
         "Schedule",
+        "When",
     ),
-    "core.sink": ("RunInfo", "Sink"),
-    "core.when": ("When",),
+    "api.sink": ("RunInfo", "Sink"),
     "gpu.empty_cache": ("EmptyCache",),
     "gpu.garbage": ("GarbageCollector",),
     "gpu.gpu_monitor": ("GpuMonitor",),
@@ -151,7 +151,7 @@ _EXPORTS = {
     "hosts.lightning.unified": ("LightningCallback",),
     "hosts.loop.watch": ("Watch",),
     "hosts.mindspore.adapter": ("MindSporeCallback",),
-    "hosts.trainer.handle": ("Handle",),
+    "hosts.common.attachment": ("Handle",),
     "monitors.activation": ("ActivationMonitor",),
     "monitors.training_state.monitor": ("TrainingStateMonitor",),
     "monitors.grad": ("GradMonitor",),
@@ -186,7 +186,7 @@ if not TYPE_CHECKING:
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if package := _PACKAGE_OF.get(name):
-            import_module(f"{__name__}.core.imports").require_extra(
+            import_module(f"{__name__}.utils.imports").require_extra(
                 package, package.replace("_", "-")
             )
         value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

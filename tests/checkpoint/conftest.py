@@ -3,4 +3,4 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("stepwatch.checkpoint.save.RETRY_WAITS_S", (0, 0))
+    monkeypatch.setattr("stepwatch.checkpoint.save_job.RETRY_WAITS_S", (0, 0))

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import stepwatch as sw
-from stepwatch.checkpoint import save
+from stepwatch.backends.torch.state.staging import Staging
+from stepwatch.checkpoint import save_job
 from stepwatch.checkpoint.manifest import Manifest, measure
-from stepwatch.hosts.pytorch.staging import Staging
 from tests.support import toy
 from tests.support.hosts import TRAINERS
 from tests.support.hosts.job import Job
@@ -144,7 +144,7 @@ def full_disk(monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     sync.times = 0
-    monkeypatch.setattr(save, "sync", sync)
+    monkeypatch.setattr(save_job, "sync", sync)
     return sync
 
 

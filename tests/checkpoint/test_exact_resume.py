@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import stepwatch as sw
-from stepwatch.hosts.pytorch.export import export
+from stepwatch.hosts.common.export import export
 from tests.checkpoint.stop_and_go import cases
 from tests.hosts.ranks.launch import Launch
 from tests.support import toy

@@ -9,9 +9,9 @@ from moto.server import ThreadedMotoServer
 from safetensors.torch import load_file
 
 import stepwatch as sw
-from stepwatch.checkpoint import lease
 from stepwatch.checkpoint.inspection import verify
-from stepwatch.hosts.pytorch.export import export
+from stepwatch.checkpoint.storage import remote
+from stepwatch.hosts.common.export import export
 from tests.support import toy
 from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
@@ -87,7 +87,7 @@ def test_damage_is_passed_over_and_a_killed_upload_is_cleared(url, run_dir):
 
 
 def test_a_live_job_is_refused_and_a_dead_ones_lease_runs_out(url, tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "RENEW_S", 0.5)
+    monkeypatch.setattr(remote, "RENEW_S", 0.5)
     with (
         toy.watch(tmp_path / "first", callbacks=[saver(url)])[1],
         pytest.raises(sw.RunFolderError, match="in use"),

@@ -7,16 +7,16 @@ from unittest import mock
 import torch.distributed as dist
 
 import stepwatch as sw
-from stepwatch.checkpoint import save
+from stepwatch.checkpoint import save_job
 from tests.hosts.ranks.launch import serve
 from tests.support.hosts import HOSTS, loop
 from tests.support.hosts.job import Job
 
 
 def with_rank_one(fault, host, run_dir):
-    real = save.sync
+    real = save_job.sync
     with mock.patch.multiple(
-        save, RETRY_WAITS_S=(0,), sync=lambda path: fault() if dist.get_rank() else real(path)
+        save_job, RETRY_WAITS_S=(0,), sync=lambda path: fault() if dist.get_rank() else real(path)
     ):
         try:
             host.run(Job(steps=2, parallel="ddp"), run_dir, callbacks=[sw.CheckpointSaver()])

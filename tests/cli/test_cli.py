@@ -7,7 +7,7 @@ import pytest
 
 import stepwatch as sw
 from stepwatch.config.registry import CALLBACKS, SINKS
-from stepwatch.core.options import fields_of
+from stepwatch.utils.configurable import fields_of
 from tests.support import toy
 from tests.support.processes import python
 

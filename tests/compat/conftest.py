@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stepwatch.hosts.pytorch import device, host
+from stepwatch.backends.torch import backend, device
 from tests.gpu.conftest import cuda as cuda
 
 MIB = 2**20
@@ -16,7 +16,9 @@ def allocator(monkeypatch):
         for name, size in now.items()
     }
     stats["allocation"] = {"all": {"allocated": 70, "freed": 60}}
-    monkeypatch.setattr(host, "TorchDevice", lambda _: device.TorchDevice(torch.device("cuda", 0)))
+    monkeypatch.setattr(
+        backend, "TorchDevice", lambda _: device.TorchDevice(torch.device("cuda", 0))
+    )
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Some GPU")
     monkeypatch.setattr(
         torch.cuda, "memory_stats_as_nested_dict", lambda _: {**stats, "num_alloc_retries": 2}

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from stepwatch.guards.replay.alarms import Point, find_alarms
 from stepwatch.guards.rules.judge import MAX_SPIKES_IN_A_ROW, Judge
 from stepwatch.guards.rules.window import Window
+from stepwatch.replay.alarms import Point, find_alarms
 
 STEPS = np.arange(3000)
 

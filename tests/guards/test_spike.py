@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import stepwatch as sw
-from stepwatch.guards.replay.alarms import find_alarms
-from stepwatch.guards.replay.curves import read_curve
-from stepwatch.guards.replay.table import Columns
+from stepwatch.replay.alarms import find_alarms
+from stepwatch.replay.curves import read_curve
+from stepwatch.replay.table import Columns
 from tests.support import toy
 from tests.support.faults import BadLoss, BadWeights, States, SteadyJob, incidents, outline
 from tests.support.hosts.job import Job

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import stepwatch as sw
-from stepwatch.hosts.pytorch.device import TorchDevice
+from stepwatch.backends.torch.device import TorchDevice
 from tests.support import toy
 
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import stepwatch as sw
+from stepwatch.backends.torch.device import TorchDevice
 from stepwatch.demo.model import ByteTransformer
-from stepwatch.hosts.pytorch.device import TorchDevice
 from stepwatch.monitors.peak_flops import peak_flops
 from tests.support import toy
 

@@ -5,8 +5,8 @@ import re
 import socket
 
 import stepwatch as sw
-from stepwatch.core.folder import strict_json
 from stepwatch.report.page import write_report
+from stepwatch.run_folder import strict_json
 from tests.support import toy
 from tests.support.callbacks import Ask
 from tests.support.faults import BadLoss

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import stepwatch as sw
+from stepwatch.api.sink import RunInfo
 from stepwatch.config.loading import load_config
-from stepwatch.core.sink import RunInfo
 from stepwatch.report.page import write_report
 from stepwatch.sinks import webhook
 from tests.gpu.helpers import At, wait_for

@@ -1,7 +1,7 @@
 """Callbacks and sinks that the tests observe runs with."""
 
 import stepwatch as sw
-from stepwatch.core.callback import HOOKS
+from stepwatch.api.callback import HOOKS
 
 
 class Trace(sw.Callback):

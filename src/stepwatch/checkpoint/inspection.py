@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from stepwatch.checkpoint.local import LocalStore
-from stepwatch.checkpoint.locations import locate, open_store
-from stepwatch.checkpoint.store import Entry, Store
-from stepwatch.core.errors import CheckpointError
-from stepwatch.core.folder import layout
+from stepwatch.checkpoint.storage.local import LocalStore
+from stepwatch.checkpoint.storage.locations import locate, open_store
+from stepwatch.checkpoint.storage.store import Entry, Store
+from stepwatch.run_folder import layout
+from stepwatch.utils.errors import CheckpointError
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | str | None:

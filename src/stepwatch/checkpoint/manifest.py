@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import xxhash
 
-from stepwatch.core.errors import CheckpointError
+from stepwatch.utils.errors import CheckpointError
 
 FORMAT = "stepwatch-checkpoint"
 FORMAT_VERSION = 1

@@ -4,8 +4,8 @@ import os
 import string
 from typing import Any
 
-from stepwatch.core.errors import ConfigError, unknown
-from stepwatch.core.run import Run
+from stepwatch.api.run import Run
+from stepwatch.utils.errors import ConfigError, unknown
 
 FOLDER_VARIABLES = ("run_name", "rank", "local_rank", "node_rank", "world_size", "local_world_size")
 NAME_VARIABLES = (

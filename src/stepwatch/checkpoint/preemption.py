@@ -1,24 +1,26 @@
 """`Preemption`: finish the step, save and leave, when the job is about to be ended."""
 
+import functools
 import math
 import os
 import signal
 import subprocess
 import threading
 import time
+from collections.abc import Iterable
+from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import pydantic
 
-from stepwatch.checkpoint.signals import SignalCatcher
-from stepwatch.core.callback import Callback
-from stepwatch.core.engine import Engine
-from stepwatch.core.errors import ConfigError, describe, unknown
-from stepwatch.core.exchange import gather_now
-from stepwatch.core.interval import Seconds, as_seconds
-from stepwatch.core.notices import warn
-from stepwatch.core.options import WHOLE, UserPath
-from stepwatch.core.run import Run
+from stepwatch.api.callback import Callback
+from stepwatch.api.interval import Seconds, as_seconds
+from stepwatch.api.run import Run
+from stepwatch.engine.collectives import gather_now
+from stepwatch.engine.engine import Engine
+from stepwatch.utils.configurable import WHOLE, UserPath
+from stepwatch.utils.errors import ConfigError, describe, unknown
+from stepwatch.utils.messages import warn
 
 _DEFAULT_SIGNALS = tuple(name for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _MAX_MARGIN_S = 120.0
@@ -44,6 +46,56 @@ else:
         pydantic.PlainValidator(_signal),
         pydantic.WithJsonSchema({"type": ["string", "integer"]}),
     ]
+
+
+class SignalCatcher:
+    """The handler only notes the signal. A second Ctrl-C is an ordinary `KeyboardInterrupt`."""
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self.caught: signal.Signals | None = None
+        self._interrupts = 0
+        self._earlier: dict[int, Any] = {}
+        _shield_forked_children()
+        for number in {*numbers, signal.SIGINT}:
+            self._earlier[number] = signal.signal(number, self._note)
+        _shielded.update(self._earlier)
+
+    def restore(self) -> None:
+        _shielded.difference_update(self._earlier)
+        while self._earlier:
+            number, handler = self._earlier.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.caught = self.caught or signal.Signals(number)
+        self._interrupts += number == signal.SIGINT
+        if number == signal.SIGINT and self._interrupts > 1:
+            raise KeyboardInterrupt
+
+
+@functools.cache
+def _shield_forked_children() -> None:
+    """A fork hook cannot be removed, so there is one, and it idles when nothing is shielded."""
+    if hasattr(os, "register_at_fork") and hasattr(signal, "sigwaitinfo"):
+        os.register_at_fork(after_in_child=_obey_only_the_parent)
+
+
+def _obey_only_the_parent() -> None:
+    """Schedulers signal every process of a job, and a dead loader worker would end the step.
+
+    A handler would not do: torch sets its own in each worker, and Python's cannot see the sender.
+    """
+    numbers, parent = set(_shielded), os.getppid()
+    if not numbers:
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+    def listen() -> None:
+        while signal.sigwaitinfo(numbers).si_pid != parent and os.getppid() == parent:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=listen, name="stepwatch-signals", daemon=True).start()
 
 
 class Preemption(Callback):
@@ -180,3 +232,6 @@ class Preemption(Callback):
             subprocess.run(command, check=True, timeout=60)
         except (OSError, subprocess.SubprocessError) as error:
             warn(f"`{' '.join(command)}` failed ({describe(error)}); submit the job again by hand")
+
+
+_shielded: set[int] = set()

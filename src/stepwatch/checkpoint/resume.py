@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwatch.checkpoint.keeper import Keeper
-from stepwatch.checkpoint.locations import locate
+from stepwatch.checkpoint.directory import Keeper
 from stepwatch.checkpoint.manifest import MANIFEST, SUSPECT, Manifest
-from stepwatch.core.errors import CheckpointError
-from stepwatch.core.wording import some
-
-INEXACT = "this resume may not be exact"
+from stepwatch.checkpoint.storage.locations import locate
+from stepwatch.utils.errors import CheckpointError
+from stepwatch.utils.messages import some
 
 
 class Resume(NamedTuple):

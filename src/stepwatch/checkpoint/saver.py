@@ -1,5 +1,6 @@
 """`CheckpointSaver`: what to save, when and where."""
 
+import copy
 import inspect
 import math
 import os
@@ -8,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import pydantic
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.clock import Clock
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import JSON_SCHEMA, Moment, Schedule, as_schedule
 from stepwatch.checkpoint import naming
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.imports import import_object
-from stepwatch.core.options import WHOLE, Count
-from stepwatch.core.run import Run
-from stepwatch.core.schedules import Schedule
-from stepwatch.core.when import JSON_SCHEMA, as_schedule
+from stepwatch.utils.configurable import WHOLE, Count
+from stepwatch.utils.errors import ConfigError
+from stepwatch.utils.imports import import_object
 
 
 def _folder(value: Any) -> Any:
@@ -121,3 +122,26 @@ class CheckpointSaver(Callback):
         if len(inspect.signature(function).parameters) < 2:
             return bool(function(run))
         return any([function(run, event) for event in events])  # noqa: C419
+
+
+class Timing:
+    """Asks the schedules about all that has happened since the last save point."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._reading = clock.latest._replace(step=clock.step, epoch=clock.epoch)
+
+    def due(self, run: Run, savers: list[CheckpointSaver]) -> list[bool]:
+        # The live epoch, since the end of a stream is known only after its last step.
+        clock = copy.copy(run.clock)
+        clock.previous = self._reading
+        clock.latest = self._reading = clock.latest._replace(step=clock.step, epoch=clock.epoch)
+        new_step, new_epoch = clock.step > clock.previous.step, clock.epoch > clock.previous.epoch
+        steps = range(min(clock.previous.step + 1, clock.step), clock.step + 1)
+        moments = [Moment(step, clock, run.rank, run.local_rank, run.warn) for step in steps]
+
+        def is_due(saver: CheckpointSaver) -> bool:
+            if isinstance(saver.save_interval, Schedule):
+                return (new_step or new_epoch) and any(map(saver.save_interval.fires, moments))
+            return saver.function_says_save(run, new_step=new_step, new_epoch=new_epoch)
+
+        return [is_due(saver) for saver in savers]

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from stepwatch.core.errors import StepwatchError
+from stepwatch.utils.errors import StepwatchError
 
 app = typer.Typer(
     help="Training callbacks that show what a run is doing, for any trainer.",
@@ -94,9 +94,9 @@ def replay(
 ) -> None:
     """Run SpikeGuard's rules over a past run."""
     from stepwatch.cli.replaying import account
-    from stepwatch.guards.replay.alarms import find_alarms
-    from stepwatch.guards.replay.curves import read_curve
-    from stepwatch.guards.replay.table import Columns
+    from stepwatch.replay.alarms import find_alarms
+    from stepwatch.replay.curves import read_curve
+    from stepwatch.replay.table import Columns
 
     with _plain_errors():
         curve = read_curve(file, Columns(step, loss, grad_norm))
@@ -177,7 +177,7 @@ def export(
     out: Annotated[Path, typer.Argument(help="The .safetensors file to write.")],
 ) -> None:
     """Write a checkpoint's weights as one file that loads into the bare model."""
-    from stepwatch.hosts.pytorch.export import export
+    from stepwatch.hosts.common.export import export
 
     with _plain_errors():
         typer.echo(f"Wrote {export(checkpoint, out)} tensors to {out}.")

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
-from stepwatch.core.errors import StepwatchError
 from stepwatch.gpu import driver
 from stepwatch.gpu.nsys import command
 from stepwatch.gpu.nvtx_ranges import why_no_nvtx
 from stepwatch.gpu.xid.sources import open_sources
+from stepwatch.utils.errors import StepwatchError
 
 _Finding = tuple[bool, str]
 

@@ -5,10 +5,10 @@ import re
 import time
 from collections.abc import Iterator
 
-from stepwatch.core.folder import strict_json
 from stepwatch.report.figures import labelled_figures, latest_values
 from stepwatch.report.glance import Glance
 from stepwatch.report.verdict import Verdict, judge
+from stepwatch.run_folder import strict_json
 
 POLL_S = 2.0
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")

@@ -5,11 +5,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from stepwatch.api.schedules import SCHEDULES, Schedule
 from stepwatch.config.registry import CALLBACKS, SINKS, defaults
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.options import fields_of
-from stepwatch.core.schedules import Schedule
-from stepwatch.core.when import SCHEDULES
+from stepwatch.utils.configurable import fields_of
+from stepwatch.utils.errors import ConfigError
 
 
 def listing() -> Iterator[str]:

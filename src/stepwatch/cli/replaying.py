@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from stepwatch.guards.replay.alarms import Alarm
-from stepwatch.guards.replay.curves import Curve
 from stepwatch.guards.rules.loss_level import WARM_UP
+from stepwatch.replay.alarms import Alarm
+from stepwatch.replay.curves import Curve
 
 
 def account(curve: Curve, alarms: Sequence[Alarm]) -> Iterator[str]:

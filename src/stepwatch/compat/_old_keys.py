@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from stepwatch.core.host import Scalar, Statistic
-from stepwatch.core.metrics.buffer import Reduce
-from stepwatch.core.run import Run
+from stepwatch.api.host import Scalar, Statistic
+from stepwatch.api.metrics import Reduce
+from stepwatch.api.run import Run
 
 Translate = Callable[[Mapping[str, Scalar]], Mapping[str, Scalar]]
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.run import Run
 from stepwatch.compression.callback import Compression
 from stepwatch.compression.half_precision import DisableHalfPrecision
 from stepwatch.compression.quantization.recognition import any_fake_quantizes
-from stepwatch.core.callback import Callback
-from stepwatch.core.run import Run
 
 __all__ = ["DisableHalfPrecisionCallback", "TrainingLoopCallbacks"]
 

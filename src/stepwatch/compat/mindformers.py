@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepwatch.core.errors import ArgumentError
-from stepwatch.core.run import Run
+from stepwatch.api.run import Run
 from stepwatch.monitors.training_state import monitor
+from stepwatch.utils.errors import ArgumentError
 
 __all__ = ["TrainingStateMonitor"]
 

@@ -4,13 +4,13 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.host import Scalar
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import Every
 from stepwatch.checkpoint.preemption import Preemption
 from stepwatch.compat._old_keys import renamed, with_old_keys
 from stepwatch.compression.low_rank import LowRankMonitor
-from stepwatch.core.callback import Callback
-from stepwatch.core.host import Scalar
-from stepwatch.core.run import Run
-from stepwatch.core.schedules import Every
 from stepwatch.monitors.grad import GradMonitor
 from stepwatch.monitors.memory import MemoryMonitor
 

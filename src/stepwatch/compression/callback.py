@@ -7,16 +7,15 @@ from typing import Annotated, Any
 
 import pydantic
 
+from stepwatch.api.callback import Callback, by_unique_name
+from stepwatch.api.host import Array
+from stepwatch.api.run import Run
 from stepwatch.compression.distillation.modifier import OutputDistillationModifier, Teacher
 from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.quantization.modifier import check_disjoint, write_quantized_model
 from stepwatch.compression.recipe import load_recipe
 from stepwatch.compression.scheduled import Scheduled, resume_each
-from stepwatch.core.callback import Callback
-from stepwatch.core.dispatch import by_unique_name
-from stepwatch.core.errors import ArgumentError
-from stepwatch.core.host import Array
-from stepwatch.core.run import Run
+from stepwatch.utils.errors import ArgumentError
 
 
 class Compression(Callback):

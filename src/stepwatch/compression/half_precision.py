@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.run import Run
 from stepwatch.compression.quantization.recognition import any_fake_quantizes
-from stepwatch.core.callback import Callback
-from stepwatch.core.run import Run
 
 
 class DisableHalfPrecision(Callback):

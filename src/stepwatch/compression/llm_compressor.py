@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from stepwatch.core.building import Entry, as_arguments, build_each, entries_of
-from stepwatch.core.errors import ArgumentError, KeyPath, Problem, unknown
+from stepwatch.utils.building import Entry, as_arguments, build_each, entries_of
+from stepwatch.utils.errors import ArgumentError, KeyPath, Problem, unknown
 
 Fields = dict[str, Any]
 

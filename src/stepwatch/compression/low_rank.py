@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
 from stepwatch.compression import factors
 from stepwatch.compression.targets import Targets, class_names, layers_of, matches
-from stepwatch.core.callback import Callback
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
 
 _KNOWN = ("SVDLinearLayer", "CompressedAttentionLayer", "FactorisedLinear")
 

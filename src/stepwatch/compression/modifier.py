@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from stepwatch.api.host import Array
+from stepwatch.api.run import Run
 from stepwatch.compression.targets import Targets, find_modules, find_weights, layers_of, matches
 from stepwatch.compression.timeline import Time, parse_time
-from stepwatch.core.errors import ArgumentError, Problem
-from stepwatch.core.host import Array
-from stepwatch.core.options import Configurable, arguments_of
-from stepwatch.core.run import Run
+from stepwatch.utils.configurable import Configurable, arguments_of
+from stepwatch.utils.errors import ArgumentError, Problem
 
 
 class Modifier(Configurable):

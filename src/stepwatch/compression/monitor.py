@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.host import Layers
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
 from stepwatch.compression.quantization.recognition import (
     fake_quantizes_weight,
     is_really_quantized,
 )
 from stepwatch.compression.targets import find_weights, layers_of
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.layers import Layers
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
+from stepwatch.utils.errors import ConfigError
 
 
 class CompressionMonitor(Callback):

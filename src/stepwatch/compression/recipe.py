@@ -11,9 +11,9 @@ from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.pruning.constant import ConstantPruningModifier
 from stepwatch.compression.pruning.magnitude import MagnitudePruningModifier
 from stepwatch.compression.quantization.modifier import QuantizationModifier
-from stepwatch.core.building import Entry, build_each, construct, entries_of, one_error
-from stepwatch.core.errors import ArgumentError, ConfigError, Problem, unknown
-from stepwatch.core.imports import import_object, import_path, is_import_path
+from stepwatch.utils.building import Entry, build_each, construct, entries_of, one_error
+from stepwatch.utils.errors import ArgumentError, ConfigError, Problem, unknown
+from stepwatch.utils.imports import import_object, import_path, is_import_path
 
 MODIFIERS: dict[str, type[Modifier]] = {
     "magnitude_pruning_modifier": MagnitudePruningModifier,
@@ -42,7 +42,7 @@ def load_recipe(source: Any, stage: str | None) -> Recipe:
         return source
     document = None
     if isinstance(source, str | os.PathLike):
-        from stepwatch.core.yaml_file import parse_document, read_document
+        from stepwatch.utils.yaml import parse_document, read_document
 
         if isinstance(source, str) and ("\n" in source or source.lstrip()[:1] in ("[", "{")):
             document = parse_document(source, Path("<text>"))

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from stepwatch.api.run import Run
 from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.targets import layers_of
 from stepwatch.compression.timeline import Timeline, check_measurable
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.run import Run
+from stepwatch.utils.errors import ConfigError
 
 
 class Scheduled:

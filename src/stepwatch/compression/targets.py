@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import pydantic
 
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.imports import import_path
-from stepwatch.core.layers import Layers
-from stepwatch.core.run import Run
+from stepwatch.api.host import Layers
+from stepwatch.api.run import Run
+from stepwatch.utils.errors import ConfigError
+from stepwatch.utils.imports import import_path
 
 PRUNABLE = "__ALL_PRUNABLE__"
 _LAYER_CLASSES = ("Linear", "Conv1d", "Conv2d", "Conv3d", "Conv1D", "MultiheadAttention")

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import pydantic
 
-from stepwatch.core.clock import Clock
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.interval import Interval, parse_interval
-from stepwatch.core.run import Run
+from stepwatch.api.clock import Clock
+from stepwatch.api.interval import Interval, parse_interval
+from stepwatch.api.run import Run
+from stepwatch.utils.errors import ConfigError
 
 _SLACK = 1e-9
 _BEGINNING = Interval(0, "ba")

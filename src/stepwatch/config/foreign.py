@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from stepwatch.core.building import Entry, entries_of
-from stepwatch.core.errors import ConfigError, KeyPath, Problem
-from stepwatch.core.notices import warn
+from stepwatch.utils.building import Entry, entries_of
+from stepwatch.utils.errors import ConfigError, KeyPath, Problem
+from stepwatch.utils.messages import warn
 
 _MINDFORMERS = "monitor_config"
 _MARKS_OF_COMPOSER = frozenset(
@@ -105,7 +105,7 @@ def _inheriting(
 
 
 def _inherited(file: Path, path: KeyPath, problems: list[Problem], depth: int) -> dict[Any, Entry]:
-    from stepwatch.core.yaml_file import read_document
+    from stepwatch.utils.yaml import read_document
 
     try:
         if not depth:

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.sink import Sink
 from stepwatch.config.foreign import as_written, foreign_entries, keys_to_read
 from stepwatch.config.registry import CALLBACKS, SINKS, Registry, defaults
-from stepwatch.core.building import Entry, build_each, construct, entries_of, one_error
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import Problem, unknown
-from stepwatch.core.options import arguments_of
-from stepwatch.core.sink import Sink
 from stepwatch.guards.nonfinite import NonFiniteGuard
 from stepwatch.guards.rollback import Rollback
 from stepwatch.guards.spike import SpikeGuard
+from stepwatch.utils.building import Entry, build_each, construct, entries_of, one_error
+from stepwatch.utils.configurable import arguments_of
+from stepwatch.utils.errors import Problem, unknown
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -32,7 +32,7 @@ def load_config(source: ConfigSource | None) -> Config:
     """Build everything, or raise one `ConfigError` that lists every fault."""
     document = None
     if isinstance(source, str | os.PathLike):
-        from stepwatch.core.yaml_file import read_document
+        from stepwatch.utils.yaml import read_document
 
         document = read_document(Path(source).expanduser(), keep=keys_to_read)
     problems: list[Problem] = []

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.sink import Sink
 from stepwatch.config.loading import ConfigSource, defaults_beside, describe_config, load_config
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.plan import Plan
-from stepwatch.core.sink import Sink
+from stepwatch.engine.plan import Plan
 from stepwatch.sinks.console import Console
 from stepwatch.sinks.trainer_loggers import TrainerLoggers
+from stepwatch.utils.errors import ConfigError
 
 T = TypeVar("T")
 

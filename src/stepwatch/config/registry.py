@@ -5,17 +5,14 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.sink import Sink
 from stepwatch.checkpoint.preemption import Preemption
 from stepwatch.checkpoint.saver import CheckpointSaver
 from stepwatch.compression.callback import Compression
 from stepwatch.compression.half_precision import DisableHalfPrecision
 from stepwatch.compression.low_rank import LowRankMonitor
 from stepwatch.compression.monitor import CompressionMonitor
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import ConfigError, describe, unknown
-from stepwatch.core.imports import import_object, import_path, is_import_path
-from stepwatch.core.options import Configurable
-from stepwatch.core.sink import Sink
 from stepwatch.gpu.empty_cache import EmptyCache
 from stepwatch.gpu.garbage import GarbageCollector
 from stepwatch.gpu.gpu_monitor import GpuMonitor
@@ -45,6 +42,9 @@ from stepwatch.sinks.tensorboard import TensorBoard
 from stepwatch.sinks.trainer_loggers import TrainerLoggers
 from stepwatch.sinks.wandb import WandB
 from stepwatch.sinks.webhook import Webhook
+from stepwatch.utils.configurable import Configurable
+from stepwatch.utils.errors import ConfigError, describe, unknown
+from stepwatch.utils.imports import import_object, import_path, is_import_path
 
 # Other ways to put a class name into snake_case.
 _ALIASES = {

@@ -6,7 +6,7 @@ from typing import Any
 import pydantic
 
 from stepwatch.config.registry import CALLBACKS, SINKS, Registry
-from stepwatch.core.options import fields_of
+from stepwatch.utils.configurable import fields_of
 
 _IMPORT_PATH = "[.:]"
 

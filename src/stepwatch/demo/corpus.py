@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwatch.core.errors import ConfigError
+from stepwatch.utils.errors import ConfigError
 
 CONTEXT = 64
 # Far more than the demo can get through.

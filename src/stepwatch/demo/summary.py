@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from statistics import median
 
-from stepwatch.core.folder.readers import read_incidents, read_metrics
+from stepwatch.run_folder.readers import read_incidents, read_metrics
 from stepwatch.sinks.formatting import amount, duration, size
 
 

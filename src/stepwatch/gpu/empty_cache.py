@@ -1,10 +1,9 @@
 """`EmptyCache`: gives the allocator's unused memory back to the device."""
 
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
 from stepwatch.gpu import driver
-from stepwatch.gpu.tool import Periodic, say_idle
-from stepwatch.gpu.turns import Turns
+from stepwatch.gpu.tool import Periodic, Turns, say_idle
 
 
 class EmptyCache(Periodic):

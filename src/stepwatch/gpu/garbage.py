@@ -5,10 +5,9 @@ import gc
 import os
 from typing import Literal
 
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
-from stepwatch.gpu.tool import Periodic
-from stepwatch.gpu.turns import Turns
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
+from stepwatch.gpu.tool import Periodic, Turns
 
 _holders: set[int] = set()
 

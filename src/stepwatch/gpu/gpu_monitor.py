@@ -4,13 +4,12 @@ import threading
 import time
 from typing import Any
 
-from stepwatch.core.interval import Seconds, as_seconds
-from stepwatch.core.metrics.buffer import Reduce
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
+from stepwatch.api.interval import Seconds, as_seconds
+from stepwatch.api.metrics import Reduce
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
 from stepwatch.gpu import driver
-from stepwatch.gpu.tool import Periodic, say_idle
-from stepwatch.gpu.turns import Turns
+from stepwatch.gpu.tool import Periodic, Turns, say_idle
 
 _CLOSE_WAIT_S = 2.0
 _STALE_AFTER_S = 10.0

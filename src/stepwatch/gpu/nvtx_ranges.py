@@ -4,12 +4,11 @@ import importlib.util
 import os
 from typing import Any, NamedTuple
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.run import Run
-from stepwatch.core.stopwatch import Phase
-from stepwatch.core.when import When
-from stepwatch.gpu.tool import say_idle
-from stepwatch.gpu.turns import Turns
+from stepwatch.api.callback import Callback
+from stepwatch.api.clock import Phase
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
+from stepwatch.gpu.tool import Turns, say_idle
 
 # As numbers: the package knows only a few names without matplotlib.
 _COLOURS = {

@@ -6,12 +6,10 @@ from typing import Any
 
 import pydantic
 
-from stepwatch.core.options import Count
-from stepwatch.core.run import Run
-from stepwatch.core.schedules import Fixed
-from stepwatch.core.when import When
-from stepwatch.gpu.tool import Windowed
-from stepwatch.gpu.turns import Turns
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import Fixed, When
+from stepwatch.gpu.tool import Turns, Windowed
+from stepwatch.utils.configurable import Count
 
 
 class Profiler(Windowed):

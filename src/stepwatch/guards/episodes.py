@@ -1,10 +1,11 @@
 """Turns bad steps into few incidents."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stepwatch.core.run import Run
+from stepwatch.api.run import Run
+from stepwatch.utils.messages import some
 
 _MAX_LENGTH = 20
 _ALWAYS_TOLD = 5
@@ -104,3 +105,17 @@ class Episodes:
                 self._kind, message, action=action, evidence=evidence, step=first, rank=finding.rank
             )
         return message
+
+
+def on_ranks(ranks: Sequence[int], world_size: int) -> str:
+    """With a leading space, or empty where there is only one rank."""
+    if world_size == 1:
+        return ""
+    if len(ranks) == world_size:
+        return " on every rank"
+    return f" on rank{'s' * (len(ranks) > 1)} {some(ranks)}"
+
+
+def marked_suspect(locations: Sequence[str]) -> str:
+    names = [location.rpartition("/")[2] for location in locations]
+    return f" A resume passes over the suspect checkpoints: {some(names)}." if names else ""

@@ -3,17 +3,16 @@
 import math
 from typing import Any, Literal
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import GuardError, describe
-from stepwatch.core.exchange import gather_now
-from stepwatch.core.folder import layout
-from stepwatch.core.health import Vitals, is_nonfinite
-from stepwatch.core.host import Capability
-from stepwatch.core.options import Count
-from stepwatch.core.run import Run
-from stepwatch.core.wording import some
-from stepwatch.guards.episodes import Episodes, Finding
-from stepwatch.guards.wording import marked_suspect, on_ranks
+from stepwatch.api.callback import Callback
+from stepwatch.api.health import Vitals, is_nonfinite
+from stepwatch.api.host import Capability
+from stepwatch.api.run import Run
+from stepwatch.engine.collectives import gather_now
+from stepwatch.guards.episodes import Episodes, Finding, marked_suspect, on_ranks
+from stepwatch.run_folder import layout
+from stepwatch.utils.configurable import Count
+from stepwatch.utils.errors import GuardError, describe
+from stepwatch.utils.messages import some
 
 _MAX_BATCHES_KEPT = 10
 _MAX_PARAMETERS_LISTED = 100

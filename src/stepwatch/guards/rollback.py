@@ -6,14 +6,14 @@ from typing import Annotated, Any, NamedTuple
 import psutil
 import pydantic
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import GuardError
-from stepwatch.core.exchange import gather_now
-from stepwatch.core.host import NativeCheckpoints, Snapshots
-from stepwatch.core.options import WHOLE, Positive
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
-from stepwatch.guards.wording import marked_suspect
+from stepwatch.api.callback import Callback
+from stepwatch.api.host import NativeCheckpoints, Snapshots
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
+from stepwatch.engine.collectives import gather_now
+from stepwatch.guards.episodes import marked_suspect
+from stepwatch.utils.configurable import WHOLE, Positive
+from stepwatch.utils.errors import GuardError
 
 PROOF_STEPS = 20
 """Healthy steps that must follow a snapshot: the rules see a slow rise about this late."""

@@ -4,16 +4,15 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.health import Vitals
-from stepwatch.core.host import Capability
-from stepwatch.core.options import Positive
-from stepwatch.core.run import Run
-from stepwatch.core.wording import some
-from stepwatch.guards.episodes import Episodes, Finding
+from stepwatch.api.callback import Callback
+from stepwatch.api.health import Vitals
+from stepwatch.api.host import Capability
+from stepwatch.api.run import Run
+from stepwatch.guards.episodes import Episodes, Finding, on_ranks
 from stepwatch.guards.rules.judge import LOSS_RISE, NORM_RATIO, Judge, Spike
 from stepwatch.guards.rules.loss_level import Divergence
-from stepwatch.guards.wording import on_ranks
+from stepwatch.utils.configurable import Positive
+from stepwatch.utils.messages import some
 
 
 class SpikeGuard(Callback):

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.monitored import may_come_later, never_appeared
-from stepwatch.core.options import WHOLE, Count
-from stepwatch.core.run import Run
+from stepwatch.api.callback import Callback
+from stepwatch.api.metrics import never_appeared
+from stepwatch.api.run import Run
+from stepwatch.utils.configurable import WHOLE, Count
+from stepwatch.utils.errors import ConfigError
 
 _STEPS_BEFORE_WARNING = 100
 _Finite = Annotated[float, pydantic.Field(allow_inf_nan=False), WHOLE]
@@ -54,7 +54,7 @@ class Stopper(Callback):
         if run.stage == "validation":
             self._warn_if_missing(run)
         elif run.stage == "train" and not run.is_stopping and (fault := self._missing()):
-            if not may_come_later(run, self.monitor):
+            if not run.may_log_later(self.monitor):
                 raise ConfigError(fault)
             run.warn(f"{type(self).__name__} has had no evaluation to go by so far")
 

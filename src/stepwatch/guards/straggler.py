@@ -7,11 +7,11 @@ from typing import Annotated, NamedTuple
 
 import pydantic
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.host import OwnTime
-from stepwatch.core.options import WHOLE, Count, Positive
-from stepwatch.core.run import Run
-from stepwatch.core.stopwatch import Phase
+from stepwatch.api.callback import Callback
+from stepwatch.api.clock import Phase
+from stepwatch.api.host import OwnTime
+from stepwatch.api.run import Run
+from stepwatch.utils.configurable import WHOLE, Count, Positive
 
 _KEY = re.compile(r"rank(\d+)/(data_wait|compute)_s")
 # Below this, a difference is the operating system's doing and not worth anyone's time.

@@ -4,18 +4,17 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.sink import Sink
 from stepwatch.config.loading import ConfigSource
 from stepwatch.config.planning import make_plan
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import UnsupportedError
-from stepwatch.core.imports import import_object, is_instance
-from stepwatch.core.sink import Sink
-from stepwatch.hosts.trainer.handle import Handle
-from stepwatch.hosts.trainer.session import Session
+from stepwatch.hosts.common.attachment import Handle, Session
+from stepwatch.utils.errors import UnsupportedError
+from stepwatch.utils.imports import import_object, is_instance
 
 # The module and name of each trainer's class, and the module that attaches to it.
 _TRAINERS = {
-    ("transformers.trainer", "Trainer"): "huggingface.attachment",
+    ("transformers.trainer", "Trainer"): "huggingface.adapter",
     ("lightning.pytorch", "Trainer"): "lightning.unified",
     ("pytorch_lightning", "Trainer"): "lightning.standalone",
     ("composer.trainer", "Trainer"): "composer.adapter",

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import pydantic
 
-from stepwatch.core.inspector import ActivationProbe
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
+from stepwatch.api.host import ActivationProbe
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
 from stepwatch.monitors.forward_watcher import ForwardWatcher
 from stepwatch.monitors.targets import ALL, Patterns, choose
 

@@ -2,10 +2,9 @@
 
 from typing import ClassVar
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.host import Capability
-from stepwatch.core.inspector import Inspector
-from stepwatch.core.run import Run
+from stepwatch.api.callback import Callback
+from stepwatch.api.host import Capability, Inspector
+from stepwatch.api.run import Run
 
 
 class ForwardWatcher(Callback):

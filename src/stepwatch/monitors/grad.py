@@ -2,10 +2,10 @@
 
 import math
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.host import Statistic
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
+from stepwatch.api.callback import Callback
+from stepwatch.api.host import Statistic
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
 
 
 class GradMonitor(Callback):

@@ -1,7 +1,7 @@
 """Learning rates."""
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.run import Run
+from stepwatch.api.callback import Callback
+from stepwatch.api.run import Run
 
 
 class LRMonitor(Callback):

@@ -6,9 +6,9 @@ import os
 
 import psutil
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
+from stepwatch.api.callback import Callback
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
 
 
 class MemoryMonitor(Callback):

@@ -1,8 +1,8 @@
 """The two sides of MFU: the FLOPs that a step needs, and those that the devices could do."""
 
-from stepwatch.core.errors import describe
-from stepwatch.core.run import Run
+from stepwatch.api.run import Run
 from stepwatch.monitors.peak_flops import peak_flops
+from stepwatch.utils.errors import describe
 
 
 class FlopMeter:

@@ -3,11 +3,11 @@
 from collections import deque
 from typing import Any, NamedTuple
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.options import Count, Function, Positive
-from stepwatch.core.run import Run
+from stepwatch.api.callback import Callback
+from stepwatch.api.run import Run
 from stepwatch.monitors.mfu import FlopMeter
+from stepwatch.utils.configurable import Count, Function, Positive
+from stepwatch.utils.errors import ConfigError
 
 
 class _Totals(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from stepwatch.core.errors import ConfigError
+from stepwatch.utils.errors import ConfigError
 
 ALL = "*"
 

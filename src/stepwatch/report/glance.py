@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from stepwatch.checkpoint.inspection import entries_in
-from stepwatch.core.errors import RunFolderError, StepwatchError
-from stepwatch.core.folder import layout
-from stepwatch.core.folder.readers import checked_folder, read_lines
 from stepwatch.report.history import EVAL_LOSS, Line, eval_loss_key, number, rows_backwards
 from stepwatch.report.incidents import Incidents
 from stepwatch.report.liveness import state_of
+from stepwatch.run_folder import layout
+from stepwatch.run_folder.readers import checked_folder, read_lines
+from stepwatch.utils.errors import RunFolderError, StepwatchError
 
 _TAIL, _LEVEL = 1000, 20
 _PAUSES = ("speed/step_s", "time/evaluation_s", "time/saving_s")

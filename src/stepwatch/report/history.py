@@ -6,8 +6,8 @@ from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
-from stepwatch.core.folder.strict_json import NON_FINITE
-from stepwatch.core.notices import warn
+from stepwatch.run_folder.strict_json import NON_FINITE
+from stepwatch.utils.messages import warn
 
 Line = dict[str, Any]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stepwatch.core.folder.readers import incident_files, read_lines
-from stepwatch.core.records import ENDING_ACTIONS, Incident
+from stepwatch.api.records import ENDING_ACTIONS, Incident
 from stepwatch.report.history import number
+from stepwatch.run_folder.readers import incident_files, read_lines
 
 _KEPT_OF_EACH, _MOST_GROUPS, _MOST_KEPT = 50, 50, 250
 _MOST_MESSAGE = 2000

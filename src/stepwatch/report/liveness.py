@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from stepwatch.core.folder.lock import is_locked
+from stepwatch.run_folder.lock import is_locked
 
 _LEAST_PATIENCE_S = 600.0
 

@@ -14,10 +14,6 @@ from markupsafe import Markup
 from rich.console import Console
 from rich.progress import Progress
 
-from stepwatch.core.errors import StepwatchError
-from stepwatch.core.folder import layout
-from stepwatch.core.secrets import scrubbed
-from stepwatch.core.staging import replacing
 from stepwatch.report import charts
 from stepwatch.report.digest import Digest, rank_files
 from stepwatch.report.figures import labelled_figures, latest_values
@@ -26,7 +22,11 @@ from stepwatch.report.heat_map import heat_map
 from stepwatch.report.history import EVAL_LOSS, eval_loss_key
 from stepwatch.report.incidents import cause_of, title_of
 from stepwatch.report.verdict import judge
+from stepwatch.run_folder import layout
 from stepwatch.sinks.formatting import duration
+from stepwatch.utils.errors import StepwatchError
+from stepwatch.utils.files import replacing
+from stepwatch.utils.secrets import scrubbed
 
 _MOST_EVIDENCE, _MOST_FIELDS = 6000, 30
 _PARTS = {

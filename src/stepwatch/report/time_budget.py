@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from stepwatch.core.records import ENDED_WELL
+from stepwatch.api.records import ENDED_WELL
 from stepwatch.report.glance import Glance
 from stepwatch.report.history import Line
 

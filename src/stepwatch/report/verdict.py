@@ -3,15 +3,15 @@
 import itertools
 from typing import Literal, NamedTuple
 
-from stepwatch.core.folder import layout
-from stepwatch.core.health import is_nonfinite
-from stepwatch.core.records import ENDING_ACTIONS
-from stepwatch.core.wording import counted
+from stepwatch.api.health import is_nonfinite
+from stepwatch.api.records import ENDING_ACTIONS
 from stepwatch.report.glance import Glance
 from stepwatch.report.history import EVAL_LOSS
 from stepwatch.report.incidents import Group, sentences, title_of
 from stepwatch.report.liveness import is_on_this_machine
+from stepwatch.run_folder import layout
 from stepwatch.sinks.formatting import duration
+from stepwatch.utils.messages import counted
 
 Health = Literal["healthy", "recovered", "attention", "failed"]
 

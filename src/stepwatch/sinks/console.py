@@ -11,10 +11,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from stepwatch.core.options import Positive
-from stepwatch.core.records import Incident, Row
-from stepwatch.core.sink import RunInfo, Sink
+from stepwatch.api.records import Incident, Row
+from stepwatch.api.sink import RunInfo, Sink
 from stepwatch.sinks.formatting import headline_keys, labelled
+from stepwatch.utils.configurable import Positive
 
 _ETA = "time/eta_s"
 _BAR_WIDTH = 16

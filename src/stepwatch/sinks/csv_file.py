@@ -6,12 +6,12 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
-from stepwatch.core.folder import layout
-from stepwatch.core.notices import warn
-from stepwatch.core.options import UserPath
-from stepwatch.core.records import Row
-from stepwatch.core.sink import RunInfo, Sink
-from stepwatch.core.staging import replacing
+from stepwatch.api.records import Row
+from stepwatch.api.sink import RunInfo, Sink
+from stepwatch.run_folder import layout
+from stepwatch.utils.configurable import UserPath
+from stepwatch.utils.files import replacing
+from stepwatch.utils.messages import warn
 
 
 class CSV(Sink):

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from stepwatch.core.imports import require_extra
-from stepwatch.core.records import Incident, Row
-from stepwatch.core.sink import RunInfo, Sink
+from stepwatch.api.records import Incident, Row
+from stepwatch.api.sink import RunInfo, Sink
+from stepwatch.utils.imports import require_extra
 
 _RUN_TAG = "stepwatch.run_id"
 _BATCH = 1000

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import pydantic
 
-from stepwatch.core.imports import require_extra
-from stepwatch.core.options import WHOLE
-from stepwatch.core.records import Incident, Row
-from stepwatch.core.sink import RunInfo, Sink
+from stepwatch.api.records import Incident, Row
+from stepwatch.api.sink import RunInfo, Sink
+from stepwatch.utils.configurable import WHOLE
+from stepwatch.utils.imports import require_extra
 
 
 class Prometheus(Sink):

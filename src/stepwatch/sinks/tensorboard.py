@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from stepwatch.core.folder import layout
-from stepwatch.core.imports import require_extra
-from stepwatch.core.options import UserPath
-from stepwatch.core.records import Incident, Row
-from stepwatch.core.sink import RunInfo, Sink
+from stepwatch.api.records import Incident, Row
+from stepwatch.api.sink import RunInfo, Sink
+from stepwatch.run_folder import layout
+from stepwatch.utils.configurable import UserPath
+from stepwatch.utils.imports import require_extra
 
 
 class TensorBoard(Sink):

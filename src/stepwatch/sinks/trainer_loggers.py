@@ -1,6 +1,6 @@
 """The loggers that a trainer already has."""
 
-from stepwatch.core.sink import Sink
+from stepwatch.api.sink import Sink
 
 
 class TrainerLoggers(Sink):

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from stepwatch.core.imports import require_extra
-from stepwatch.core.records import ENDED_WELL, Incident, Row
-from stepwatch.core.sink import RunInfo, Sink
+from stepwatch.api.records import ENDED_WELL, Incident, Row
+from stepwatch.api.sink import RunInfo, Sink
+from stepwatch.utils.imports import require_extra
 
 
 class WandB(Sink):

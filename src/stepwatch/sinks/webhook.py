@@ -12,12 +12,12 @@ from urllib.parse import urlsplit
 
 import pydantic
 
-from stepwatch.core.errors import ConfigError, StepwatchError
-from stepwatch.core.folder import layout
-from stepwatch.core.interval import Seconds, as_seconds
-from stepwatch.core.options import WHOLE
-from stepwatch.core.records import ENDING_ACTIONS, Incident
-from stepwatch.core.sink import RunInfo, Sink
+from stepwatch.api.interval import Seconds, as_seconds
+from stepwatch.api.records import ENDING_ACTIONS, Incident
+from stepwatch.api.sink import RunInfo, Sink
+from stepwatch.run_folder import layout
+from stepwatch.utils.configurable import WHOLE
+from stepwatch.utils.errors import ConfigError, StepwatchError
 
 URL_VARIABLE = "STEPWATCH_WEBHOOK_URL"
 _LEAST_INTERVAL_S = 1.0

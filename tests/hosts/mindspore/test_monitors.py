@@ -9,9 +9,9 @@ import torch
 from mindspore import nn, ops
 
 import stepwatch as sw
-from stepwatch.hosts.mindspore.arrays import norms, small_norms
-from stepwatch.hosts.mindspore.device import MindSporeDevice
-from stepwatch.hosts.mindspore.spectrum import top_eigenvalue_and_stable_rank
+from stepwatch.backends.mindspore.arrays import norms, small_norms
+from stepwatch.backends.mindspore.device import MindSporeDevice
+from stepwatch.backends.mindspore.inspector import top_eigenvalue_and_stable_rank
 from tests.monitors.truth import everything
 from tests.support import toy
 from tests.support.hosts.mindspore import (

@@ -9,7 +9,7 @@ import mindspore as ms
 from mindspore.communication import get_rank, init
 
 import stepwatch as sw
-from stepwatch.hosts.mindspore.ranks import MindSporeRanks
+from stepwatch.backends.mindspore.ranks import MindSporeRanks
 from tests.monitors.truth import everything
 from tests.support.hosts.mindspore import MODES, dataset, model_for, weights
 

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import stepwatch as sw
-from stepwatch.hosts.pytorch.ranks import TorchRanks
+from stepwatch.backends.torch.ranks import TorchRanks
 from tests.hosts.ranks.launch import serve
 from tests.support import toy
 from tests.support.hosts.job import Job, TinyLM, dataset, shard

@@ -4,9 +4,9 @@ import abc
 import os
 from typing import Any, ClassVar
 
+from stepwatch.api.callback import Callback
 from stepwatch.compat.composer import _monitors, _saver
-from stepwatch.core.callback import Callback
-from stepwatch.core.options import Configurable, fields_of
+from stepwatch.utils.configurable import Configurable, fields_of
 
 
 class CallbackHparams(Configurable, abc.ABC):

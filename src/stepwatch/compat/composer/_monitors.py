@@ -3,12 +3,12 @@
 from collections import Counter
 from typing import Any
 
+from stepwatch.api.run import Run
 from stepwatch.compat._old_keys import renamed, with_old_keys
-from stepwatch.core.options import Count
-from stepwatch.core.run import Run
 from stepwatch.monitors import grad, lr, memory, speed
 from stepwatch.monitors.mlperf import callback as mlperf
 from stepwatch.monitors.mlperf.system import default_name
+from stepwatch.utils.configurable import Count
 
 _GRAD = renamed({"grad/norm": "grad_l2_norm/step"})
 _SPEED = renamed({"speed/samples_per_s": "throughput/step", "time/train_s": "wall_clock_train"})

@@ -7,11 +7,11 @@ from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
+from stepwatch.api.interval import parse_interval
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import Every
 from stepwatch.checkpoint import naming, saver
-from stepwatch.core.imports import is_instance
-from stepwatch.core.interval import parse_interval
-from stepwatch.core.run import Run
-from stepwatch.core.schedules import Every
+from stepwatch.utils.imports import is_instance
 
 
 class Event(enum.StrEnum):

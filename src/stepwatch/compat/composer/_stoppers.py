@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from stepwatch.core.errors import ConfigError, unknown
-from stepwatch.core.interval import Interval, parse_interval
-from stepwatch.core.run import Run, trainers_key
+from stepwatch.api.interval import Interval, parse_interval
+from stepwatch.api.metrics import trainers_key
+from stepwatch.api.run import Run
 from stepwatch.guards import stoppers
+from stepwatch.utils.errors import ConfigError, unknown
 
 Comparison = str | Callable[[float, float], Any] | None
 

@@ -8,20 +8,20 @@ from typing import Annotated, Any, Protocol
 
 import pydantic
 
+from stepwatch.api import schedules as ours
+from stepwatch.api.callback import Callback
+from stepwatch.api.run import Run
 from stepwatch.compat.fkat._place import Place
 from stepwatch.compat.fkat._schedules import as_one_of_ours, picks
-from stepwatch.core import schedules as ours
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import StepwatchError
-from stepwatch.core.notices import warn
-from stepwatch.core.run import Run
 from stepwatch.gpu import driver, empty_cache, nvtx_ranges
 from stepwatch.gpu.memory import observer
 from stepwatch.gpu.nsys import capture
-from stepwatch.gpu.turns import Turns
+from stepwatch.gpu.tool import Turns
 from stepwatch.gpu.xid import callback as xid
 from stepwatch.gpu.xid.actions import Actions, by_code, codes_of
 from stepwatch.gpu.xid.parsing import XidError
+from stepwatch.utils.errors import StepwatchError
+from stepwatch.utils.messages import warn
 
 _Schedule = Annotated[Any, pydantic.PlainValidator(as_one_of_ours)]
 _EVERY_CODE = "0-9999"

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from stepwatch.core.clock import Clock
-from stepwatch.core.run import Run
-from stepwatch.core.schedules import Moment
+from stepwatch.api.clock import Clock
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import Moment
 
 
 class Place(NamedTuple):

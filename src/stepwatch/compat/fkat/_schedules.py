@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
+from stepwatch.api import schedules as ours
+from stepwatch.api.clock import STAGES
+from stepwatch.api.schedules import Moment, as_schedule
 from stepwatch.compat.fkat._place import Place
-from stepwatch.core import schedules as ours
-from stepwatch.core.errors import ConfigError, unknown
-from stepwatch.core.imports import import_object, import_path
-from stepwatch.core.run import STAGES
-from stepwatch.core.schedules import Moment
-from stepwatch.core.when import as_schedule
+from stepwatch.utils.errors import ConfigError, unknown
+from stepwatch.utils.imports import import_object, import_path
 
 
 class Schedule(ours.Schedule):

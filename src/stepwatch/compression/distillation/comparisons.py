@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stepwatch.core.errors import ConfigError
+from stepwatch.utils.errors import ConfigError
 
 
 def distance(

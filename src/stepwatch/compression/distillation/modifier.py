@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import pydantic
 
+from stepwatch.api.host import Array
+from stepwatch.api.run import Run
 from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.targets import as_target, class_names, layers_of, matches, no_match
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.host import Array
-from stepwatch.core.imports import import_object
-from stepwatch.core.options import WHOLE, Positive
-from stepwatch.core.run import Run
+from stepwatch.utils.configurable import WHOLE, Positive
+from stepwatch.utils.errors import ConfigError
+from stepwatch.utils.imports import import_object
 
 Scale = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False), WHOLE]
 

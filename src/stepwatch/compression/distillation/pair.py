@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stepwatch.core.errors import ConfigError, describe
-from stepwatch.core.transient import Transient
+from stepwatch.utils.errors import ConfigError, describe
+from stepwatch.utils.patches import Transient
 
 LOGITS = ""
 _PART = "If the step calls a part of the model, give that part's name as student=."

@@ -4,10 +4,10 @@ import dataclasses
 import re
 from typing import Any
 
+from stepwatch.api.run import Run
 from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.targets import PRUNABLE, Targets, class_names
-from stepwatch.core.errors import ConfigError
-from stepwatch.core.run import Run
+from stepwatch.utils.errors import ConfigError
 
 _REPARAMETRIZED = re.compile(r"(^|\.)(parametrizations\.|weight_[gv]$)")
 _NEGLIGIBLE = 0.05

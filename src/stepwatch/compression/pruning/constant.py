@@ -1,7 +1,7 @@
 """`ConstantPruningModifier`."""
 
+from stepwatch.api.run import Run
 from stepwatch.compression.pruning.base import Pruning
-from stepwatch.core.run import Run
 
 _ZERO = 1e-8
 

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import pydantic
 
+from stepwatch.api.clock import Clock
 from stepwatch.compression.timeline import Time, has_reached, parse_time
-from stepwatch.core.clock import Clock
-from stepwatch.core.errors import ArgumentError, ConfigError, Problem, unknown
-from stepwatch.core.options import WHOLE, Configurable, Positive
+from stepwatch.utils.configurable import WHOLE, Configurable, Positive
+from stepwatch.utils.errors import ArgumentError, ConfigError, Problem, unknown
 
 Sparsity = Annotated[float, pydantic.Field(ge=0, le=1), WHOLE]
 

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import pydantic
 
+from stepwatch.api.run import Run
 from stepwatch.compression.pruning.base import Pruning
 from stepwatch.compression.pruning.curve import MultiStep, Sparsity, check_name, make_curve
 from stepwatch.compression.pruning.structure import parse_structure
 from stepwatch.compression.timeline import parse_time
-from stepwatch.core.errors import ArgumentError, Problem
-from stepwatch.core.run import Run
+from stepwatch.utils.errors import ArgumentError, Problem
 
 _JUMP = 0.05
 """Taking this share of the remaining weights may move the loss, which the guards are told."""

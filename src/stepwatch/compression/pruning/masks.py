@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepwatch.api.run import Run
 from stepwatch.compression.pruning.selection import Units, select, units_of
 from stepwatch.compression.pruning.structure import Structure
 from stepwatch.compression.targets import class_names, layers_of
-from stepwatch.core.exchange import gather_now
-from stepwatch.core.run import Run
+from stepwatch.engine.collectives import gather_now
 
 
 class Masks:

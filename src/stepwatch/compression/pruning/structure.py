@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepwatch.core.errors import ConfigError
+from stepwatch.utils.errors import ConfigError
 
 _NAMED = ("unstructured", "channel", "filter")
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from stepwatch.api.run import Run
 from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.quantization.recognition import is_really_quantized
 from stepwatch.compression.targets import Targets, find_modules, layers_of
-from stepwatch.core.errors import ConfigError, describe
-from stepwatch.core.imports import require_extra
-from stepwatch.core.options import WHOLE
-from stepwatch.core.run import Run
+from stepwatch.utils.configurable import WHOLE
+from stepwatch.utils.errors import ConfigError, describe
+from stepwatch.utils.imports import require_extra
 
 FILE = "quantized_model.pt"
 _GROUP_SIZES = (128, 64, 32)

@@ -7,15 +7,14 @@ from typing import Any
 
 import pydantic
 
-from stepwatch.core.errors import ArgumentError, Problem, describe, unknown
-from stepwatch.core.options import fields_of
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
 from stepwatch.gpu import driver
 from stepwatch.gpu.memory import sites
 from stepwatch.gpu.memory.flamegraph import flamegraph
-from stepwatch.gpu.tool import Periodic, say_idle
-from stepwatch.gpu.turns import Turns
+from stepwatch.gpu.tool import Periodic, Turns, say_idle
+from stepwatch.utils.configurable import fields_of
+from stepwatch.utils.errors import ArgumentError, Problem, describe, unknown
 
 _HISTORY = {"max_entries": 100_000, "stacks": "python"}
 _HISTORY_OPTIONS = (

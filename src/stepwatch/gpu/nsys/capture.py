@@ -10,17 +10,16 @@ from typing import Annotated, Any
 
 import pydantic
 
-from stepwatch.core.errors import ArgumentError, Problem, StepwatchError, unknown
-from stepwatch.core.exchange import gather_now
-from stepwatch.core.host import Ranks
-from stepwatch.core.notices import warn
-from stepwatch.core.options import WHOLE, UserPath, fields_of
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
+from stepwatch.api.host import Ranks
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
+from stepwatch.engine.collectives import gather_now
 from stepwatch.gpu import driver
 from stepwatch.gpu.nsys import command, restart
-from stepwatch.gpu.tool import Windowed, say_idle
-from stepwatch.gpu.turns import Turns
+from stepwatch.gpu.tool import Turns, Windowed, say_idle
+from stepwatch.utils.configurable import WHOLE, UserPath, fields_of
+from stepwatch.utils.errors import ArgumentError, Problem, StepwatchError, unknown
+from stepwatch.utils.messages import warn
 
 _HAS_RESTARTED = "STEPWATCH_NSYS_RESTARTED"
 _SUFFIX = ".nsys-rep"

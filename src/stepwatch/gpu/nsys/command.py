@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stepwatch.core.errors import ConfigError, StepwatchError, unknown
+from stepwatch.utils.errors import ConfigError, StepwatchError, unknown
 
 SESSION_VARIABLE = "NSYS_PROFILING_SESSION_ID"
 HOW_TO_GET_IT = (

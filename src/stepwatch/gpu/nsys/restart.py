@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from stepwatch.core.exchange import gather_now, on_rank_zero
-from stepwatch.core.host import Ranks
+from stepwatch.api.host import Ranks
+from stepwatch.engine.collectives import gather_now, on_rank_zero
 
 CHILD_RANKS = "STEPWATCH_CHILD_RANKS"
 """The process ids of the ranks that this one launched."""

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from stepwatch.core.errors import ArgumentError, ConfigError, Problem, unknown
-from stepwatch.core.imports import import_object
 from stepwatch.gpu.xid.parsing import XidError
+from stepwatch.utils.errors import ArgumentError, ConfigError, Problem, unknown
+from stepwatch.utils.imports import import_object
 
 WORDS = ("ignore", "warn", "save", "stop")
 _RANGE = re.compile(r"\s*(\d{1,4})\s*(?:-\s*(\d{1,4})\s*)?")

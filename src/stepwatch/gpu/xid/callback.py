@@ -6,19 +6,18 @@ from typing import Annotated, Any
 
 import pydantic
 
-from stepwatch.core.errors import describe
-from stepwatch.core.exchange import gather_now
-from stepwatch.core.notices import warn
-from stepwatch.core.options import UserPath
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
+from stepwatch.engine.collectives import gather_now
 from stepwatch.gpu import driver
-from stepwatch.gpu.tool import Periodic, say_idle
-from stepwatch.gpu.turns import Turns
+from stepwatch.gpu.tool import Periodic, Turns, say_idle
 from stepwatch.gpu.xid.actions import Actions, by_code
 from stepwatch.gpu.xid.parsing import address
 from stepwatch.gpu.xid.sources import open_sources
 from stepwatch.gpu.xid.watcher import Watcher
+from stepwatch.utils.configurable import UserPath
+from stepwatch.utils.errors import describe
+from stepwatch.utils.messages import warn
 
 
 def _checked(actions: dict[Any, Any]) -> dict[Any, Any]:

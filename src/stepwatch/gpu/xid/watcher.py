@@ -6,14 +6,14 @@ import time
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 
-from stepwatch.core.errors import describe
-from stepwatch.core.notices import warn
-from stepwatch.core.run import Run
+from stepwatch.api.run import Run
 from stepwatch.gpu import driver
 from stepwatch.gpu.xid.actions import Actions
 from stepwatch.gpu.xid.catalogue import look_up
 from stepwatch.gpu.xid.parsing import XidError
 from stepwatch.gpu.xid.sources import Source
+from stepwatch.utils.errors import describe
+from stepwatch.utils.messages import warn
 
 _POLL_S = 0.1
 _SAME_FAULT_S = 60.0

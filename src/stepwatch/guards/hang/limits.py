@@ -2,7 +2,7 @@
 
 import time
 
-from stepwatch.core.stopwatch import Phase
+from stepwatch.api.clock import Phase
 
 _TIMES_THE_LONGEST = 10
 _TIMES_THE_FIRST = 2

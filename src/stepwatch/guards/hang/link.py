@@ -12,12 +12,12 @@ import tempfile
 import threading
 from pathlib import Path
 
-from stepwatch.core.folder import layout
-from stepwatch.core.notices import warn
-from stepwatch.core.records import Incident
-from stepwatch.core.run import Run
+from stepwatch.api.records import Incident
+from stepwatch.api.run import Run
 from stepwatch.guards.hang import sentinel
 from stepwatch.guards.hang.heartbeat import Beat, Heartbeat
+from stepwatch.run_folder import layout
+from stepwatch.utils.messages import warn
 
 _ROOT = Path(sentinel.__file__).parents[3]
 _PROGRAM = f"import sys; sys.path.append({str(_ROOT)!r}); import {sentinel.__name__} as s; s.main()"

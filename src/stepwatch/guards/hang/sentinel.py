@@ -15,9 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepwatch.core.staging import replacing
 from stepwatch.guards.hang import verdict
 from stepwatch.guards.hang.heartbeat import Beat, Heartbeat
+from stepwatch.utils.files import replacing
 
 ASK_COLLECTIVES, ANNOUNCE = "collectives", "announce"
 

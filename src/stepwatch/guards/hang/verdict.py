@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from stepwatch.core.wording import some
+from stepwatch.utils.messages import some
 
 Report = Mapping[str, Any]
 

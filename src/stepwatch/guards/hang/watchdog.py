@@ -6,16 +6,16 @@ import uuid
 from pathlib import Path
 from typing import Literal
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import UnsupportedError
-from stepwatch.core.exchange import on_rank_zero
-from stepwatch.core.folder import layout
-from stepwatch.core.interval import Seconds, as_seconds
-from stepwatch.core.run import Run
-from stepwatch.core.stopwatch import Phase
+from stepwatch.api.callback import Callback
+from stepwatch.api.clock import Phase
+from stepwatch.api.interval import Seconds, as_seconds
+from stepwatch.api.run import Run
+from stepwatch.engine.collectives import on_rank_zero
 from stepwatch.guards.hang.heartbeat import Beat
 from stepwatch.guards.hang.limits import Limits
 from stepwatch.guards.hang.link import Link
+from stepwatch.run_folder import layout
+from stepwatch.utils.errors import UnsupportedError
 
 
 class HangWatchdog(Callback):

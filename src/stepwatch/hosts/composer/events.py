@@ -6,7 +6,7 @@ from typing import Any
 
 from composer import Event
 
-from stepwatch.hosts.trainer.patches import Patches
+from stepwatch.utils.patches import Patches
 
 
 class Events:

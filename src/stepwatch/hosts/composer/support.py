@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from stepwatch.core.host import Capability
-from stepwatch.hosts.pytorch import wrappers
-from stepwatch.hosts.trainer.session import INSIDE_THE_UPDATE
+from stepwatch.api.host import Capability
+from stepwatch.backends.torch import wrappers
+from stepwatch.hosts.common.attachment import INSIDE_THE_UPDATE
 
 NAME = "Composer"
 

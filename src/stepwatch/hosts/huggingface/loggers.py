@@ -4,8 +4,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from stepwatch.core.engine import Engine
-from stepwatch.hosts.trainer.relay import Relay
+from stepwatch.engine.engine import Engine
+from stepwatch.hosts.common.relay import Relay
 
 # These print, and what the trainer prints should stay as it is.
 _PRINTERS = {"PrinterCallback", "ProgressCallback", "NotebookProgressCallback"}

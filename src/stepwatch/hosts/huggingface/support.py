@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stepwatch.core.host import Capability
-from stepwatch.hosts.trainer.session import INSIDE_THE_UPDATE
+from stepwatch.api.host import Capability
+from stepwatch.hosts.common.attachment import INSIDE_THE_UPDATE
 
 NAME = "Hugging Face Trainer"
 

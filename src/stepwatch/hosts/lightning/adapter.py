@@ -6,24 +6,22 @@ from typing import Any
 
 import torch
 
-from stepwatch.checkpoint.checkpointer import Checkpointer, is_wanted
-from stepwatch.core.clock import Clock
-from stepwatch.core.engine import Engine
-from stepwatch.core.host import Checkpoints, Host, NativeCheckpoints
-from stepwatch.core.run import Stage, evaluation_key
+from stepwatch.api.clock import Clock, Stage
+from stepwatch.api.host import Checkpoints, Host, NativeCheckpoints
+from stepwatch.api.metrics import evaluation_key
+from stepwatch.backends.torch.backend import TorchParts
+from stepwatch.backends.torch.ranks import TorchRanks
+from stepwatch.checkpoint.manager import Checkpointer, is_wanted
+from stepwatch.engine.engine import Engine
+from stepwatch.hosts.common.adapter import Adapter
+from stepwatch.hosts.common.attachment import Session
+from stepwatch.hosts.common.checkpoint import check_before_loading, read_rank_state
 from stepwatch.hosts.lightning import internals, support
-from stepwatch.hosts.lightning.checkpoints import save_natively
+from stepwatch.hosts.lightning.checkpoint import Saving, save_natively
 from stepwatch.hosts.lightning.children import adopt_children
 from stepwatch.hosts.lightning.loggers import Loggers
-from stepwatch.hosts.lightning.saving import Saving
-from stepwatch.hosts.lightning.training import Steps
-from stepwatch.hosts.pytorch.host import TorchParts
-from stepwatch.hosts.pytorch.rank_state import read_rank_state
-from stepwatch.hosts.pytorch.ranks import TorchRanks
-from stepwatch.hosts.trainer.adapter import Adapter
-from stepwatch.hosts.trainer.patches import Patches
-from stepwatch.hosts.trainer.payload import check_before_loading
-from stepwatch.hosts.trainer.session import Session
+from stepwatch.hosts.lightning.steps import Steps
+from stepwatch.utils.patches import Patches
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stepwatch.core.engine import Engine
-from stepwatch.hosts.trainer.relay import Relay
+from stepwatch.engine.engine import Engine
+from stepwatch.hosts.common.relay import Relay
 
 
 class Loggers:

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
-from stepwatch.core.engine import Engine
-from stepwatch.core.errors import StepwatchError
-from stepwatch.hosts.loop.running import OWN_COUNTERS, Running
-from stepwatch.hosts.pytorch.data_position import DataPosition
-from stepwatch.hosts.pytorch.rank_state import NO_POSITION
+from stepwatch.backends.torch.state.data_position import DataPosition
+from stepwatch.engine.engine import Engine
+from stepwatch.hosts.common.checkpoint import NO_POSITION
+from stepwatch.hosts.loop.adapter import OWN_COUNTERS, Running
+from stepwatch.utils.errors import StepwatchError
 
 T = TypeVar("T")
 _END: Any = object()

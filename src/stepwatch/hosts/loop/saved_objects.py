@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwatch.core.errors import CheckpointError
-from stepwatch.core.wording import some
-from stepwatch.hosts.loop.setup import Setup
-from stepwatch.hosts.pytorch import plain_data, safe_dcp, weights, wrappers
-from stepwatch.hosts.pytorch.parameters import Parameters
+from stepwatch.backends.torch import weights, wrappers
+from stepwatch.backends.torch.parameters import Parameters
+from stepwatch.backends.torch.state import plain_data, safe_dcp
+from stepwatch.hosts.loop.support import Setup
+from stepwatch.utils.errors import CheckpointError
+from stepwatch.utils.messages import some
 
 OBJECTS = "objects.pt"
 """All but the tensors, which are in the distributed checkpoint beside it."""

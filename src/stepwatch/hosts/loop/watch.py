@@ -11,20 +11,19 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from stepwatch.api.callback import Callback
+from stepwatch.api.clock import Clock, Stage
+from stepwatch.api.host import Scalar
+from stepwatch.api.metrics import Reduce
+from stepwatch.api.sink import Sink
 from stepwatch.config.loading import ConfigSource
 from stepwatch.config.planning import make_plan
-from stepwatch.core import saved_state
-from stepwatch.core.callback import Callback
-from stepwatch.core.clock import Clock
-from stepwatch.core.errors import ConfigError, StepwatchError, unknown
-from stepwatch.core.host import Scalar
-from stepwatch.core.metrics.buffer import Reduce
-from stepwatch.core.run import Stage
-from stepwatch.core.sink import Sink
+from stepwatch.engine import saved_state
+from stepwatch.hosts.loop.adapter import Running, lacks
 from stepwatch.hosts.loop.batches import TrainingBatches, evaluation_batches
-from stepwatch.hosts.loop.running import Running, lacks
-from stepwatch.hosts.loop.setup import Setup, checked_count
-from stepwatch.hosts.loop.source import HOST
+from stepwatch.hosts.loop.checkpoint import HOST
+from stepwatch.hosts.loop.support import Setup, checked_count
+from stepwatch.utils.errors import ConfigError, StepwatchError, unknown
 
 T = TypeVar("T")
 

@@ -6,18 +6,16 @@ from typing import Any, Self
 
 from mindspore.train import Callback, Model
 
-from stepwatch.core.engine import Engine
-from stepwatch.core.errors import ConfigError, UnsupportedError
-from stepwatch.core.metrics.buffer import is_number
-from stepwatch.core.run import evaluation_key
+from stepwatch.api.metrics import evaluation_key, is_number
+from stepwatch.backends.mindspore.ranks import MindSporeRanks
+from stepwatch.engine.engine import Engine
+from stepwatch.hosts.common.adapter import ATTACHED_TWICE, Adapter, calling_method
+from stepwatch.hosts.common.attachment import Session
 from stepwatch.hosts.mindspore import internals, support
-from stepwatch.hosts.mindspore.host import make_host
-from stepwatch.hosts.mindspore.ranks import MindSporeRanks
 from stepwatch.hosts.mindspore.steps import Steps
-from stepwatch.hosts.mindspore.training import Memory, Training
-from stepwatch.hosts.trainer.adapter import ATTACHED_TWICE, Adapter, calling_method
-from stepwatch.hosts.trainer.patches import Patches
-from stepwatch.hosts.trainer.session import Session
+from stepwatch.hosts.mindspore.training import Memory, Training, make_host
+from stepwatch.utils.errors import ConfigError, UnsupportedError
+from stepwatch.utils.patches import Patches
 
 
 class MindSporeCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from stepwatch.checkpoint.checkpointer import Checkpointer
-from stepwatch.core.engine import Engine
+from stepwatch.backends.mindspore.learning_rates import MindSporeLearningRates
+from stepwatch.checkpoint.manager import Checkpointer
+from stepwatch.engine.engine import Engine
 from stepwatch.hosts.mindspore import support
-from stepwatch.hosts.mindspore.learning_rates import MindSporeLearningRates
 
 _END = object()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from mindspore import get_auto_parallel_context, nn
 
-from stepwatch.core.host import Capability
+from stepwatch.api.host import Capability
 
 NAME = "MindSpore"
 

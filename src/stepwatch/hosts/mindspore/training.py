@@ -7,21 +7,22 @@ from typing import Any
 
 import mindspore as ms
 
-from stepwatch.checkpoint.checkpointer import Checkpointer, is_wanted
-from stepwatch.checkpoint.resume import INEXACT
-from stepwatch.core.clock import Clock
-from stepwatch.core.exchange import on_rank_zero
-from stepwatch.core.host import NativeCheckpoints
-from stepwatch.core.notices import warn
-from stepwatch.hosts.mindspore import internals, saving, support
-from stepwatch.hosts.mindspore.gradients import Probe
-from stepwatch.hosts.mindspore.host import make_host
-from stepwatch.hosts.mindspore.ranks import MindSporeRanks
+from stepwatch.api.clock import Clock
+from stepwatch.api.host import Checkpoints, Host, NativeCheckpoints
+from stepwatch.backends.mindspore.arrays import MindSporeArrays
+from stepwatch.backends.mindspore.device import MindSporeDevice
+from stepwatch.backends.mindspore.gradients import MindSporeStatistics, Probe
+from stepwatch.backends.mindspore.inspector import MindSporeInspector
+from stepwatch.backends.mindspore.learning_rates import MindSporeLearningRates
+from stepwatch.backends.mindspore.ranks import MindSporeRanks
+from stepwatch.checkpoint.manager import Checkpointer, is_wanted
+from stepwatch.engine.collectives import on_rank_zero
+from stepwatch.hosts.common.attachment import Session, State, unused_name
+from stepwatch.hosts.mindspore import checkpoint, internals, support
 from stepwatch.hosts.mindspore.steps import Steps, TimedBatches
-from stepwatch.hosts.trainer.naming import unused_name
-from stepwatch.hosts.trainer.patches import Patches
-from stepwatch.hosts.trainer.session import Session, State
 from stepwatch.monitors.training_state.monitor import TrainingStateMonitor
+from stepwatch.utils.messages import INEXACT, warn
+from stepwatch.utils.patches import Patches
 
 _UNSEEDED = 5489
 """What MindSpore's datasets give as their seed until one is set."""
@@ -100,7 +101,7 @@ class Training:
             self._checkpointer = checkpointer = Checkpointer(session.plan, ranks)
             found = checkpointer.find_resume(searches=not session.has_trained)
             if found and found.manifest.step >= step:
-                restored, step = saving.load(found, cell, ranks), found.manifest.step
+                restored, step = checkpoint.load(found, cell, ranks), found.manifest.step
             elif found:  # The user has loaded a later one.
                 checkpointer.find_resume(searches=False)
             checkpointer.check_room(step)
@@ -115,7 +116,9 @@ class Training:
             lambda evaluate, *args: None if engine.is_preempted else evaluate(*args),
         )
         if self._checkpointer:
-            self._checkpointer.start(engine, saving.Saving(cell, host.model, session, ranks.rank))
+            self._checkpointer.start(
+                engine, checkpoint.Saving(cell, host.model, session, ranks.rank)
+            )
 
     def _probe(self, ranks: MindSporeRanks) -> Probe | None:
         """It measures on every step, so it goes in only for a callback that needs it."""
@@ -148,8 +151,38 @@ class Training:
         def write() -> None:
             path = unused_name(self._session.plan.folder, clock, ".ckpt")
             path.parent.mkdir(exist_ok=True)
-            saving.write_parameters(self._cell, path)
+            checkpoint.write_parameters(self._cell, path)
 
         assert self._session.engine is not None
         with self._session.engine.saving():
             on_rank_zero(ranks, write)
+
+
+def make_host(
+    model: Any,
+    ranks: MindSporeRanks,
+    *,
+    probe: Probe | None = None,
+    checkpoints: Checkpoints | None = None,
+) -> Host:
+    cell, network = internals.training_network(model), internals.users_network(model)
+    lacks, optimizer = support.lacks(cell), getattr(cell, "optimizer", None)
+    if network is cell:
+        network = getattr(cell, "network", cell)
+    statistics = MindSporeStatistics(cell, probe) if probe else None
+    return Host(
+        name=support.NAME,
+        trainer=model,
+        model=network,
+        optimizers=[] if optimizer is None else [optimizer],
+        arrays=MindSporeArrays(),
+        ranks=ranks,
+        device=MindSporeDevice(),
+        statistics=statistics,
+        inspector=MindSporeInspector(network, optimizer, statistics) if statistics else None,
+        learning_rates=None if optimizer is None else MindSporeLearningRates(optimizer),
+        checkpoints=checkpoints,
+        lacks=lacks,
+        evaluates_between_starts=True,
+        packages=("mindspore",),
+    )

@@ -11,15 +11,15 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from stepwatch.core.callback import Callback
-from stepwatch.core.errors import ConfigError, SubmissionExistsError, describe
-from stepwatch.core.exchange import gather_now, on_rank_zero
-from stepwatch.core.monitored import never_appeared
-from stepwatch.core.options import WHOLE, Count, UserPath
-from stepwatch.core.run import Run
-from stepwatch.core.staging import replacing
+from stepwatch.api.callback import Callback
+from stepwatch.api.metrics import never_appeared
+from stepwatch.api.run import Run
+from stepwatch.engine.collectives import gather_now, on_rank_zero
 from stepwatch.monitors.mlperf.result_log import ResultLog
 from stepwatch.monitors.mlperf.system import AVAILABILITY, default_name, measured
+from stepwatch.utils.configurable import WHOLE, Count, UserPath
+from stepwatch.utils.errors import ConfigError, SubmissionExistsError, describe
+from stepwatch.utils.files import replacing
 
 FileName = Annotated[str, pydantic.Field(pattern=r"^[^/\\.][^/\\]*$")]
 _LAST_WITH_RESNET = (4, 0, 0)

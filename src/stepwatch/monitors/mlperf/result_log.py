@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from stepwatch.core.folder import strict_json
+from stepwatch.run_folder import strict_json
 
 
 class ResultLog:

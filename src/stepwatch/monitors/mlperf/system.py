@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from stepwatch.core.imports import versions
-from stepwatch.core.run import Run
+from stepwatch.api.run import Run
+from stepwatch.utils.imports import versions
 
 # From ruleset 4.0.0 on, the description spells out what the log abbreviates.
 AVAILABILITY = {

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import pydantic
 
-from stepwatch.core.options import Configurable, Count, Positive
 from stepwatch.monitors.targets import ALL, Patterns
+from stepwatch.utils.configurable import Configurable, Count, Positive
 
 Output: TypeAlias = Literal["log", "tensorboard"]
 _ShowMode: TypeAlias = Literal["all", "full", "statistics"]

@@ -5,8 +5,8 @@ import math
 import sys
 from collections.abc import Collection
 
-from stepwatch.core.records import Row
-from stepwatch.core.run import Run
+from stepwatch.api.records import Row
+from stepwatch.api.run import Run
 
 _REMEMBERED_STEPS = 16
 

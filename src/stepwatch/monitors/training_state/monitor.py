@@ -6,15 +6,15 @@ from typing import Annotated
 
 import pydantic
 
-from stepwatch.core.host import Statistic
-from stepwatch.core.metrics.buffer import Reduce
-from stepwatch.core.options import WHOLE, Count
-from stepwatch.core.run import Run
-from stepwatch.core.when import When
+from stepwatch.api.host import Statistic
+from stepwatch.api.metrics import Reduce
+from stepwatch.api.run import Run
+from stepwatch.api.schedules import When
 from stepwatch.monitors.forward_watcher import ForwardWatcher, inspector_of
 from stepwatch.monitors.targets import choose
 from stepwatch.monitors.training_state.config import StateConfig, built_from_mapping
 from stepwatch.monitors.training_state.log_lines import LogLines
+from stepwatch.utils.configurable import WHOLE, Count
 
 _Whole = Annotated[int, pydantic.Field(ge=0), WHOLE]
 _LOCAL = frozenset({"local_norm", "device_local_norm", "local_loss"})

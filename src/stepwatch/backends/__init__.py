@@ -1,0 +1,1 @@
+"""The protocols of `api/host.py`, implemented for each framework."""

@@ -1,0 +1,1 @@
+"""The MindSpore backend. It imports no torch."""

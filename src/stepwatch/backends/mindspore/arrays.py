@@ -1,0 +1,53 @@
+"""Moves MindSpore's tensors to the host, and takes their norms where they are."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import ops
+
+from stepwatch.api.host import Statistic
+
+
+class MindSporeArrays:
+    def __init__(self) -> None:
+        # Ascend has no float64.
+        self._wide = ms.float64 if ms.get_context("device_target") == "CPU" else ms.float32
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, ms.Tensor)
+
+    def hold(self, value: Any) -> Any:
+        # The sum is a new tensor even where the cast gives its input back.
+        return (value.astype(self._wide) + 0).reshape(-1)
+
+    def fetch(self, held: Sequence[Any]) -> Callable[[], list[float]]:
+        joined = held[0] if len(held) == 1 else ops.cat(list(held))
+        return lambda: list(joined.asnumpy().tolist())
+
+    def save(self, value: Any, path: Path) -> None:
+        with path.open("wb") as file:
+            np.savez(file, **{k: v.asnumpy() for batch in value for k, v in batch.items()})
+
+
+def norms(tensors: Sequence[Any]) -> Any:
+    """In float32, since half precision would overflow. This also runs inside a graph."""
+    return ops.stack([_sum_of_squares(each) for each in tensors]).sqrt()
+
+
+def _sum_of_squares(tensor: Any) -> Any:
+    squares = ops.square(tensor.astype(ms.float32))
+    # Row by row takes half the time on a CPU. The fused `L2Loss` is 4% off at 20 million elements.
+    return squares.sum(-1).sum() if squares.ndim > 1 else squares.sum()
+
+
+def small_norms(tensors: Sequence[Any]) -> Any:
+    """Of values whose squares may be too small for float32."""
+    tops = [each.astype(ms.float32).abs().max().clamp(min=1e-30) for each in tensors]
+    return norms([each / top for each, top in zip(tensors, tops, strict=True)]) * ops.stack(tops)
+
+
+def statistic(names: Sequence[str], values: Any) -> Statistic:
+    return Statistic(tuple(names), values, ops.square(values).sum().sqrt())

@@ -1,0 +1,84 @@
+"""Gradient norms, taken inside the step: no callback of MindSpore's sees a gradient."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import mindspore as ms
+from mindspore import nn, ops
+
+from stepwatch.api.host import Statistic
+from stepwatch.backends.mindspore.arrays import norms, statistic
+from stepwatch.hosts.mindspore import internals, support
+from stepwatch.utils.errors import ConfigError, unknown
+from stepwatch.utils.messages import warn
+from stepwatch.utils.patches import Patches
+
+_NAMES = ("grad_norm",)
+_NEVER_WRITTEN = -1.0
+
+
+class Probe(nn.Cell):  # type: ignore[misc, unused-ignore]
+    """Takes the place of `grad_reducer`, and leaves each gradient's norm in a parameter."""
+
+    def __init__(self, reducer: Any, count: int, *, sees_local: bool) -> None:
+        super().__init__(auto_prefix=False)
+        self.reducer = reducer
+        self.sees_local = sees_local
+        self.graph_key = time.time_ns()
+        for name in ("local_norms", "reduced_norms"):
+            blank = ops.full((count,), _NEVER_WRITTEN, dtype=ms.float32)
+            parameter = ms.Parameter(blank, name=f"stepwatch_{name}", requires_grad=False)
+            internals.unregistered(self, name, parameter)
+
+    def construct(self, gradients: Any) -> Any:
+        if self.sees_local:
+            gradients = ops.depend(gradients, ops.assign(self.local_norms, norms(gradients)))
+        gradients = self.reducer(gradients)
+        return ops.depend(gradients, ops.assign(self.reduced_norms, norms(gradients)))
+
+    def put_into(self, cell: Any, patches: Patches) -> None:
+        patches.set(cell, "grad_reducer", self)
+        # A graph that was compiled before would run on without the probe.
+        patches.set(cell, internals.GRAPH_KEY, self.graph_key)
+
+
+class MindSporeStatistics:
+    """Reads what the probe has left, once the step is done."""
+
+    pays_for_clipping = False
+
+    def __init__(self, cell: Any, probe: Probe) -> None:
+        self.clip_norm = math.inf if support.is_stock(cell) else None
+        self._probe = probe
+        self._names = [each.name for each in cell.optimizer.parameters]
+        # A cell with a dynamic scale has unscaled by then. This one leaves it to the optimizer.
+        self._scale = 1.0 if hasattr(cell, "scale_sense") else float(getattr(cell, "sens", 1))
+        self._norm: Statistic | None = None
+        self._has_run: bool | None = None
+
+    def begin(self) -> None:
+        self._norm = None
+
+    def combine(self, sums: Sequence[float]) -> None:
+        """Every rank has the whole gradients."""
+
+    def get(self, name: str) -> Statistic | None:
+        if name not in _NAMES:
+            raise ConfigError(unknown("statistic", name, _NAMES))
+        self._norm = self._norm or self._read(self._probe.reduced_norms)
+        return self._norm
+
+    def local(self) -> Statistic | None:
+        return self._read(self._probe.local_norms) if self._probe.sees_local else None
+
+    def _read(self, written: Any) -> Statistic | None:
+        if self._has_run is None:
+            self._has_run = float(written[0]) != _NEVER_WRITTEN
+            if not self._has_run:
+                warn(
+                    "gradient norms are left out: the step did not call its grad_reducer, or runs "
+                    "in a jit function that was compiled before stepwatch was attached"
+                )
+        return statistic(self._names, written / self._scale) if self._has_run else None

@@ -1,0 +1,1 @@
+"""The torch backend, shared by every trainer that uses torch."""

@@ -1,0 +1,71 @@
+"""Moves tensors to the host with one copy per device, and no wait until they are needed."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.backends.torch import wrappers
+
+
+class TorchArrays:
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def hold(self, value: Any) -> Tensor:
+        if type(value) is not Tensor and wrappers.is_dtensor(value):
+            value = value.full_tensor()
+        wide = torch.float32 if value.is_mps else torch.float64
+        # After a forward pass has emptied the caches, each call into torch takes some 20 us.
+        held: Tensor = (value.detach() if value.requires_grad else value).to(wide, copy=True)
+        return held if held.ndim == 1 else held.reshape(-1)
+
+    def fetch(self, held: Sequence[Tensor]) -> Callable[[], list[float]]:
+        devices = [tensor.device for tensor in held]
+        copies = {
+            device: _start_copy([each for each in held if each.device == device])
+            for device in set(devices)
+        }
+        if len(copies) == 1:
+            return copies[devices[0]]
+        sizes = [tensor.numel() for tensor in held]
+
+        def wait() -> list[float]:
+            numbers = {device: iter(copy()) for device, copy in copies.items()}
+            places = zip(devices, sizes, strict=True)
+            return [number for device, size in places for number in islice(numbers[device], size)]
+
+        return wait
+
+    def save(self, value: Any, path: Path) -> None:
+        torch.save(_on_host(value), path)
+
+
+def _on_host(value: Any) -> Any:
+    """As plain containers where it can be, which load without running code."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)  # A view would take all its storage along.
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _on_host(item) for key, item in value.items()}
+    return [_on_host(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _start_copy(tensors: list[Tensor]) -> Callable[[], list[float]]:
+    joined = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+    if not joined.is_cuda:
+        return joined.tolist
+    pinned = torch.empty(joined.shape, dtype=joined.dtype, device="cpu", pin_memory=True)
+    pinned.copy_(joined, non_blocking=True)
+    copied = torch.cuda.current_stream(joined.device).record_event()
+
+    def wait() -> list[float]:
+        copied.synchronize()
+        return pinned.tolist()
+
+    return wait

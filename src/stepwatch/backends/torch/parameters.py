@@ -1,0 +1,49 @@
+"""The parameters that a run's statistics cover."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stepwatch.backends.torch import weights, wrappers
+
+Cover: TypeAlias = Literal["model", "optimized", "groups"]
+"""What the host clips: the whole model, or only what the optimizers hold, in the model's order
+(`optimized`) or in their own (`groups`). Parameters outside the model follow those in it."""
+
+
+class Parameters:
+    """Each parameter once, under its first name, in the order in which the host clips them."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], cover: Cover) -> None:
+        self.model = model
+        self._optimizers = optimizers
+        self._cover = cover
+        self._group_sizes: list[int] | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in parameters that an optimizer has gained, as in gradual unfreezing."""
+        groups = [group["params"] for each in self._optimizers for group in each.param_groups]
+        sizes = [len(group) for group in groups]
+        if sizes == self._group_sizes:
+            return
+        self._group_sizes = sizes
+
+        weights.reshard(self.model)
+        in_model: dict[Tensor, str] = {}
+        for name, parameter in wrappers.named_parameters(self.model):
+            in_model.setdefault(parameter, name)
+        optimized = {
+            parameter: in_model.get(parameter, f"group{number}.param{index}")
+            for number, group in enumerate(groups)
+            for index, parameter in enumerate(group)
+        }
+        covered = optimized if self._cover == "groups" else in_model | optimized
+        if self._cover == "optimized":
+            covered = {tensor: name for tensor, name in covered.items() if tensor in optimized}
+        self.names = tuple(covered.values())
+        self.tensors = list(covered)
+        self.are_the_models = list(map(id, covered)) == list(map(id, in_model))
+        self.unoptimized = [tensor for tensor in in_model if tensor not in optimized]

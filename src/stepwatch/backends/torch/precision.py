@@ -1,0 +1,194 @@
+"""The dtype that a model computes in, and its loss scale."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import OptState
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
+
+from stepwatch.backends.torch import wrappers
+from stepwatch.utils.patches import Transient
+
+
+class TorchPrecision:
+    """A host that sets up autocast says so. In a user's own loop, one forward pass is watched."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        device: torch.device,
+        *,
+        scaler: Any,
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        self.scales_loss = is_active(scaler)
+        self._scaler = scaler
+        self._optimizers = optimizers
+        self._model = model
+        self._device_type = device.type
+        self._dtype = autocast
+        self._probe: RemovableHandle | None = None
+        self._tell_trainer: Callable[[], None] = lambda: None
+        self._is_off = False
+        self._watching, self._switched = ExitStack(), ExitStack()
+
+    def loss_scale(self) -> float:
+        return float(self._scaler.get_scale()) if self.scales_loss else 1.0
+
+    def unscaled(self, values: torch.Tensor) -> torch.Tensor:
+        """Of what was measured during this step's backward passes. No host read."""
+        scale: torch.Tensor | None = self._scaler._scale if self.scales_loss else None
+        return values if scale is None else values / scale.to(values.device)
+
+    def held_back(self) -> Any:
+        if not self.scales_loss:
+            return 0.0
+        return sum((will_hold_back(self._scaler, each) for each in self._optimizers), 0.0)
+
+    def compute_dtype(self) -> str | None:
+        if self._dtype is not None:
+            self._remove_probe()
+            return str(self._dtype).removeprefix("torch.")
+        if self._probe is None:
+            self._probe = self._model.register_forward_pre_hook(self._observe)
+        return None
+
+    def switch_off(self) -> bool:
+        if not self._is_off:
+            self._is_off, self._dtype = True, None
+            self._watching.close()
+            if self.scales_loss:
+                self.scales_loss = False
+                stop_scaling(self._scaler, self._switched)
+            self._tell_trainer()
+            stop_autocast(self._model, self._device_type, self._switched)
+        return not keeps_half_weights(self._model)
+
+    def when_switched_off(self, tell_trainer: Callable[[], None]) -> None:
+        """For a trainer that enters autocast where a hook on the model comes too late."""
+        self._tell_trainer = tell_trainer
+        if self._is_off:  # A resumed run switches as it starts.
+            tell_trainer()
+
+    def before_forward(self, look: Callable[[], None]) -> None:
+        def hook(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                look()
+                if self._is_off:
+                    return leave_autocast(self._device_type, module, args, kwargs)
+            return None
+
+        call_before_forward(self._model, hook, self._watching)
+
+    def release(self) -> None:
+        self._remove_probe()
+        self._watching.close()
+        self._switched.close()
+
+    def _remove_probe(self) -> None:
+        if self._probe is not None:
+            self._probe.remove()
+            self._probe = None
+
+    def _observe(self, model: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return
+        if torch.is_autocast_enabled(self._device_type):
+            self._dtype = torch.get_autocast_dtype(self._device_type)
+        else:
+            self._dtype = max(model.parameters(), key=torch.Tensor.numel).dtype
+
+
+def stop_scaling(scaler: Any, undo: ExitStack) -> None:
+    # A disabled scaler would save an empty state, which the next start's scaler refuses to load.
+    scaler.state_dict = functools.partial(dict, scaler.state_dict())
+    scaler._enabled = False
+    undo.callback(setattr, scaler, "_enabled", True)
+    undo.callback(delattr, scaler, "state_dict")
+
+
+def stop_autocast(model: nn.Module, device_type: str, undo: ExitStack) -> None:
+    """On every module, since the autocast block may begin anywhere, or the root not be called."""
+    hook = functools.partial(leave_autocast, device_type)
+    for module in _hookable(model):
+        undo.enter_context(module.register_forward_pre_hook(Transient(hook), with_kwargs=True))
+
+
+def leave_autocast(device_type: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """It stays off until the block ends, which then restores what was before it."""
+    if torch.compiler.is_compiling() or not torch.is_autocast_enabled(device_type):
+        return None
+    torch.set_autocast_enabled(device_type, False)
+    half, first = torch.get_autocast_dtype(device_type), next(module.parameters(), None)
+    if first is None or not first.is_floating_point():
+        return None
+    # The block may already have computed some of the inputs.
+    return tree_map_only(
+        Tensor, lambda each: each.to(first.dtype) if each.dtype == half else each, (args, kwargs)
+    )
+
+
+def call_before_forward(model: nn.Module, hook: Callable[..., Any], undo: ExitStack) -> None:
+    """On the root's children too, since a Lightning step may never call the root."""
+    hookable = _hookable(model)
+    for module in {model, *wrappers.unwrap(model).children()}.intersection(hookable):
+        undo.enter_context(module.register_forward_pre_hook(Transient(hook), with_kwargs=True))
+
+
+def keeps_half_weights(model: nn.Module) -> bool:
+    """Such a model computes in half precision with or without autocast."""
+    dtypes = {each.dtype for each in model.parameters()} | wrappers.fsdp2_compute_dtypes(model)
+    return bool(dtypes & {torch.float16, torch.bfloat16})
+
+
+def _hookable(model: nn.Module) -> list[nn.Module]:
+    return [each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)]
+
+
+def is_active(scaler: Any) -> bool:
+    return scaler is not None and bool(scaler.is_enabled())
+
+
+def pending_scale(scaler: Any, optimizer: torch.optim.Optimizer) -> torch.Tensor | None:
+    """What the optimizer's gradients are still multiplied by. Reads the scaler's private state."""
+    if not is_active(scaler):
+        return None
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    is_unscaled = state is not None and state["stage"] is not OptState.READY
+    scale: torch.Tensor | None = None if is_unscaled else scaler._scale
+    return scale
+
+
+def will_hold_back(scaler: Any, optimizer: torch.optim.Optimizer) -> Any:
+    """1 if the scaler has seen an overflow, or has yet to look, and otherwise 0. No host read."""
+    if pending_scale(scaler, optimizer) is not None:
+        return float(any(p.grad is not None for g in optimizer.param_groups for p in g["params"]))
+    state = scaler._per_optimizer_states.get(id(optimizer), {})
+    flags = list(state.get("found_inf_per_device", {}).values())
+    return torch.stack([each.to(flags[0].device) for each in flags]).max() if flags else 0.0
+
+
+def forget_overflow(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
+    """So that the next `update` does not lower the scale. The gradients must not be applied."""
+    state = scaler._per_optimizer_states.get(id(optimizer), {}) if is_active(scaler) else {}
+    for flag in state.get("found_inf_per_device", {}).values():
+        flag.zero_()
+
+
+def drop_gradients(scaler: Any, optimizer: torch.optim.Optimizer, *, spares_scale: bool) -> None:
+    """Make the optimizer's next step change nothing. Zeros would still move momentum and decay."""
+    if pending_scale(scaler, optimizer) is not None:
+        # A scaler refuses to step an optimizer whose gradients it has never checked.
+        scaler.unscale_(optimizer)
+    if spares_scale:
+        forget_overflow(scaler, optimizer)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None

@@ -1,0 +1,210 @@
+"""Copies of one rank's training state in host memory."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stepwatch.backends.torch import wrappers
+from stepwatch.backends.torch.parameters import Parameters
+from stepwatch.backends.torch.weights import local, reshard
+
+_SAMPLE = 1024
+_SCHEDULED = ("params", "param_names", "lr", "initial_lr", "momentum", "betas", "weight_decay")
+
+
+class _Held:
+    """A tensor's values in host memory. Of a sharded one, this rank's."""
+
+    def __init__(self, tensor: Tensor, *, in_place: bool = False) -> None:
+        self.copy = local(tensor).detach().to("cpu", copy=True)
+        self._device = tensor.device
+        self._live = tensor if in_place or wrappers.is_dtensor(tensor) else None
+
+    def put_back(self) -> Tensor:
+        if self._live is None:
+            return self.copy.to(self._device, copy=True)
+        local(self._live).copy_(self.copy)
+        return self._live
+
+
+class Snapshot(NamedTuple):
+    weights: dict[Tensor, _Held]
+    buffers: dict[str, _Held]
+    optimizer_states: list[dict[Tensor, Any]]
+    groups: list[list[dict[str, Any]]]
+    extras: dict[str, Any]
+
+
+class TorchSnapshots:
+    """Each rank copies the shards it holds and writes them back, with no collective."""
+
+    def __init__(
+        self, parameters: Parameters, optimizers: Sequence[Optimizer], extras: Mapping[str, Any]
+    ) -> None:
+        self._parameters = parameters
+        # A ZeroRedundancyOptimizer keeps this rank's state in another one.
+        self._optimizers = [getattr(each, "optim", each) for each in optimizers]
+        self._extras = dict(extras)
+        self._frozen: dict[Tensor, _Held] = {}
+        self._statistics = RunningStatistics(parameters)
+
+    def include(self, part: Any) -> None:
+        self._extras[f"stepwatch/{len(self._extras)}"] = part
+
+    def keep_running_statistics(self) -> None:
+        self._statistics.keep()
+
+    def put_back_running_statistics(self) -> None:
+        self._statistics.put_back()
+
+    def size_bytes(self, count: int) -> int:
+        shared = [each for each in self._weights() if not each.requires_grad]
+        own = [each for each in self._weights() if each.requires_grad]
+        own += self._parameters.model.buffers()
+        for optimizer in self._optimizers:
+            own += _tensors_in(optimizer.state)
+        for each in self._extras.values():
+            own += _tensors_in(each.state_dict())
+        return _size(shared) + count * _size(own)
+
+    @torch.no_grad()
+    def take(self) -> Snapshot | None:
+        weights, buffers = self._weights(), dict(self._parameters.model.named_buffers())
+        if any(map(nn.parameter.is_lazy, [*weights, *buffers.values()])):
+            return None
+        return Snapshot(
+            {each: _Held(each) if each.requires_grad else self._shared(each) for each in weights},
+            {name: _Held(buffer) for name, buffer in buffers.items()},
+            # In place, since a captured or compiled optimizer holds on to the addresses.
+            [
+                _converted(dict(each.state), Tensor, partial(_Held, in_place=True))
+                for each in self._optimizers
+            ],
+            [_converted(_group_states(each), Tensor, _Held) for each in self._optimizers],
+            {
+                name: _converted(each.state_dict(), Tensor, _Held)
+                for name, each in self._extras.items()
+            },
+        )
+
+    @torch.no_grad()
+    def restore(self, snapshot: Snapshot) -> None:
+        reshard(self._parameters.model)
+        for live, held in snapshot.weights.items():
+            local(live).copy_(held.copy)
+        with torch.inference_mode():  # A buffer may have been made in it.
+            for name, buffer in self._parameters.model.named_buffers():
+                kept = snapshot.buffers.get(name)
+                # A buffer that has changed shape is a cache, which its module rebuilds.
+                if kept is not None and kept.copy.shape == local(buffer).shape:
+                    local(buffer).copy_(kept.copy)
+        for optimizer, states in zip(self._optimizers, snapshot.optimizer_states, strict=True):
+            optimizer.state.clear()
+            optimizer.state.update(_converted(states, _Held, _Held.put_back))
+        for optimizer, groups in zip(self._optimizers, snapshot.groups, strict=True):
+            for group, held_group in zip(optimizer.param_groups, groups, strict=False):
+                group.update(_converted(held_group, _Held, _Held.put_back))
+        for name, state in snapshot.extras.items():
+            self._extras[name].load_state_dict(_converted(state, _Held, _Held.put_back))
+        self._statistics.keep()
+
+    def _weights(self) -> list[Tensor]:
+        reshard(self._parameters.model)
+        return list(dict.fromkeys([*self._parameters.tensors, *self._parameters.unoptimized]))
+
+    def _shared(self, frozen: Tensor) -> _Held:
+        """Snapshots share a frozen weight, unless something changes it, as a moving average."""
+        held = self._frozen.get(frozen)
+        if held is None or not torch.equal(_sample(held.copy), _sample(local(frozen))):
+            held = self._frozen[frozen] = _Held(frozen)
+        return held
+
+
+def _group_states(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """torch's optimizers keep only settings in their groups. Others keep estimates there too."""
+    groups = [] if type(optimizer).__module__.startswith("torch.") else optimizer.param_groups
+    return [{key: group[key] for key in group if key not in _SCHEDULED} for group in groups]
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return tensor.flatten()[:: max(1, tensor.numel() // _SAMPLE)].cpu()
+
+
+def _size(tensors: Sequence[Tensor]) -> int:
+    pieces = (local(each) for each in tensors if not nn.parameter.is_lazy(each))
+    return sum(each.numel() * each.element_size() for each in pieces)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """A deep copy, in which each `kind` is converted. Keys stay the same objects."""
+    if isinstance(value, kind):
+        return convert(value)
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = _converted(item, kind, convert)
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(_converted(item, kind, convert) for item in value)
+    return copy.deepcopy(value)
+
+
+class RunningStatistics:
+    """Keeps a copy, on their device, of the buffers that belong to the model's state."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self._covered: object = None
+        self._slots: list[tuple[dict[str, Any], str]] = []
+        self._kept: list[tuple[dict[str, Any], str, Tensor]] = []
+        self._kinds: list[object] = []
+        self._copies: list[Tensor] = []
+
+    def keep(self) -> None:
+        if self._covered is not self._parameters.tensors:  # The model may have gained modules.
+            self._covered = self._parameters.tensors
+            self._slots = [
+                (module._buffers, name)
+                for module in self._parameters.model.modules()
+                for name in module._buffers
+                if name not in module._non_persistent_buffers_set
+            ]
+        if self._slots:
+            self._copy()
+
+    # A buffer may have been made in inference mode, and could not be written to outside it.
+    @torch.inference_mode()
+    def put_back(self) -> None:
+        for (buffers, name, buffer), kept in zip(self._kept, self._copies, strict=True):
+            buffers[name] = buffer  # A module may assign a new tensor instead of updating its own.
+            piece = local(buffer)
+            (piece if piece.shape == kept.shape else piece.resize_(kept.shape)).copy_(kept)
+
+    @torch.no_grad()
+    def _copy(self) -> None:
+        self._kept = [
+            (buffers, name, buffer)
+            for buffers, name in self._slots
+            if (buffer := buffers.get(name)) is not None
+            and not nn.parameter.is_lazy(buffer)
+            and buffer.layout is torch.strided
+        ]
+        pieces = [local(buffer) for _, _, buffer in self._kept]
+        kinds: list[object] = [(each.shape, each.dtype, each.device) for each in pieces]
+        if kinds != self._kinds:
+            self._kinds, self._copies = kinds, [each.clone() for each in pieces]
+        elif pieces:
+            torch._foreach_copy_(self._copies, pieces)

@@ -1,0 +1,1 @@
+"""Saving and loading tensors, random generators and the position in the data."""

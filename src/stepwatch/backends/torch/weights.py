@@ -1,0 +1,65 @@
+"""What a checkpoint needs to know about a model's weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepwatch.backends.torch import wrappers
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass, an FSDP2 module may still hold its gathered stand-ins."""
+    module: Any
+    for module in filter(wrappers.is_fsdp2, model.modules()):
+        module.reshard()
+
+
+def local(tensor: Any) -> Tensor:
+    piece: Tensor = tensor.to_local() if wrappers.is_dtensor(tensor) else tensor
+    return piece
+
+
+def shapes(model: nn.Module) -> dict[str, list[int] | None]:
+    return {
+        name: None if nn.parameter.is_lazy(each) else list(each.shape)
+        for name, each in wrappers.named_parameters(model)
+    }
+
+
+def about(model: nn.Module) -> dict[str, Any]:
+    first_names: dict[Tensor, str] = {}
+    names = {
+        name: first_names.setdefault(each, name) for name, each in wrappers.named_parameters(model)
+    }
+    return {
+        "shapes": shapes(model),
+        "tied": {name: first for name, first in names.items() if name != first},
+    }
+
+
+def is_finite(tensor: Tensor) -> Tensor:
+    """By the extremes, which takes no memory of the tensor's size."""
+    if not (tensor.is_floating_point() and tensor.dtype.itemsize > 1 and tensor.numel()):
+        return torch.isfinite(tensor).all() if tensor.is_complex() else torch.tensor(True)
+    return torch.stack(torch.aminmax(tensor)).isfinite().all()
+
+
+@torch.no_grad()
+def are_finite(model: nn.Module) -> bool:
+    checks = [is_finite(each) for each in _pieces(model)]
+    return all(map(bool, checks))
+
+
+@torch.no_grad()
+def mark(model: nn.Module) -> list[str]:
+    reshard(model)
+    sample = [each for each in _pieces(model) if each.is_floating_point()]
+    return [str(each.flatten()[:4].tolist()) for each in sample[:: max(1, len(sample) // 16)]]
+
+
+def _pieces(model: nn.Module) -> Iterator[Tensor]:
+    for parameter in model.parameters():
+        if not nn.parameter.is_lazy(parameter) and parameter.layout is torch.strided:
+            yield local(parameter)

@@ -1,0 +1,132 @@
+"""Recognises torch's model wrappers without importing the heavy modules that define them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stepwatch.utils.imports import is_instance
+
+_WRAPPED_CHILDREN = (
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+    "_original_module",
+)
+
+
+def is_dtensor(value: object) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_fsdp1(module: object) -> bool:
+    return is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def is_fsdp2(module: object) -> bool:
+    return is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+
+
+def is_ddp(module: object) -> bool:
+    return isinstance(module, nn.parallel.DistributedDataParallel)
+
+
+def is_wrapped_child(parent: nn.Module, name: str) -> bool:
+    """Whether `name` is a wrapper's name for what it wraps. A user's own `module` is not."""
+    if name == "module":
+        return is_ddp(parent) or isinstance(parent, nn.DataParallel)
+    return name in _WRAPPED_CHILDREN
+
+
+def layers(model: nn.Module) -> Iterator[Any]:
+    """`model` and each module that it wraps, outermost first."""
+    yield model
+    for name, child in model.named_children():
+        if is_wrapped_child(model, name):
+            yield from layers(child)
+            return
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    inner: nn.Module = list(layers(model))[-1]
+    return inner
+
+
+def named_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
+    """In the order of `module.parameters()`, without wrappers' prefixes. Tied weights repeat."""
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            yield prefix + name, parameter
+    for name, child in module.named_children():
+        child_prefix = prefix if is_wrapped_child(module, name) else f"{prefix}{name}."
+        yield from named_parameters(child, child_prefix)
+
+
+def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Parents first, without the wrappers themselves. A shared module repeats."""
+    module = unwrap(module)
+    yield name, module
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from named_modules(child, f"{name}.{key}" if name else key)
+
+
+def bare_key(model: nn.Module, key: str) -> str:
+    """A key of `model.state_dict()` as the model without its wrappers has it."""
+    module, parts = model, []
+    for part in key.split("."):
+        if part not in module._modules:  # Some wrappers already leave their child's name out.
+            module = unwrap(module)
+        if not is_wrapped_child(module, part):
+            parts.append(part)
+        child = module._modules.get(part)
+        module = module if child is None else child
+    return ".".join(parts)
+
+
+def data_parallel_size(model: nn.Module, world_size: int) -> int:
+    """The number of ranks that see different data."""
+    module: Any
+    for module in model.modules():
+        if is_ddp(module):
+            return dist.get_world_size(module.process_group)
+        if is_fsdp1(module):
+            replicas = getattr(module, "_inter_node_pg", None)
+            return int(module.world_size * (1 if replicas is None else replicas.size()))
+        for mesh in _fsdp2_meshes(module):
+            return int(mesh.size())
+    parameters: list[Any] = list(filter(is_dtensor, model.parameters()))
+    return int(world_size // max((each.device_mesh.size() for each in parameters), default=1))
+
+
+def fsdp1_shard_counts(model: nn.Module) -> dict[Tensor, int]:
+    """Over how many ranks FSDP1 cuts each parameter that it shards."""
+    counts = {}
+    for module in model.modules():
+        handle: Any = module._handle if is_fsdp1(module) else None
+        if handle is not None and handle.uses_sharded_strategy:
+            for parameter in handle.flat_param._params or [handle.flat_param]:
+                counts[parameter] = handle.world_size
+    return counts
+
+
+def fsdp2_compute_dtypes(model: nn.Module) -> set[Any]:
+    """What mixed-precision policies cast the gathered weights to."""
+    modules: list[Any] = list(filter(is_fsdp2, model.modules()))
+    return {each._get_fsdp_state()._mp_policy.param_dtype for each in modules}
+
+
+def _fsdp2_meshes(module: Any) -> Iterator[Any]:
+    if is_fsdp2(module):
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in [state._fsdp_param_group] if groups is None else groups:
+            if group is not None:
+                yield group.mesh_info.mesh
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -1,0 +1,302 @@
+"""Checkpointing for one start of a run: the resume, the save points, and the end."""
+
+import os
+from contextlib import ExitStack
+
+from stepwatch.api.host import Ranks
+from stepwatch.api.metrics import never_appeared
+from stepwatch.api.schedules import Never
+from stepwatch.checkpoint import directory, resume
+from stepwatch.checkpoint.directory import Keeper
+from stepwatch.checkpoint.preemption import Preemption
+from stepwatch.checkpoint.resume import Resume
+from stepwatch.checkpoint.save_job import Save, Source
+from stepwatch.checkpoint.saver import CheckpointSaver, Timing
+from stepwatch.engine.collectives import gather_now, on_rank_zero
+from stepwatch.engine.engine import Engine
+from stepwatch.engine.plan import Plan
+from stepwatch.run_folder import layout
+from stepwatch.utils.errors import CheckpointError, ConfigError, describe
+from stepwatch.utils.messages import warn
+
+MAX_FAILURES_IN_A_ROW = 3
+
+
+def is_wanted(plan: Plan) -> bool:
+    return any(isinstance(each, CheckpointSaver | Preemption) for each in plan.callbacks)
+
+
+class Checkpointer:
+    """A host calls `find_resume`, `start`, and then `save_point` wherever a resume would be exact.
+
+    Requested saves go to the first saver whose checkpoints can be resumed from. If there is none,
+    they go to the run folder.
+    """
+
+    def __init__(self, plan: Plan, ranks: Ranks) -> None:
+        plan.before_start(ranks)
+        self._plan = plan
+        self._ranks = ranks
+        self._savers = [each for each in plan.callbacks if isinstance(each, CheckpointSaver)]
+        self._keepers = [Keeper(saver, plan, ranks, n) for n, saver in enumerate(self._savers)]
+        if len({keeper.store.location() for keeper in self._keepers}) < len(self._keepers):
+            raise ConfigError("each CheckpointSaver needs a save_folder of its own")
+        self._scheduled = list(self._keepers)
+        self._main = self._keeper_for_requests()
+        self._preemption = next((c for c in plan.callbacks if isinstance(c, Preemption)), None)
+        self.interrupts_evaluation = self._preemption is not None
+        self.saves_regularly = any(not saver.weights_only for saver in self._savers)
+        self.resumed: Resume | None = None
+        self._is_users_choice = False
+        self._faults: dict[str, str] = {}
+        self._wanted: list[Keeper] = []
+        self._save: tuple[Keeper, Save] | None = None
+        self._failures = 0
+        self._scored: dict[Keeper, object] = {}
+        self._mark: object = None
+        self._engine: Engine | None = None
+
+    def find_resume(
+        self, given: str | os.PathLike[str] | None = None, *, searches: bool = True
+    ) -> Resume | None:
+        """`given` is the user's own choice, which need not be a checkpoint of ours."""
+        self._is_users_choice = given is not None
+
+        def choose() -> str | None:
+            for keeper in self._keepers:
+                if is_wanted(self._plan) or keeper.store.names():
+                    keeper.take_over()
+            if given is not None:
+                return resume.given(given, self._plan.folder / ".transfer-0")
+            return (
+                resume.newest_good(self._keepers, self._faults)
+                if searches and self._plan.resume
+                else None
+            )
+
+        folder = on_rank_zero(self._ranks, choose)
+        for keeper in self._keepers if is_wanted(self._plan) else ():
+            keeper.check_shared()
+        self.resumed = Resume.at(folder) if folder else None
+        return self.resumed
+
+    def check_room(self, step: int) -> None:
+        """Before the run folder is touched, so that a refusal changes nothing."""
+        if self.resumed is None or self._is_users_choice:
+            on_rank_zero(self._ranks, lambda: directory.check_room(self._keepers, step))
+
+    def start(self, engine: Engine, source: Source) -> None:
+        self._engine, self._source = engine, source
+        self._timing = Timing(engine.clock)
+        run, step = engine.run, engine.clock.step
+        if self.resumed:
+            self._main.saved_step = step
+        self._main.pinned = source.pinned_steps()
+        takes_files = any(sink.takes_files for sink in self._plan.sinks)
+        for saver in self._savers:
+            if saver.num_checkpoints_to_keep == 0 and not (saver.artifact_name and takes_files):
+                run.warn("no sink takes checkpoints, so num_checkpoints_to_keep=0 deletes none")
+        if run.rank:
+            return
+        by_fault: dict[str, list[str]] = {}
+        for location, fault in self._faults.items():
+            by_fault.setdefault(fault, []).append(location)
+        for fault, (location, *others) in by_fault.items():
+            more = f" and {len(others)} more" if others else ""
+            run.report(
+                "checkpoint",
+                f"Passed over {location}{more}, because {fault}. Resumed from step {step} instead. "
+                "`stepwatch verify` checks the others.",
+                action="fallback",
+                evidence={"checkpoint": location, "fault": fault, "others": others},
+            )
+        if self.resumed:
+            warn(f"resuming at step {step} from {self.resumed.folder}")
+        elif not step:
+            for keeper in self._keepers:
+                directory.move_aside(keeper, self._plan.folder)
+
+    def limit_unless_set(self, keep: int) -> None:
+        """A trainer's own limit holds for its saves, now that they come here."""
+        if self._main.keep < 0:
+            self._main.keep = keep
+
+    def save(self) -> None:
+        self._wanted.append(self._main)
+
+    def distrust(self, since_step: int, reason: str) -> list[str]:
+        self._settle()
+        run_id = self._running.outputs.run_id
+
+        def mark() -> list[str]:
+            marked = []
+            for keeper in self._keepers:
+                try:
+                    marked += keeper.distrust(run_id, since_step, reason)
+                except OSError as error:
+                    warn(
+                        f"could not mark the checkpoints from step {since_step} on in "
+                        f"{keeper.store.location()} as suspect ({describe(error)})"
+                    )
+            return marked
+
+        for keeper in self._keepers:
+            if keeper.saved_step is not None and keeper.saved_step >= since_step:
+                keeper.saved_step = None  # This step may have to be saved again.
+        return on_rank_zero(self._ranks, mark)
+
+    def save_point(self, *, final: bool = False) -> None:
+        """On all ranks. `final` says that training ends here."""
+        engine = self._running
+        if self._ranks.world_size == 1 and self._save and self._save[1].is_done:
+            self._settle()
+        self.note_due()
+        final = final or engine.should_stop
+        for keeper in self._scheduled:
+            if final or self._is_new_best(keeper):
+                self._wanted.append(keeper)
+        if engine.is_preempted:
+            self._wanted.append(self._main)
+        self._write_wanted(is_last_chance=final)
+        if final:
+            self._settle(is_last_chance=True)
+        if engine.is_preempted and self._preemption:
+            self._preemption.leave(engine, self._main.store.location())
+
+    def note_due(self) -> bool:
+        """Whether a save is waiting for the next save point."""
+        if self._scheduled:
+            due = self._timing.due(self._running.run, self._savers)
+            self._wanted += [k for k, is_due in zip(self._scheduled, due, strict=True) if is_due]
+        return bool(self._wanted)
+
+    def mark_weights(self) -> None:
+        self._mark = self._source.weights_mark()
+
+    def interrupt_evaluation(self) -> None:
+        """Weights that were swapped for the evaluation, as for an average, must not be saved."""
+        if not gather_now(self._ranks, self._source.weights_mark() != self._mark or None):
+            self.save_point()
+
+    def best_for_trainer(self, step: int, *, local: bool) -> str | None:
+        self._settle()
+        store = self._main.store
+
+        def find() -> str | None:
+            name = self._main.find(self._running.outputs.run_id, step)
+            return name and (str(store.fetch(name)) if local else store.location(name))
+
+        return on_rank_zero(self._ranks, find)
+
+    def close(self, error: BaseException | None = None) -> None:
+        engine = self._engine
+        with ExitStack() as always:
+            always.callback(setattr, self, "_engine", None)
+            for keeper in self._keepers:
+                always.callback(keeper.close, engine.outputs if engine else None)
+            if engine is None:
+                return
+            if error is None and self._ranks.is_connected:
+                self._settle(is_last_chance=True)
+                self._check_monitors()
+                return
+            try:
+                # The step was complete, and only the code after it failed.
+                if self._ranks.world_size == 1 and self._wanted and self._is_untouched():
+                    self._write_wanted()
+            finally:
+                self._settle(alone=True)
+
+    # The parts
+
+    @property
+    def _running(self) -> Engine:
+        assert self._engine is not None
+        return self._engine
+
+    def _keeper_for_requests(self) -> Keeper:
+        for keeper in self._keepers:
+            if not keeper.saver.weights_only:
+                return keeper
+        saver = CheckpointSaver(save_interval=Never())
+        default = str(self._plan.folder / layout.CHECKPOINTS)
+        is_taken = any(keeper.store.location() == default for keeper in self._keepers)
+        home = layout.RESUMABLE if is_taken else layout.CHECKPOINTS
+        self._keepers.append(Keeper(saver, self._plan, self._ranks, len(self._keepers), home))
+        return self._keepers[-1]
+
+    def _is_untouched(self) -> bool:
+        return not self._running.in_step and self._mark == self._source.weights_mark()
+
+    def _is_new_best(self, keeper: Keeper) -> bool:
+        """An evaluation whose score is among the best gets a checkpoint, due or not."""
+        engine, saver = self._running, keeper.saver
+        score = saver.score
+        if (
+            not (score and str(saver.monitor).startswith("eval/"))
+            or self._scored.get(keeper) == score
+        ):
+            return False
+        self._scored[keeper] = score
+        self._settle()
+        if self._ranks.rank == 0:
+            keeper.tidy(engine.outputs.run_id, score)
+        is_current = score[0] == engine.clock.step != keeper.saved_step
+        return is_current and on_rank_zero(
+            self._ranks, lambda: keeper.would_be_best(engine.outputs.run_id, score[1])
+        )
+
+    def _write_wanted(self, *, is_last_chance: bool = False) -> None:
+        engine, wanted, self._wanted = self._running, self._wanted, []
+        step = engine.clock.step
+        # Nothing has happened since a resume, or since the start, that could be lost.
+        keepers = [
+            k
+            for k in self._keepers
+            if k in wanted and step not in (k.saved_step, engine.first_step)
+        ]
+        if not (keepers and engine.run.may_save):
+            return
+        with engine.saving():
+            for keeper in keepers:
+                self._settle()  # The one copy of the state is about to be reused.
+                keeper.check_shared()
+                payload = self._source.capture(weights_only=keeper.saver.weights_only)
+                self._save = keeper, keeper.save(engine, payload, self._source.pinned_steps())
+                if keeper.is_local and not payload.is_copy:
+                    self._settle(is_last_chance=is_last_chance)
+
+    def _settle(self, *, is_last_chance: bool = False, alone: bool = False) -> None:
+        if self._save is None:
+            return
+        (keeper, save), self._save = self._save, None
+        with self._running.stopwatch.paused("saving"):
+            fault = save.settle_alone() if alone else save.settle()
+        self._failures = self._failures + 1 if fault else 0
+        if not fault:
+            return
+        keeper.saved_step = None
+        is_fatal = not alone and (is_last_chance or self._failures >= MAX_FAILURES_IN_A_ROW)
+        message = f"Could not save {save.location}: {fault}. Earlier checkpoints are whole."
+        if self._ranks.rank == 0:
+            outlook = (
+                "The run ends." if is_fatal or alone else "Mend the cause before the next save."
+            )
+            self._running.run.report(
+                "checkpoint",
+                f"{message} {outlook}",
+                action="raise" if is_fatal else "continue",
+                evidence={"checkpoint": save.location, "fault": fault},
+            )
+        if is_fatal:
+            raise CheckpointError(message)
+
+    def _check_monitors(self) -> None:
+        engine = self._running
+        if engine.should_stop or engine.first_step:
+            return  # This start need not have reached an evaluation.
+        for saver in self._savers:
+            if saver.monitor and (fault := never_appeared(saver, saver.monitor, saver.seen_keys)):
+                if not engine.run.may_log_later(saver.monitor):
+                    raise ConfigError(fault)
+                engine.run.warn("CheckpointSaver ranks only by evaluations within training")

@@ -1,0 +1,217 @@
+"""One save: every rank writes, all must succeed, and rank 0 commits."""
+
+import json
+import shutil
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from stepwatch.api.host import Ranks
+from stepwatch.checkpoint.manifest import MANIFEST, Manifest, measure
+from stepwatch.engine.collectives import gather_now
+from stepwatch.utils.errors import describe
+from stepwatch.utils.files import replacing, sync
+from stepwatch.utils.messages import warn
+
+
+class Payload(Protocol):
+    """One save's content. It is made on every rank, at a point that the run can resume from."""
+
+    is_copy: bool
+    """Whether it has its own copy of the state, so that it can be written in the background."""
+
+    about: Mapping[str, Any]
+    """The manifest's `host`, `entry`, `shapes` and `tied`."""
+
+    def write(self, folder: Path, location: str) -> dict[str, Any]:
+        """Write this rank's part of what will be at `location`. May be called again after a fault.
+
+        The result is JSON: `healthy`, this rank's own `files`, and whatever `finish` needs.
+        """
+
+    def finish(self, folder: Path, notes: Sequence[Mapping[str, Any]]) -> None:
+        """On rank 0, once all ranks have written."""
+
+
+class Source(Protocol):
+    """A host's side of checkpointing."""
+
+    def capture(self, *, weights_only: bool) -> Payload: ...
+
+    def weights_mark(self) -> object:
+        """Something cheap that changes when the weights are swapped for others."""
+
+    def pinned_steps(self) -> Sequence[int]:
+        """Steps whose checkpoints the trainer will want back."""
+
+
+T = TypeVar("T")
+
+RETRY_WAITS_S = (0.5, 2.0)
+_NOTE_POLL_S = 0.02
+_ORPHANED_WAIT_S = 30.0
+
+
+def retried(action: Callable[[], T]) -> T:
+    for wait_s in RETRY_WAITS_S:
+        try:
+            return action()
+        except Exception:
+            time.sleep(wait_s)
+    return action()
+
+
+class Save:
+    """A background thread may not use collectives, so ranks leave notes in the staging folder.
+
+    That lets rank 0 commit as soon as all have written. The ranks learn the outcome in `settle`.
+    """
+
+    def __init__(
+        self,
+        payload: Payload,
+        manifest: Manifest,
+        ranks: Ranks,
+        *,
+        staged: Path,
+        location: str,
+        commit: Callable[[Path, bool], None],
+    ) -> None:
+        self.location = location
+        self._payload = payload
+        self._manifest = manifest
+        self._ranks = ranks
+        self._staged = staged
+        self._commit = commit
+        self._own_fault: str | None = None
+        self._fault: str | None = None
+        self._has_written, self._given_up = threading.Event(), threading.Event()
+        notes = None if payload.is_copy else self._write_together()
+        self._thread = threading.Thread(target=self._run, args=(notes,), name="stepwatch-save")
+        self._thread.start()
+
+    @property
+    def is_done(self) -> bool:
+        return not self._thread.is_alive()
+
+    def settle(self) -> str | None:
+        """Wait for the end, on all ranks, and return the cause if it failed."""
+        self._has_written.wait()
+        faults = gather_now(self._ranks, self._own_fault)
+        if faults:
+            self._given_up.set()
+        self._thread.join()
+        return next(iter(faults.values()), None) or gather_now(self._ranks, self._fault).get(0)
+
+    def settle_alone(self) -> str | None:
+        """After an exception, when other ranks may never write their parts."""
+        self._has_written.wait()
+        self._thread.join(_ORPHANED_WAIT_S)
+        self._given_up.set()
+        self._thread.join()
+        return self._own_fault or self._fault
+
+    def _write_together(self) -> list[dict[str, Any]]:
+        """A trainer's own save has collectives, so all ranks retry if one failed."""
+        for wait_s in (*RETRY_WAITS_S, None):
+            notes = list(gather_now(self._ranks, self._attempt(self._write)).values())
+            if wait_s is None or not any("fault" in note for note in notes):
+                break
+            time.sleep(wait_s)
+        return notes
+
+    def _write(self) -> dict[str, Any]:
+        self._staged.mkdir(parents=True, exist_ok=True)
+        note = self._payload.write(self._staged, self.location)
+        return {**note, "files": {name: _synced(self._staged / name) for name in note["files"]}}
+
+    def _attempt(self, write: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        try:
+            return write()
+        except Exception as error:
+            rank = f"on rank {self._ranks.rank}, " * (self._ranks.world_size > 1)
+            return {"fault": f"{rank}{_cause(error, self._staged)}"}
+
+    def _run(self, notes: list[dict[str, Any]] | None) -> None:
+        try:
+            own = self._write_alone() if notes is None else {}
+        finally:
+            self._has_written.set()
+        if self._ranks.rank:
+            return
+        parts = notes or [own, *map(self._await_note, range(1, self._ranks.world_size))]
+        failed = next((part for part in parts if "fault" in part), None)
+        self._fault = (failed or self._attempt(lambda: self._seal_and_commit(parts))).get("fault")
+        if self._fault:
+            warn(f"could not save {self.location}: {self._fault}")
+        shutil.rmtree(self._staged, ignore_errors=True)
+
+    def _write_alone(self) -> dict[str, Any]:
+        note = self._attempt(lambda: retried(self._write))
+        if self._ranks.rank:
+            left = self._attempt(lambda: retried(lambda: self._leave(note)))
+            note = note if "fault" in note else left
+        self._own_fault = note.get("fault")
+        return note
+
+    def _note_path(self, rank: int) -> Path:
+        return self._staged / f".note-{rank}"
+
+    def _leave(self, note: dict[str, Any]) -> dict[str, Any]:
+        with replacing(self._note_path(self._ranks.rank)) as staged:
+            staged.write_text(json.dumps(note))
+        return note
+
+    def _await_note(self, rank: int) -> dict[str, Any]:
+        while True:
+            try:
+                note = dict(json.loads(self._note_path(rank).read_bytes()))
+                self._note_path(rank).unlink()
+            except OSError:
+                if self._given_up.wait(_NOTE_POLL_S):
+                    return {"fault": f"rank {rank} did not finish its part"}
+            else:
+                return note
+
+    def _seal_and_commit(self, notes: list[dict[str, Any]]) -> dict[str, Any]:
+        is_healthy = all(note["healthy"] for note in notes)
+        retried(lambda: self._seal(notes, is_healthy))
+        self._commit(self._staged, is_healthy)
+        return {}
+
+    def _seal(self, notes: list[dict[str, Any]], healthy: bool) -> None:
+        staged = self._staged
+        self._payload.finish(staged, notes)
+        files = {name: record for note in notes for name, record in note["files"].items()}
+        for path in sorted(staged.rglob("*")):
+            name = path.relative_to(staged).as_posix()
+            if path.is_dir():
+                sync(path)
+            elif name not in files and name != MANIFEST:
+                files[name] = _synced(path)
+        (staged / MANIFEST).write_bytes(
+            replace(self._manifest, files=files, healthy=healthy).encode()
+        )
+        sync(staged / MANIFEST)
+        sync(staged)
+
+
+def _synced(path: Path) -> dict[str, Any]:
+    sync(path)
+    with path.open("rb") as file:
+        return measure(file)
+
+
+def _cause(error: BaseException, folder: Path) -> str:
+    """`torch.save` hides a full disk behind an error of its own."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    try:
+        room = f"{shutil.disk_usage(folder.parent).free / 1e9:.1f} GB are free there"
+    except OSError:
+        room = "the folder cannot be reached"
+    return f"{describe(cause or error)}; {room}"

@@ -1,0 +1,1 @@
+"""Folders of checkpoints, on a file system or behind a URL."""

@@ -1,0 +1,96 @@
+"""Checkpoints on a file system, where a rename is the commit."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from stepwatch.checkpoint.storage.store import Store
+from stepwatch.run_folder.lock import FolderLock
+from stepwatch.utils.files import sync
+
+_STAGING, _TRASH, _REPLACED = ".stepwatch-staging-", ".stepwatch-trash-", ".stepwatch-replaced-"
+
+
+class LocalStore(Store):
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def names(self) -> list[str]:
+        if not self.root.is_dir():
+            return []
+        folders = {
+            path.name for path in self.root.iterdir() if path.is_dir() and not path.is_symlink()
+        }
+        # A checkpoint that was being replaced counts until its successor is in place.
+        superseded = {_REPLACED + name for name in folders}
+        return sorted(
+            name for name in folders - superseded if not name.startswith((_STAGING, _TRASH))
+        )
+
+    def location(self, name: str = "") -> str:
+        return str(self.root / name)
+
+    def has(self, name: str, path: str = "") -> bool:
+        return os.path.lexists(self.root / name / path)
+
+    def open(self, name: str, path: str) -> IO[bytes]:
+        return (self.root / name / path).open("rb")
+
+    def put(self, path: str, data: bytes) -> None:
+        staged = self.root / f"{_STAGING}file"
+        staged.write_bytes(data)
+        sync(staged)
+        staged.replace(self.root / path)
+
+    def lock(self) -> Callable[[], None]:
+        self.root.mkdir(parents=True, exist_ok=True)
+        return FolderLock(self.root, ".stepwatch-lock").release
+
+    def clear_leftovers(self) -> None:
+        for path in list(self.root.glob(".stepwatch-*-*")):
+            original = path.with_name(path.name.removeprefix(_REPLACED))
+            if path.name.startswith(_REPLACED) and not original.exists():
+                path.rename(original)
+            elif path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
+
+    def staging(self, token: str) -> Path:
+        return self.root / f"{_STAGING}{token}"
+
+    def can_replace(self) -> bool:
+        return True
+
+    def commit(self, staged: Path, name: str) -> Path:
+        target, replaced = self.root / name, self.root / f"{_REPLACED}{name}"
+        if staged.exists():  # Not so when only the sync below is being retried.
+            if os.path.lexists(target):
+                target.rename(replaced)
+            staged.rename(target)
+        sync(self.root)
+        shutil.rmtree(replaced, ignore_errors=True)
+        return target
+
+    def point(self, pointer: str, name: str | None) -> None:
+        link, staged = self.root / pointer, self.root / f"{_STAGING}link"
+        if name is None:
+            link.unlink(missing_ok=True)
+            return
+        link.parent.mkdir(parents=True, exist_ok=True)
+        target = os.path.relpath(self.root / name, link.parent)
+        staged.unlink(missing_ok=True)
+        try:
+            staged.symlink_to(target, target_is_directory=True)
+        except OSError:  # A file system without links.
+            staged.write_text(target)
+        staged.replace(link)
+
+    def delete(self, name: str) -> None:
+        # Renamed first, or a kill would leave something that looks like a damaged checkpoint.
+        shutil.rmtree((self.root / name).rename(self.root / f"{_TRASH}{name}"))
+
+    def fetch(self, name: str) -> Path:
+        return self.root / name

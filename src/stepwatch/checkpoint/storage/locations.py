@@ -1,0 +1,31 @@
+"""From a path or a URL to the store, or the checkpoint, that it names."""
+
+import os
+from pathlib import Path
+
+from stepwatch.checkpoint.storage.local import LocalStore
+from stepwatch.checkpoint.storage.store import Entry, Store
+
+
+def open_store(location: str | os.PathLike[str], scratch: Path = Path()) -> Store:
+    """`scratch` is needed only to write to a URL, or to fetch from it."""
+    text = os.fspath(location).removeprefix("file://")
+    if "://" not in text:
+        return LocalStore(Path(text).expanduser().absolute())
+    from stepwatch.checkpoint.storage.remote import RemoteStore
+
+    return RemoteStore(text, scratch)
+
+
+def locate(path: str | os.PathLike[str], scratch: Path = Path()) -> tuple[Store, Entry] | None:
+    """The checkpoint that `path` is, links to, or is the trainer's file in."""
+    text = os.fspath(path).rstrip("/")
+    if "://" not in text:
+        text = Path(text).expanduser().resolve().as_posix()
+    for _ in range(2):
+        text, _, name = text.rpartition("/")
+        if "://" in text or text.startswith("/") or text[1:2] == ":":
+            store = open_store(text, scratch)
+            if entry := store.entry(name):
+                return store, entry
+    return None

@@ -1,1 +1,0 @@
-"""The step engine and what it works with. Nothing here imports a framework."""

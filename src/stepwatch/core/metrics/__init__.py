@@ -1,1 +1,0 @@
-"""From logged values to rows that are the same on every rank."""

@@ -1,0 +1,108 @@
+"""Conversations between ranks, built from sums alone.
+
+An exchange is a generator: it yields numbers and is sent their sums over all ranks. So the same
+code can ride on the steps' collectives, one round a step, or be finished at once.
+"""
+
+import json
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from stepwatch.api.host import Ranks
+from stepwatch.utils import errors
+
+T = TypeVar("T")
+Exchange = Generator[list[float], list[float], T]
+
+# A float64 holds this many bytes exactly.
+_BYTES_PER_NUMBER = 6
+
+
+class Rider(Generic[T]):
+    """An exchange under way. `cargo` is its next round, or `None` once `result` is there."""
+
+    result: T
+
+    def __init__(self, exchange: Exchange[T]) -> None:
+        self._exchange = exchange
+        self.cargo: list[float] | None = next(exchange)
+
+    def receive(self, sums: list[float]) -> None:
+        try:
+            self.cargo = self._exchange.send(sums)
+        except StopIteration as done:
+            self.cargo, self.result = None, done.value
+
+    def finish(self, ranks: Ranks) -> T:
+        """Run the remaining rounds with collectives of their own."""
+        while self.cargo is not None:
+            self.receive(ranks.sum(self.cargo))
+        return self.result
+
+
+def gather(ranks: Ranks, message: Any) -> Exchange[dict[int, Any]]:
+    """Each rank's JSON `message`, by rank. `None` is no message. One round if nobody has any."""
+    mine = [] if message is None else _encode(message)
+    sizes = [0.0] * ranks.world_size
+    sizes[ranks.rank] = len(mine)
+    sizes = yield sizes
+    if not any(sizes):
+        return {}
+    before, after = int(sum(sizes[: ranks.rank])), int(sum(sizes[ranks.rank + 1 :]))
+    numbers = yield [0.0] * before + mine + [0.0] * after
+    messages, start = {}, 0
+    for rank, size in enumerate(map(int, sizes)):
+        if size:
+            messages[rank] = _decode(numbers[start : start + size])
+            start += size
+    return messages
+
+
+def beside(exchange: Exchange[T], numbers: list[float]) -> Exchange[tuple[T, list[float]]]:
+    """`exchange`, with `numbers` added up in its first round."""
+    first = next(exchange)
+    sums = yield first + numbers
+    reply, extra = sums[: len(first)], sums[len(first) :]
+    try:
+        while True:
+            reply = yield exchange.send(reply)
+    except StopIteration as done:
+        return done.value, extra
+
+
+def gather_now(ranks: Ranks, message: Any) -> dict[int, Any]:
+    if ranks.world_size == 1:
+        return {} if message is None else {0: message}
+    return Rider(gather(ranks, message)).finish(ranks)
+
+
+def on_rank_zero(ranks: Ranks, action: Callable[[], T]) -> T:
+    """Every rank gets the JSON result or the error, so that none is left waiting."""
+    if ranks.world_size == 1:
+        return action()
+    outcome: dict[str, Any] | None = None
+    if ranks.rank == 0:
+        try:
+            outcome = {"result": action()}
+        except Exception as error:
+            gather_now(ranks, {"error": str(error), "kind": type(error).__name__})
+            raise
+    outcome = gather_now(ranks, outcome)[0]
+    if "error" in outcome:
+        kind = getattr(errors, outcome["kind"], errors.StepwatchError)
+        raise kind(outcome["error"])
+    result: T = outcome["result"]
+    return result
+
+
+def _encode(message: Any) -> list[float]:
+    data = json.dumps(message).encode()
+    return [
+        float(int.from_bytes(data[start : start + _BYTES_PER_NUMBER], "little"))
+        for start in range(0, len(data), _BYTES_PER_NUMBER)
+    ]
+
+
+def _decode(numbers: list[float]) -> Any:
+    data = b"".join(int(number).to_bytes(_BYTES_PER_NUMBER, "little") for number in numbers)
+    return json.loads(data.rstrip(b"\0"))

@@ -1,0 +1,125 @@
+"""Counts the samples and tokens in a batch."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from stepwatch.api.host import Array, Scalar
+
+_ID_KEYS = ("input_ids", "inputs_embeds")
+_MASK_KEYS = ("attention_mask", "mask")
+_ID_DTYPES = ("int32", "int64")
+_MAX_DEPTH = 4
+
+
+class Counts(NamedTuple):
+    """The size of some data. `None` is unknown."""
+
+    samples: Scalar | None = None
+    tokens: Scalar | None = None
+    positions: Scalar | None = None
+    """Tokens with the padding."""
+
+
+class BatchCounter:
+    """Counts with the user's functions where there are any, and by the batch's shapes otherwise."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self.samples: Callable[[Any], Scalar] | None = None
+        self.tokens: Callable[[Any], Scalar] | None = None
+        self._warn = warn
+
+    def count(self, batch: Any) -> Counts:
+        if batch is None:
+            return Counts()
+        try:
+            counts = count_by_shape(batch)
+        except Exception:
+            counts = Counts()
+        if self.samples:
+            counts = counts._replace(samples=self._ask("count_samples", self.samples, batch))
+        if self.tokens:
+            tokens = self._ask("count_tokens", self.tokens, batch)
+            counts = counts._replace(tokens=tokens)
+        return counts
+
+    def _ask(self, name: str, count: Callable[[Any], Scalar], batch: Any) -> Scalar | None:
+        try:
+            value = count(batch)
+            if math.prod(getattr(value, "shape", ())) != 1:
+                raise ValueError("not one number")
+            return value if hasattr(value, "shape") else int(value)
+        except Exception as error:
+            self._warn(f"{name} failed ({type(error).__name__}), so its counts are left out")
+            return None
+
+
+def count_by_shape(batch: Any) -> Counts:
+    named = list(_arrays(batch, "", 0))
+    if not named:
+        is_texts = isinstance(batch, list) and all(isinstance(item, str) for item in batch)
+        return Counts(len(batch) if is_texts else None)
+    by_name = dict(reversed(named))
+    for key in _ID_KEYS:
+        if key in by_name and by_name[key].ndim >= 2:
+            shape = tuple(by_name[key].shape)
+            return _count_tokens(shape[:-1] if key == "inputs_embeds" else shape, by_name)
+
+    first = named[0][1]
+    if _may_be_separate_samples(batch) or any(
+        array.shape[0] != first.shape[0] for _, array in named
+    ):
+        return Counts()
+    if first.ndim == 2 and _holds_ids(first.dtype):
+        return _count_tokens(tuple(first.shape), by_name)
+    if "attention_mask" in by_name and by_name["attention_mask"].ndim == 2:
+        return _count_tokens(tuple(by_name["attention_mask"].shape), by_name)
+    return Counts(first.shape[0])
+
+
+def _may_be_separate_samples(batch: Any) -> bool:
+    """As a collate function that stacks nothing leaves them. Their first dimension is no count."""
+    fields = [item for _, item in _items(batch)]
+    if all(isinstance(field, list | tuple) for field in fields):
+        return bool(fields)
+    if not isinstance(batch, list) or len(fields) <= 3:
+        return False
+    kinds = {(getattr(field, "ndim", 0), getattr(field, "dtype", None)) for field in fields}
+    return len(kinds) == 1 and not _holds_ids(kinds.pop()[1])
+
+
+@functools.cache
+def _holds_ids(dtype: object) -> bool:
+    return str(dtype).lower().endswith(_ID_DTYPES)
+
+
+def _count_tokens(shape: tuple[int, ...], by_name: Mapping[str, Array]) -> Counts:
+    positions = math.prod(shape)
+    for key in _MASK_KEYS:
+        if key in by_name and tuple(by_name[key].shape) == shape:
+            # Not a plain sum: packed batches number their documents in the mask.
+            return Counts(shape[0], (by_name[key] != 0).sum(), positions)
+    return Counts(shape[0], positions, positions)
+
+
+def _arrays(value: Any, name: str, depth: int) -> Iterator[tuple[str, Array]]:
+    """Each array of one or more dimensions, with the key or field that it stands under."""
+    if hasattr(value, "ndim") and hasattr(value, "dtype"):
+        if value.ndim:
+            yield name, value
+    elif depth < _MAX_DEPTH:
+        for key, item in _items(value):
+            yield from _arrays(item, key, depth + 1)
+
+
+def _items(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, tuple | list):
+        return zip(getattr(value, "_fields", None) or itertools.repeat(""), value, strict=False)
+    if isinstance(value, Mapping):
+        return value.items()
+    if dataclasses.is_dataclass(value):
+        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return ()

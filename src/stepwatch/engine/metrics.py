@@ -1,0 +1,239 @@
+"""Turns logged values into rows that are the same on every rank."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import get_args
+
+from stepwatch.api.host import Array, Arrays, Ranks, Scalar
+from stepwatch.api.metrics import Reduce
+from stepwatch.api.records import Row
+from stepwatch.engine.collectives import Rider
+from stepwatch.engine.reduction import LocalRow, Reducer
+from stepwatch.utils.errors import ConfigError, describe, unknown
+from stepwatch.utils.messages import warn
+
+_REDUCTIONS = get_args(Reduce)
+_NUMBERS = (float, int, bool)
+_RESERVED = ("step", "time")
+
+
+class MetricsBuffer:
+    """Collects values by step, and moves whole steps to the host with one copy."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._open: dict[int, LocalRow] = {}
+        self._copies: list[tuple[list[LocalRow], Callable[[], list[float]]]] = []
+        self.reductions: dict[str, Reduce] = {}
+        self.local_keys: set[str] = set()
+        self.vector_groups: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
+        """The groups that have a key for each parameter, with their latest names and keys."""
+
+    def record(self, step: int, metrics: Mapping[str, Scalar], reduce: Reduce) -> None:
+        row = self._row(step)
+        for key, value in metrics.items():
+            if self.reductions.get(key) != reduce:
+                self._declare(key, reduce)
+            if type(value) in _NUMBERS:
+                row.values[key] = float(value)
+            elif self._arrays.is_array(value):
+                row.held[key,] = self._hold(key, value, 1)
+                continue
+            else:
+                row.values[key] = _as_float(key, value)
+            if row.held:
+                row.held.pop((key,), None)
+
+    def record_each(
+        self, step: int, group: str, names: tuple[str, ...], values: Array, reduce: Reduce
+    ) -> None:
+        """Record a vector as `<group>/<name>`."""
+        keys = self._keys_of(group, names)
+        if reduce != "none":
+            for key in keys:
+                self._declare(key, reduce)
+        self._row(step).held[keys] = self._hold(keys[0], values, len(keys))
+
+    def partial_keys(self) -> list[str]:
+        """Those of which one rank's value is no stand-in for the whole."""
+        return [key for key, how in self.reductions.items() if how in ("sum", "norm")]
+
+    def start_copy(self, through_step: int) -> None:
+        rows = [self._open.pop(step) for step in sorted(self._open) if step <= through_step]
+        held = [array for row in rows for array in row.held.values()]
+        try:
+            self._copies.append((rows, self._arrays.fetch(held) if held else list))
+        except RuntimeError as error:
+            self._copies.append((_without_tensors(rows, error), list))
+
+    def collect(self) -> list[LocalRow]:
+        """The rows whose copies were started, as plain numbers."""
+        collected = []
+        while self._copies:
+            rows, wait = self._copies.pop(0)
+            try:
+                numbers = iter(wait())
+            except RuntimeError as error:
+                rows, numbers = _without_tensors(rows, error), iter(())
+            for row in rows:
+                for keys in row.held:
+                    row.values.update(zip(keys, numbers, strict=False))
+                row.held.clear()
+            collected += rows
+        return collected
+
+    def _row(self, step: int) -> LocalRow:
+        row = self._open.get(step)
+        if row is None:
+            row = self._open[step] = LocalRow(step, time.time())
+        return row
+
+    def _keys_of(self, group: str, names: tuple[str, ...]) -> tuple[str, ...]:
+        known_names, keys = self.vector_groups.get(group, ((), ()))
+        if names is not known_names and names != known_names:
+            keys = tuple(f"{group}/{name}" for name in names)
+            self.vector_groups[group] = names, keys
+        return keys
+
+    def _declare(self, key: str, reduce: Reduce) -> None:
+        _check(key, reduce)
+        self.reductions[key] = reduce
+        if reduce == "local":
+            self.local_keys.add(key)
+        else:
+            self.local_keys.discard(key)
+
+    def _hold(self, key: str, value: Array, size: int) -> Array:
+        held = self._arrays.hold(value)
+        if held.shape[0] != size:
+            wanted = "one number" if size == 1 else f"{size} numbers"
+            raise ConfigError(f"metric {key!r} must be {wanted}, got shape {tuple(value.shape)}")
+        return held
+
+
+def as_numbers(metrics: Mapping[str, Scalar], reduce: Reduce) -> dict[str, float]:
+    """Checked and read at once, for when no run is under way."""
+    for key in metrics:
+        _check(key, reduce)
+    return {key: _as_float(key, value) for key, value in metrics.items()}
+
+
+def _check(key: str, reduce: Reduce) -> None:
+    if not isinstance(key, str) or not key:
+        raise ConfigError(f"a metric's key must be text, got {key!r}")
+    if key in _RESERVED:
+        raise ConfigError(f"{key!r} is a column of every row; log it as 'train/{key}'")
+    if reduce not in _REDUCTIONS:
+        raise ConfigError(unknown("reduction", reduce, _REDUCTIONS))
+
+
+def _as_float(key: str, value: Scalar) -> float:
+    if not isinstance(value, str | bytes):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return float(value.item() if hasattr(value, "item") else value)
+    raise ConfigError(f"metric {key!r} must be one number, got {value!r}")
+
+
+def _without_tensors(rows: Sequence[LocalRow], error: RuntimeError) -> list[LocalRow]:
+    """A device that has failed takes its values with it, but not those on the host."""
+    warn(f"metrics that were still on the device are lost ({describe(error)})")
+    for row in rows:
+        row.held.clear()
+    return list(rows)
+
+
+# More than the three rounds that a reduction takes, so that only one is ever under way.
+FLUSH_STEPS = 5
+
+
+class MetricsPipeline:
+    """Every `FLUSH_STEPS` steps: copy to the host during the next step, reduce, deliver."""
+
+    def __init__(self, arrays: Arrays, ranks: Ranks, first_step: int) -> None:
+        self.buffer = MetricsBuffer(arrays)
+        self.taps: list[Callable[[Row], None]] = []
+        """Get this rank's own values as soon as they are on the host."""
+        self._ranks = ranks
+        self._reducer = Reducer(ranks, self.buffer.reductions)
+        self._landed: dict[int, LocalRow] = {}
+        self._taken_through = first_step
+        self._riding: list[LocalRow] = []
+        self._rider: Rider[list[Row]] | None = None
+
+    def start_step(self, step: int) -> None:
+        if self._is_flush(step):
+            self.buffer.start_copy(step - 1)
+
+    @property
+    def cargo(self) -> list[float]:
+        """What the step's collective should carry for us."""
+        return (self._rider and self._rider.cargo) or []
+
+    def receive(self, sums: list[float]) -> None:
+        if self._rider and self._rider.cargo is not None:
+            self._rider.receive(sums)
+
+    def end_step(self, step: int) -> list[Row]:
+        """The rows that are due."""
+        rows = self._finish_reduction() if self._rider and self._rider.cargo is None else []
+        if self._is_flush(step):
+            self._collect()
+            rows += self._begin_reduction(step - 1)
+        return rows
+
+    def land(self, through_step: int) -> None:
+        """Bring this rank's values to the host now. No collective."""
+        self.buffer.start_copy(through_step)
+        self._collect()
+
+    def drain(self, through_step: int) -> list[Row]:
+        """All rows up to a step. With several ranks, all must call it."""
+        self.land(through_step)
+        rows = self._finish_reduction()
+        return rows + self._begin_reduction(through_step) + self._finish_reduction()
+
+    def salvage(self, through_step: int) -> list[Row]:
+        """All rows without a collective, for when the other ranks may be gone."""
+        self.land(through_step)
+        rows = [*self._riding, *self._landed.values()]
+        self._rider, self._riding, self._landed = None, [], {}
+        if self._ranks.world_size > 1:
+            for key in self.buffer.partial_keys():
+                for row in rows:
+                    row.values.pop(key, None)
+        return _unreduced(rows)
+
+    @staticmethod
+    def _is_flush(step: int) -> bool:
+        return step > 1 and step % FLUSH_STEPS == 1
+
+    def _collect(self) -> None:
+        for row in self.buffer.collect():
+            for tap in self.taps:
+                tap(Row(row.step, row.time, dict(row.values)))
+            earlier = self._landed.setdefault(row.step, row)
+            if earlier is not row:
+                earlier.values.update(row.values)
+
+    def _begin_reduction(self, through_step: int) -> list[Row]:
+        # The step last taken comes again, since more may have been logged for it.
+        steps = range(self._taken_through, through_step + 1)
+        now = time.time()
+        rows = [self._landed.pop(step, LocalRow(step, now)) for step in steps]
+        self._taken_through = max(self._taken_through, through_step)
+        if self._ranks.world_size == 1:
+            return _unreduced(rows)
+        self._riding, self._rider = rows, Rider(self._reducer.reduce(rows))
+        return []
+
+    def _finish_reduction(self) -> list[Row]:
+        if self._rider is None:
+            return []
+        rows = self._rider.finish(self._ranks)
+        self._rider, self._riding = None, []
+        return [row for row in rows if row.metrics]
+
+
+def _unreduced(rows: Iterable[LocalRow]) -> list[Row]:
+    return [Row(row.step, row.time, row.values) for row in rows if row.values]

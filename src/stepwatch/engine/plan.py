@@ -1,0 +1,70 @@
+"""What the user asked for, resolved and checked, before any run has started."""
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from stepwatch.api.callback import Callback, overrides
+from stepwatch.api.host import Capability, Ranks
+from stepwatch.api.sink import Sink
+from stepwatch.utils.errors import UnsupportedError
+from stepwatch.utils.messages import warn
+
+_NEEDS_OF_HOOKS: dict[str, Capability] = {
+    "on_loss": "updates",
+    "on_gradients": "updates",
+    "on_after_update": "updates",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    name: str
+    folder: Path
+    resume: bool
+    defaults: Sequence[Callback]
+    """The default callbacks that nothing replaces."""
+    chosen: Sequence[Callback]
+    """The callbacks that the user named."""
+    sinks: Sequence[Sink]
+    describe: Callable[[Sequence[Callback], Sequence[Sink]], Mapping[str, Any]]
+
+    launch_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """The same in every start from this plan, and in the copies that spawned workers get."""
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        return [*self.defaults, *self.chosen]
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """The callbacks and sinks as a configuration that builds them again."""
+        return self.describe(self.callbacks, self.sinks)
+
+    def before_start(self, ranks: Ranks) -> None:
+        for callback in self.callbacks:
+            callback._before_start(ranks)
+
+    def served_by(self, host: str, lacks: Mapping[Capability, str]) -> "Plan":
+        """Refuse a chosen callback that `host` cannot serve, and leave out such a default."""
+        served = [each for each in self.callbacks if not _unmet(each, lacks)]
+        if len(served) == len(self.callbacks):
+            return self
+        faults = [
+            f"{type(callback).__name__} needs {need}, but {lacks[need]}"
+            for callback in self.callbacks
+            for need in _unmet(callback, lacks)
+        ]
+        working = ", ".join(type(each).__name__ for each in served) or "none"
+        verdict = f"{'. '.join(faults)}. Callbacks that work here: {working}."
+        if any(_unmet(callback, lacks) for callback in self.chosen):
+            raise UnsupportedError(f"{host} cannot serve every callback. {verdict}")
+        warn(f"some default callbacks are left out in {host}. {verdict}")
+        return replace(self, defaults=[each for each in self.defaults if not _unmet(each, lacks)])
+
+
+def _unmet(callback: Callback, lacks: Mapping[Capability, str]) -> list[Capability]:
+    implied = {need for hook, need in _NEEDS_OF_HOOKS.items() if overrides(callback, hook)}
+    return sorted({*callback._needs(), *implied} & lacks.keys())

@@ -1,0 +1,84 @@
+"""What callbacks ask for, from the asking to the agreement."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, TypeAlias, get_args
+
+from stepwatch.api.host import Host, Ranks
+from stepwatch.engine.collectives import gather_now
+from stepwatch.utils.messages import warn
+
+Request: TypeAlias = Literal["skip", "save", "stop", "rollback", "preemption", "no more saves"]
+REQUESTS: tuple[Request, ...] = get_args(Request)
+
+
+class Requests:
+    """A request waits on its rank until a collective has shown it to all."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._waiting: dict[Request, str] = {}
+        self.agreed: dict[Request, str] = {}
+
+    def add(self, request: Request, reason: str, *, unanimous: bool) -> None:
+        settled = unanimous or self._ranks.world_size == 1
+        is_new = request not in self.agreed and request not in self._waiting
+        (self.agreed if settled else self._waiting).setdefault(request, reason)
+        if is_new and request == "stop" and not (settled and self._ranks.rank):
+            asker = "" if settled else f"rank {self._ranks.rank} "
+            warn(f"{asker}stopping the run: {reason}")
+
+    def votes(self) -> list[float]:
+        return [float(request in self._waiting) for request in REQUESTS]
+
+    def settle(self, votes: Sequence[float]) -> None:
+        """Take the sum of all ranks' `votes()`."""
+        for request, count in zip(REQUESTS, votes, strict=True):
+            if count:
+                reason = self._waiting.pop(request, "requested on another rank")
+                self.agreed.setdefault(request, reason)
+
+    def take(self, request: Request) -> str | None:
+        """The reason, if `request` is agreed. It is then used up."""
+        return self.agreed.pop(request, None)
+
+
+_BATCHES_PER_VOTE = 3
+
+
+class Interruption:
+    """Ranks vote every few batches, but only on batches that all of them are known to have."""
+
+    def __init__(self, host: Host, requests: Requests) -> None:
+        self._ranks = host.ranks
+        self._checkpoints = host.checkpoints
+        self._requests = requests
+        self._is_armed = False
+        self._done = 0
+        self._shared: float = 0
+
+    def begin(self, *, is_possible: bool) -> None:
+        checkpoints = self._checkpoints
+        self._is_armed = (
+            is_possible and checkpoints is not None and checkpoints.interrupts_evaluation
+        )
+        self._done, self._shared = 0, math.inf if self._ranks.world_size == 1 else 0
+        if self._is_armed and checkpoints:
+            checkpoints.mark_weights()
+
+    def expect(self, count: float | None) -> None:
+        if self._is_armed and self._ranks.world_size > 1:
+            known = 0 if count is None or math.isinf(count) else count
+            self._done, self._shared = 0, min(gather_now(self._ranks, known).values())
+
+    def after_batch(self) -> None:
+        self._done += 1
+        if not self._is_armed or self._done > self._shared:
+            return
+        if self._ranks.world_size > 1:
+            if self._done % _BATCHES_PER_VOTE:
+                return
+            self._requests.settle(self._ranks.sum(self._requests.votes()))
+        if "preemption" in self._requests.agreed and self._checkpoints:
+            self._is_armed = False
+            self._checkpoints.interrupt_evaluation()

@@ -1,0 +1,49 @@
+"""The state of a run as it travels in a checkpoint."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stepwatch.api.callback import Callback, by_unique_name
+from stepwatch.api.schedules import Schedule
+from stepwatch.utils.errors import StepwatchError
+
+STATE_VERSION = 1
+
+
+def check_version(state: Mapping[str, Any]) -> None:
+    version = state.get("format_version")
+    if not isinstance(version, int):
+        raise StepwatchError("this is not a stepwatch state: it has no 'format_version'")
+    if version > STATE_VERSION:
+        raise StepwatchError(
+            f"the saved state has format version {version}, and this stepwatch reads up to "
+            f"{STATE_VERSION}. Upgrade stepwatch to resume from it."
+        )
+
+
+def save_callbacks(callbacks: Sequence[Callback]) -> dict[str, Any]:
+    return {
+        name: {
+            "state": copy.deepcopy(callback.state_dict()),
+            "schedules": {key: each.state_dict() for key, each in _schedules(callback).items()},
+        }
+        for name, callback in by_unique_name(callbacks).items()
+    }
+
+
+def load_callbacks(callbacks: Sequence[Callback], states: Mapping[str, Any]) -> None:
+    """Callbacks that the saved run did not have keep their state."""
+    for name, callback in by_unique_name(callbacks).items():
+        saved = copy.deepcopy(states.get(name, {}))
+        if saved.get("state"):
+            callback.load_state_dict(saved["state"])
+        for key, schedule in _schedules(callback).items():
+            state = saved.get("schedules", {}).get(key)
+            # A schedule that was changed between starts has no use for the old one's state.
+            if state and state.keys() == schedule.state_dict().keys():
+                schedule.load_state_dict(state)
+
+
+def _schedules(callback: Callback) -> dict[str, Schedule]:
+    return {key: value for key, value in vars(callback).items() if isinstance(value, Schedule)}

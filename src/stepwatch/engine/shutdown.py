@@ -1,0 +1,104 @@
+"""The end of a run: every part is closed, whichever of them fails."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stepwatch.api.run import Run
+from stepwatch.engine.delivery import Delivery
+from stepwatch.engine.dispatch import Dispatcher
+from stepwatch.engine.outputs import Outputs
+from stepwatch.engine.requests import Request
+from stepwatch.utils.errors import GuardError, describe
+from stepwatch.utils.messages import warn
+
+
+def close_run(
+    run: Run,
+    wind_down: Callable[[], None],
+    *,
+    hooks: Dispatcher,
+    delivery: Delivery,
+    outputs: Outputs,
+    agreed: Mapping[Request, str],
+) -> None:
+    """With `run.error` set, this uses no collective and raises nothing of its own."""
+    host, under_way = run.host, run.error
+    # One step further, for what was logged in a step that was never completed.
+    salvage = functools.partial(delivery.salvage, run.clock.step + 1)
+    parts: list[Callable[[], object]] = [
+        *([wind_down] if under_way is None else []),
+        # With several ranks these rows are not reduced, so callbacks must not act on them.
+        lambda: salvage(announce=run.world_size == 1),
+        lambda: host.checkpoints.close(run.error) if host.checkpoints else None,
+        lambda: hooks.call("_on_finish") if _is_finished(run, agreed) else None,
+        hooks.close,
+        lambda: salvage(announce=False),
+        lambda: report_crash(run),
+        host.release,
+        lambda: outputs.close({**_ending(run, agreed), "callbacks": hooks.costs()}),
+    ]
+    for part in parts:
+        try:
+            part()
+        except BaseException as failure:
+            if run.error is None:
+                run.error = failure
+            else:
+                warn(f"closing after an error failed too ({describe(failure)})", failure)
+    if run.error is not None and under_way is None:
+        raise run.error
+
+
+def cause_of_exit() -> BaseException:
+    # The interpreter keeps an exception that nothing caught; in a REPL it is an old one.
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    return uncaught or SystemExit()
+
+
+def _is_finished(run: Run, agreed: Mapping[Request, str]) -> bool:
+    return run.error is None and "preemption" not in agreed and run.host.ranks.is_connected
+
+
+def _ending(run: Run, agreed: Mapping[Request, str]) -> dict[str, Any]:
+    if run.error is not None:
+        status, reason = "crashed" if is_crash(run.error) else "interrupted", describe(run.error)
+    elif "preemption" in agreed:
+        status, reason = "preempted", agreed["preemption"]
+    elif "stop" in agreed:
+        status, reason = "stopped", agreed["stop"]
+    else:
+        status, reason = "finished", None
+    paused = {f"{kind}_s": run.stopwatch.paused_s[kind] for kind in ("evaluation", "saving")}
+    return {"status": status, "reason": reason, "end_step": run.clock.step, **paused}
+
+
+_MAX_SUMMARY = 500
+
+
+def is_crash(error: BaseException | None) -> bool:
+    """Ctrl-C and `sys.exit` end a run on purpose."""
+    return error is not None and not isinstance(
+        error, KeyboardInterrupt | SystemExit | GeneratorExit
+    )
+
+
+def report_crash(run: Run) -> None:
+    error = run.error
+    if error is None or not is_crash(error) or isinstance(error, GuardError):
+        return
+    frames = traceback.extract_tb(error.__traceback__)
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    summary = describe(error)[:_MAX_SUMMARY]
+    run.report(
+        "crash",
+        f"The run crashed in step {run.step} with {summary}{where}. "
+        "The metrics so far are saved; the full traceback is in this incident's evidence.",
+        action="raise",
+        evidence={
+            "exception": type(error).__name__,
+            "traceback": "".join(traceback.format_exception(error)),
+        },
+    )

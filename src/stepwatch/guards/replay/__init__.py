@@ -1,1 +1,0 @@
-"""`stepwatch replay`: the spike rules, over a past run."""

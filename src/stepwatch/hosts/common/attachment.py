@@ -1,0 +1,198 @@
+"""One attachment to a trainer, over all the times that it trains or evaluates."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stepwatch.api.clock import Clock
+from stepwatch.api.host import Capability, Host, Scalar
+from stepwatch.api.metrics import Reduce
+from stepwatch.api.records import Row
+from stepwatch.engine import saved_state
+from stepwatch.engine.collectives import gather_now
+from stepwatch.engine.engine import Engine
+from stepwatch.engine.metrics import as_numbers
+from stepwatch.engine.plan import Plan
+from stepwatch.run_folder import layout
+from stepwatch.run_folder.writer import FolderWriter
+from stepwatch.sinks.trainer_loggers import TrainerLoggers
+from stepwatch.utils.errors import RunFolderError, StepwatchError
+from stepwatch.utils.messages import warn
+
+State = dict[str, Any]
+
+INSIDE_THE_UPDATE: tuple[Capability, ...] = (
+    "statistics",
+    "learning_rates",
+    "updates",
+    "snapshots",
+    "flops",
+)
+"""What a host lacks in a set-up whose updates it cannot see into."""
+
+
+class Session:
+    """Starts an engine for each `train`, `fit` or lone evaluation, and carries state between them.
+
+    A start goes on with the run before it if the trainer does, and is a new run otherwise.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.engine: Engine | None = None
+        self._untouched = saved_state.save_callbacks(plan.callbacks)
+        self._last: State | None = None
+        self._rank = 0
+        self._is_aside = False
+        self.has_trained = False
+        self._early_logs: list[tuple[Mapping[str, Scalar], Reduce]] = []
+
+    @property
+    def feeds_loggers(self) -> bool:
+        return any(isinstance(sink, TrainerLoggers) for sink in self.plan.sinks)
+
+    def check(self, host: str, lacks: Mapping[Capability, str]) -> None:
+        self.plan = self.plan.served_by(host, lacks)
+
+    def start_training(
+        self, host: Host, clock: Clock, trainer_step: int, restored: State | None
+    ) -> Engine:
+        """`restored` is what the trainer found of ours in the checkpoint it resumes from."""
+        if restored is not None:
+            saved_state.check_version(restored)
+        candidates = (each for each in (restored, self._last) if each is not None)
+        state = next((each for each in candidates if each["trainer_step"] == trainer_step), None)
+        if state is None and trainer_step and host.ranks.rank == 0:
+            warn(
+                f"the trainer starts at step {trainer_step} with no stepwatch state, so samples, "
+                "tokens and elapsed time are counted from here"
+            )
+        engine = self._start(host, clock, trainer_step, state)
+        self.has_trained = True
+        if restored is not None:
+            engine.mark("checkpoint load", "checkpoint")
+        return engine
+
+    def start_evaluation(self, host: Host, trainer_step: int) -> Engine:
+        """An evaluation outside training joins the run before it, and displaces no other's."""
+        host.trains = False
+        state = self._last or self._state_left_by_workers()
+        folder, aside = self.plan.folder, None
+        if state is None and host.ranks.rank == 0 and layout.holds_run(folder):
+            aside = str(layout.next_numbered(folder / layout.EVALUATIONS))
+            warn(f"{folder} holds another run, so this evaluation is recorded in {aside}")
+        aside = gather_now(host.ranks, aside).get(0)
+        return self._start(host, Clock(), trainer_step, state, Path(aside) if aside else None)
+
+    def state(self, trainer_step: int) -> State | None:
+        """For a checkpoint. The trainer's count is kept too, since it need not be ours."""
+        if self.engine is None:
+            return self._last
+        return {**self.engine.state_dict(), "trainer_step": trainer_step}
+
+    def close(self, trainer_step: int, error: BaseException | None) -> None:
+        if self.engine is None:
+            return
+        try:
+            self.engine.close(error)
+        finally:
+            try:
+                self._last = None if self._is_aside else self.state(trainer_step)
+            except Exception:
+                self._last = None  # A callback's fault must not hide the exception under way.
+            self.engine = None
+
+    def log(self, metrics: Mapping[str, Scalar], reduce: Reduce) -> None:
+        if self.engine is not None:
+            self.engine.log(metrics, reduce)
+            return
+        values = as_numbers(metrics, reduce)
+        state = self._last or self._state_left_by_workers()
+        if state is None:
+            self._early_logs.append((values, reduce))
+        elif self._rank == 0:
+            self._append(state, values)
+
+    def _append(self, state: State, values: Mapping[str, float]) -> None:
+        manifest = layout.read_manifest(self.plan.folder)
+        if manifest is None or manifest["run_id"] != state["run_id"]:
+            raise RunFolderError(f"{self.plan.folder} no longer holds this trainer's run")
+        step = state["clock"]["step"]
+        writer = FolderWriter(self.plan.folder, 0, step)
+        writer.write(Row(step, time.time(), values))
+        writer.close()
+
+    def _start(
+        self,
+        host: Host,
+        clock: Clock,
+        trainer_step: int,
+        state: State | None,
+        aside: Path | None = None,
+    ) -> Engine:
+        self.check(host.name, host.lacks)
+        if state is None:
+            clock.begin_at(trainer_step)
+            if self._last is not None:
+                saved_state.load_callbacks(self.plan.callbacks, self._untouched)
+        self._rank = host.ranks.rank
+        self._is_aside = aside is not None
+        self.engine = Engine(
+            replace(self.plan, folder=aside or self.plan.folder), host, clock, state
+        )
+        while self._early_logs:
+            self.engine.log(*self._early_logs.pop(0))
+        return self.engine
+
+    def _state_left_by_workers(self) -> State | None:
+        """Spawned workers train on copies of this session, and only the folder tells of them."""
+        try:
+            manifest = layout.read_manifest(self.plan.folder)
+        except RunFolderError:
+            return None
+        if manifest is None or manifest["starts"][-1].get("launch_id") != self.plan.launch_id:
+            return None
+        clock = Clock()
+        clock.step = manifest["starts"][-1].get("end_step", 0)
+        return {
+            "format_version": saved_state.STATE_VERSION,
+            "run_id": manifest["run_id"],
+            "clock": clock.state_dict(),
+            "callbacks": {},
+        }
+
+
+def unused_name(run_dir: Path, clock: Clock, suffix: str) -> Path:
+    stem = f"ep{clock.epoch}-ba{clock.step}"
+    names = itertools.chain([stem], (f"{stem}-v{number}" for number in itertools.count(1)))
+    paths = (run_dir / layout.CHECKPOINTS / f"{name}{suffix}" for name in names)
+    return next(path for path in paths if not path.exists())
+
+
+class Handle:
+    """stepwatch's attachment to one trainer."""
+
+    def __init__(self, session: Session, remove: Callable[[], None]) -> None:
+        self._session = session
+        self._remove: Callable[[], None] | None = remove
+
+    @property
+    def run_dir(self) -> Path:
+        return self._session.plan.folder
+
+    def log(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
+        """Record numbers or one-element tensors, for the step in progress or just completed."""
+        if self._remove is None:
+            raise StepwatchError("this handle is detached")
+        self._session.log(metrics, reduce)
+
+    def detach(self) -> None:
+        """Leave the trainer as it was before `attach`."""
+        if self._session.engine is not None:
+            raise StepwatchError("cannot detach while the trainer is running")
+        remove, self._remove = self._remove, None
+        if remove:
+            remove()

@@ -1,0 +1,76 @@
+"""A checkpoint's weights as one safetensors file, whichever host wrote it."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from stepwatch.backends.torch.state import plain_data, safe_dcp
+from stepwatch.checkpoint.inspection import latest_weights
+from stepwatch.checkpoint.storage.locations import locate
+from stepwatch.utils.errors import CheckpointError
+from stepwatch.utils.files import replacing
+
+# Where a distributed checkpoint has the model: in ours, Lightning's, Hugging Face's, Composer's.
+_MODEL_PREFIXES = ("model/", "state_dict.", "model.", "state.model.")
+
+
+def export(checkpoint: str, out: Path) -> int:
+    """`checkpoint` may be a folder of them, for its newest. Returns the number of tensors."""
+    with tempfile.TemporaryDirectory() as scratch:
+        found = locate(checkpoint, Path(scratch))
+        if found is None and (newest := latest_weights(checkpoint)):
+            found = locate(newest, Path(scratch))
+        if found is None:
+            raise CheckpointError(f"{checkpoint} is not a stepwatch checkpoint")
+        store, entry = found
+        if (fault := store.damage(entry)) or entry.manifest is None:
+            raise CheckpointError(f"{checkpoint} is damaged: {fault}")
+        if entry.manifest.host == "MindSpore":
+            raise CheckpointError(
+                f"{checkpoint} is MindSpore's: mindspore.load_checkpoint reads its "
+                f"{entry.manifest.entry}, and mindspore.ckpt_to_safetensors converts that"
+            )
+        tensors = _weights(store.fetch(entry.name) / entry.manifest.entry)
+        for alias, name in entry.manifest.tied.items():
+            if name in tensors or alias in tensors:
+                tensors[alias] = tensors[name] = tensors[name if name in tensors else alias]
+        _write(tensors, out)
+    return len(tensors)
+
+
+def _weights(path: Path) -> dict[str, Tensor]:
+    if path.is_file():
+        saved = plain_data.read_tensors(path)
+        state = saved["state_dict"] if "state_dict" in saved else saved["state"]["model"]
+        return {
+            name.replace("_orig_mod.", ""): v for name, v in state.items() if isinstance(v, Tensor)
+        }
+    if files := sorted(path.glob("*.safetensors")):
+        return {name: tensor for file in files for name, tensor in load_file(file).items()}
+    for metadata in sorted(path.rglob(safe_dcp.METADATA)):
+        saved = safe_dcp.tensor_metadata(metadata.parent)
+        for prefix in _MODEL_PREFIXES:
+            tensors = {
+                k: safe_dcp.empty_like(each) for k, each in saved.items() if k.startswith(prefix)
+            }
+            if tensors:
+                safe_dcp.load_into(tensors, metadata.parent)
+                return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+    raise CheckpointError(f"found no weights in {path}")
+
+
+def _write(tensors: dict[str, Tensor], out: Path) -> None:
+    seen: set[int] = set()
+    for name, tensor in tensors.items():
+        # safetensors refuses tensors that share memory.
+        if tensor.untyped_storage().data_ptr() in seen or not tensor.is_contiguous():
+            tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+        seen.add(tensor.untyped_storage().data_ptr())
+    try:
+        with replacing(out) as staged:
+            save_file(tensors, staged, metadata={"format": "pt"})
+    except Exception as error:
+        raise CheckpointError(f"cannot write {out}: {error}") from None

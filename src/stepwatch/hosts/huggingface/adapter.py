@@ -1,0 +1,334 @@
+"""Starts and ends a run around the `Trainer`'s `train`, `evaluate` and `predict`."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
+
+from stepwatch.api.clock import Clock, Stage
+from stepwatch.api.host import Host, NativeCheckpoints
+from stepwatch.backends.torch import precision
+from stepwatch.backends.torch.backend import TorchParts
+from stepwatch.backends.torch.parameters import Parameters
+from stepwatch.backends.torch.ranks import TorchRanks
+from stepwatch.checkpoint.manager import Checkpointer, is_wanted
+from stepwatch.engine.engine import Engine
+from stepwatch.hosts.common.attachment import Session
+from stepwatch.hosts.common.checkpoint import check_before_loading, read_rank_state
+from stepwatch.hosts.huggingface import checkpoint, internals, support
+from stepwatch.hosts.huggingface.checkpoint import Saving, save_quantized
+from stepwatch.hosts.huggingface.loggers import Loggers, prints
+from stepwatch.hosts.huggingface.steps import Steps
+from stepwatch.utils.errors import ConfigError
+from stepwatch.utils.messages import warn
+from stepwatch.utils.patches import Patches
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def attach_to(trainer: Any, session: Session) -> Callable[[], None]:
+    if any(isinstance(each, StepwatchCallback) for each in trainer.callback_handler.callbacks):
+        raise ConfigError("stepwatch is already attached to this trainer; detach() that first")
+    session.check(support.NAME, support.lacks(trainer))
+    return StepwatchCallback(trainer, session).detach
+
+
+class StepwatchCallback(TrainerCallback):
+    """The trainer has no hook for an exception, so its entry points are wrapped as well."""
+
+    def __init__(self, trainer: Any, session: Session) -> None:
+        self._trainer = trainer
+        self._session = session
+        self._attached, self._running = Patches(), Patches()
+        self._steps: Steps | None = None
+        self._loggers: Loggers | None = None
+        self._wants_save = False
+        self._has_begun = False
+        self._checkpointer: Checkpointer | None = None
+        self._saving: Saving | None = None
+        self._attached.wrap(trainer, "train", self._around_train)
+        self._attached.wrap(trainer, "evaluate", self._around_evaluate)
+        self._attached.wrap(trainer, "predict", self._around_predict)
+        self._attached.wrap(trainer, internals.SAVE_MODEL, partial(save_quantized, trainer))
+        trainer.add_callback(self)
+
+    def detach(self) -> None:
+        self._attached.undo()
+        self._trainer.remove_callback(self)
+
+    def _ask_trainer_to_save(self) -> None:
+        """The trainer saves once it has logged and evaluated this step."""
+        self._wants_save = True
+
+    # The trainer's hooks
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._has_begun:  # As `auto_find_batch_size` does after running out of memory.
+            resumed = self._checkpointer and self._checkpointer.resumed
+            self._close(SystemExit("the trainer began again"))
+            self._choose_checkpoint(resumed.folder if resumed else False)
+        self._has_begun = True
+        loader = kwargs.get("train_dataloader")
+        clock = Clock()
+        clock.total_steps = state.max_steps
+        clock.batches_per_epoch = len(loader) if loader is not None and has_length(loader) else None
+        stored = state.stateful_callbacks.pop(checkpoint.KEY, None)
+        restored = stored and checkpoint.decode(stored)
+        parts, host = self._host(is_training=True)
+        checkpointer, own = self._checkpointer, None
+        if checkpointer:
+            checkpointer.check_room(state.global_step)
+            if checkpointer.resumed:
+                own = read_rank_state(checkpointer.resumed, host.ranks)
+                restored = own["run"]
+        _place_in_epoch(clock, state.global_step, args)
+        engine = self._session.start_training(host, clock, state.global_step, restored)
+        _place_in_epoch(clock, clock.step, args)  # A saved place may be from another batch size.
+
+        self._steps = Steps(self._trainer, engine, parts, self._running)
+        self._watch_logs_and_evaluation(engine)
+        self._running.wrap(self._trainer.callback_handler, "on_step_end", self._around_step_end)
+        if checkpointer:
+            self._saving = Saving(self._trainer, self._session, checkpointer, self._running, own)
+        else:
+            self._running.wrap(self._trainer, internals.SAVE, self._around_save)
+            self._running.wrap(self._trainer, internals.IS_NEW_BEST, self._around_is_new_best)
+        engine.start_stage("train")
+        is_over = engine.should_stop
+        if self._saving and own:
+            if own["in_evaluation"]:
+                self._saving.repeat_cut_evaluation()
+            if self._saving.has_stopped_early:
+                engine.run.warn("this run was ended by early stopping, so it takes no step")
+            is_over |= self._saving.has_stopped_early or state.global_step >= state.max_steps
+        if is_over:  # The trainer would take one more step before it noticed.
+            self._running.wrap(self._trainer, "get_batch_samples", self._end_at_once)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._saving:
+            self._saving.epoch_begins()
+        self._engine.start_epoch()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._training.before_optimizer()
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._training.after_optimizer()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._pass_on_requests(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._saving:
+            self._saving.epoch_ends()
+        self._engine.stopwatch.enter("idle")
+        is_cut_short = control.should_training_stop and self._engine.clock.batch_in_epoch
+        if not is_cut_short:
+            self._engine.end_epoch()
+        self._pass_on_requests(control)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            self._engine.run.host.has_weights_of_step = state.best_global_step
+
+    # The wrapped methods
+
+    def _around_train(
+        self,
+        train: Callable[..., Any],
+        resume_from_checkpoint: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._has_begun = False
+        with self._closing():
+            checkpoint = self._choose_checkpoint(resume_from_checkpoint)
+            args = (checkpoint, *args) if args or checkpoint is not None else ()
+            result = train(*args, **kwargs)
+        if not self._has_begun:
+            warn(f"{type(self._trainer).__name__}.train() called no hook, so nothing was watched")
+        return result
+
+    def _end_at_once(self, *args: Any, **kwargs: Any) -> tuple[list[Any], None]:
+        self._trainer.control.should_training_stop = True
+        return [], None
+
+    def _around_evaluation_loop(
+        self, loop: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._engine.is_evaluating:
+            self._engine.expect_evaluation_batches(
+                len(dataloader) if has_length(dataloader) else None
+            )
+        return loop(dataloader, *args, **kwargs)
+
+    def _around_step_end(self, on_step_end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._training.end()  # Before any other callback, which may evaluate or log.
+        return on_step_end(*args, **kwargs)
+
+    def _around_evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._session.engine and self._engine.is_evaluating:
+            return evaluate(*args, **kwargs)  # One of several evaluation sets.
+        is_test = kwargs.get("metric_key_prefix") == "test"
+        with self._stage("test" if is_test else "validation"):
+            metrics = evaluate(*args, **kwargs)
+            self._log_scores(metrics)
+        return metrics
+
+    def _around_predict(self, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._stage("predict"):
+            output = predict(*args, **kwargs)
+            self._log_scores(getattr(output, "metrics", None))
+        return output
+
+    def _around_prediction_step(
+        self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self._engine.is_evaluating:
+            return step(model, inputs, *args, **kwargs)
+        self._engine.start_batch(inputs)
+        result = step(model, inputs, *args, **kwargs)
+        self._engine.end_batch()
+        return result
+
+    def _around_save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        state = self._trainer.state
+        self._wants_save = False
+        with (
+            self._engine.saving(),
+            checkpoint.placed_in(state, self._session.state(state.global_step)),
+        ):
+            return save(*args, **kwargs)
+
+    def _around_is_new_best(
+        self, is_new_best: Callable[..., bool], *args: Any, **kwargs: Any
+    ) -> bool:
+        return is_new_best(*args, **kwargs) or self._wants_save
+
+    # The parts
+
+    @property
+    def _engine(self) -> Engine:
+        assert self._session.engine is not None
+        return self._session.engine
+
+    @property
+    def _training(self) -> Steps:
+        assert self._steps is not None
+        return self._steps
+
+    def _choose_checkpoint(self, given: Any) -> Any:
+        """What to give the trainer as `resume_from_checkpoint`."""
+        trainer, plan = self._trainer, self._session.plan
+        if not is_wanted(plan):
+            return given
+        self._checkpointer = Checkpointer(plan, TorchRanks(trainer.model, trainer.args.device))
+        path = None if isinstance(given, bool) else given
+        found = self._checkpointer.find_resume(path, searches=given is not False)
+        if found is None:
+            return given
+        check_before_loading(found, support.NAME, trainer.model)
+        return str(found.folder)
+
+    @contextmanager
+    def _stage(self, stage: Stage) -> Iterator[None]:
+        if self._session.engine is None:
+            with self._closing():
+                step = self._trainer.state.global_step
+                engine = self._session.start_evaluation(self._host(is_training=False)[1], step)
+                self._watch_logs_and_evaluation(engine)
+                with engine.stage(stage):
+                    yield
+        else:
+            with self._engine.stage(stage):
+                yield
+            self._pass_on_requests(self._trainer.control)
+
+    @contextmanager
+    def _closing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._close(error)
+            raise
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        loggers, self._loggers, self._steps, self._wants_save = self._loggers, None, None, False
+        self._running.undo()
+        checkpointer, self._checkpointer, self._saving = self._checkpointer, None, None
+        try:
+            self._session.close(self._trainer.state.global_step, error)
+        finally:
+            if checkpointer:
+                checkpointer.close(error)
+        if loggers:
+            loggers.relay.flush()
+
+    def _host(self, *, is_training: bool) -> tuple[TorchParts, Host]:
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        optimizer = trainer.optimizer if is_training else None
+        while type(optimizer).__module__.startswith("accelerate."):
+            optimizer = optimizer.optimizer  # type: ignore[union-attr]
+        lacks = support.lacks(trainer)
+        optimizers = [] if optimizer is None or "updates" in lacks else [optimizer]
+        scales_loss = precision.is_active(accelerator.scaler)
+        # The scaler never unscales the gradient of a parameter that the optimizer does not hold.
+        strays = Parameters(trainer.model, optimizers, "model").unoptimized if scales_loss else []
+        parts = TorchParts(
+            trainer.model,
+            optimizers,
+            scaler=accelerator.scaler,
+            cover="optimized"
+            if optimizers and any(each.requires_grad for each in strays)
+            else "model",
+            autocast=_AUTOCAST.get(accelerator.mixed_precision),
+            device=trainer.args.device,
+            data_parallel_size=internals.data_parallel_size(trainer),
+            local_rank=accelerator.local_process_index,
+            accumulates=trainer.args.gradient_accumulation_steps > 1,
+            wrapped=trainer.model_wrapped,
+        )
+        native = NativeCheckpoints(self._ask_trainer_to_save)
+        host = parts.host(
+            support.NAME,
+            trainer=trainer,
+            lacks=lacks,
+            checkpoints=(self._checkpointer or native) if is_training else None,
+            packages=("transformers", "accelerate"),
+            draws_progress=any(map(prints, trainer.callback_handler.callbacks)),
+        )
+        return parts, host
+
+    def _watch_logs_and_evaluation(self, engine: Engine) -> None:
+        self._loggers = Loggers(self._trainer, engine, enabled=self._session.feeds_loggers)
+        self._running.wrap(self._trainer.callback_handler, "on_log", self._loggers.around_on_log)
+        self._running.wrap(self._trainer, "evaluation_loop", self._around_evaluation_loop)
+        self._running.wrap(self._trainer, "prediction_step", self._around_prediction_step)
+
+    def _log_scores(self, metrics: Any) -> None:
+        scores = {
+            f"eval/{name.removeprefix('eval_')}": value
+            for name, value in (metrics or {}).items()
+            if isinstance(value, Real) and name not in ("epoch", "num_input_tokens_seen")
+        }
+        if self._loggers:
+            self._loggers.relay.logged_by_trainer.update(scores)
+        self._engine.run.log(scores)
+
+    def _pass_on_requests(self, control: Any) -> None:
+        control.should_save |= self._wants_save
+        control.should_training_stop |= self._engine.should_stop
+
+
+def _place_in_epoch(clock: Clock, step: int, args: Any) -> None:
+    if clock.batches_per_epoch:
+        accumulation = args.gradient_accumulation_steps
+        clock.epoch, updates = divmod(step, math.ceil(clock.batches_per_epoch / accumulation))
+        clock.batch_in_epoch = 0 if args.ignore_data_skip else updates * accumulation

@@ -1,0 +1,284 @@
+"""Puts the `Trainer`'s checkpoints through our commit, and resumes from them."""
+
+import base64
+import io
+import json
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import EarlyStoppingCallback
+from transformers.utils import WEIGHTS_NAME
+
+from stepwatch.backends.torch import weights, wrappers
+from stepwatch.backends.torch.state import rng
+from stepwatch.backends.torch.state.data_position import DataPosition
+from stepwatch.checkpoint.manager import Checkpointer
+from stepwatch.compression.quantization.recognition import is_torchao_tensor
+from stepwatch.engine.engine import Engine
+from stepwatch.engine.saved_state import check_version
+from stepwatch.hosts.common.attachment import Session
+from stepwatch.hosts.common.checkpoint import TrainerPayload
+from stepwatch.hosts.huggingface import internals, support
+from stepwatch.utils.messages import INEXACT
+from stepwatch.utils.patches import Patches
+
+
+class Saving:
+    """The trainer's own saves become requests, so each step is saved once and rotated by us."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        session: Session,
+        checkpointer: Checkpointer,
+        patches: Patches,
+        resumed: dict[str, Any] | None,
+    ) -> None:
+        assert session.engine is not None
+        self._trainer = trainer
+        self._session = session
+        self._engine: Engine = session.engine
+        self._checkpointer = checkpointer
+        self._save = getattr(trainer, internals.SAVE)
+        self._on_save = trainer.callback_handler.on_save
+        self._has_saved = self._is_epoch_over = self._draws_from_global_rng = False
+        self._fetches = 0
+        loader = trainer.callback_handler.train_dataloader
+        self._position = DataPosition([_unwrapped(loader)], self._engine.run.warn)
+        self._position.has_state = False  # The trainer skips batches whatever the loader can do.
+        self._replay = self._prepare_resume(resumed, patches) if resumed else None
+
+        patches.wrap(trainer, internals.SAVE, lambda *_, **__: checkpointer.save())
+        patches.wrap(trainer.callback_handler, "on_save", lambda _, args, state, control: control)
+        patches.wrap(trainer, internals.AFTER_STEP, self._around_log_save_evaluate)
+        patches.wrap(trainer, internals.LOAD_BEST, self._around_load_best)
+        patches.wrap(trainer, "get_batch_samples", self._around_fetch)
+        checkpointer.start(self._engine, self)
+        if trainer.args.save_total_limit:
+            checkpointer.limit_unless_set(trainer.args.save_total_limit)
+        self._find_best()
+
+    def repeat_cut_evaluation(self) -> None:
+        """Without its score, the best checkpoint might be taken for another and deleted."""
+        trainer = self._trainer
+        metrics = getattr(trainer, internals.EVALUATE)(None, None)
+        getattr(trainer, internals.IS_NEW_BEST)(metrics=metrics, trial=None)
+        self._find_best()
+        self._checkpointer.save_point()
+
+    @property
+    def has_stopped_early(self) -> bool:
+        return any(
+            each.early_stopping_patience_counter >= each.early_stopping_patience
+            for each in self._early_stoppers()
+        )
+
+    def _early_stoppers(self) -> list[Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [each for each in callbacks if isinstance(each, EarlyStoppingCallback)]
+
+    def _find_best(self) -> None:
+        state = self._trainer.state
+        if step := state.best_global_step:
+            state.best_model_checkpoint = self._checkpointer.best_for_trainer(step, local=False)
+
+    def epoch_begins(self) -> None:
+        self._is_epoch_over, self._fetches = False, 0
+
+    def epoch_ends(self) -> None:
+        self._is_epoch_over = True
+
+    def capture(self, *, weights_only: bool) -> TrainerPayload:
+        trainer, self._has_saved = self._trainer, True
+        ours = self._session.state(trainer.state.global_step)
+        own = {
+            "run": ours,
+            "data": self._position.state_dict(),
+            "draws": self._draws_from_global_rng,
+            "patience_used": [
+                each.early_stopping_patience_counter for each in self._early_stoppers()
+            ],
+            "in_evaluation": self._engine.is_evaluating,
+        }
+
+        def save(folder: Path, location: str) -> None:
+            if weights_only:
+                internals.save_weights(trainer, str(folder))
+            else:
+                self._save_into(folder, location, ours)
+
+        rank = self._engine.run.rank
+        return TrainerPayload(
+            trainer.model, save, host=support.NAME, entry="", rank=rank, rank_state=own
+        )
+
+    def weights_mark(self) -> object:
+        return weights.mark(self._trainer.model)
+
+    def pinned_steps(self) -> Sequence[int]:
+        best = self._trainer.state.best_global_step
+        return [best] if best else []
+
+    def _save_into(self, folder: Path, location: str, ours: Any) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        best = (
+            location if state.best_global_step == state.global_step else state.best_model_checkpoint
+        )
+
+        def with_lasting_best(save_to_json: Callable[..., None], *args: Any) -> None:
+            state.best_model_checkpoint = best
+            save_to_json(*args)
+
+        # The trainer insists on a folder called checkpoint-<step>, so that is a link to ours.
+        parent = folder.with_name(f"{folder.name}-rank{self._engine.run.rank}")
+        patches = Patches()
+        patches.wrap(trainer, internals.OUTPUT_DIR, lambda *_, **__: str(parent))
+        patches.wrap(state, "save_to_json", with_lasting_best)
+        try:
+            parent.mkdir(exist_ok=True)
+            (parent / f"checkpoint-{state.global_step}").symlink_to(
+                folder, target_is_directory=True
+            )
+            with placed_in(state, ours):
+                self._save(trainer.model_wrapped, None)
+        finally:
+            patches.undo()
+            state.best_model_checkpoint = best
+            shutil.rmtree(parent, ignore_errors=True)
+
+    def _around_log_save_evaluate(
+        self, original: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        trainer, engine = self._trainer, self._engine
+        original(*args, **kwargs)
+        trainer.control.should_save = False
+        # After an epoch's last step may come its evaluation, which moves the random generators.
+        if engine.in_step or not (engine.clock.batch_in_epoch or self._is_epoch_over):
+            return
+        self._checkpointer.save_point(final=trainer.control.should_training_stop)
+        if self._has_saved:
+            self._has_saved = False
+            trainer.control = self._on_save(trainer.args, trainer.state, trainer.control)
+
+    def _around_load_best(self, load: Callable[[], None]) -> None:
+        state = self._trainer.state
+        lasting = state.best_model_checkpoint
+        state.best_model_checkpoint = (
+            self._checkpointer.best_for_trainer(state.best_global_step, local=True) or lasting
+        )
+        load()
+        state.best_model_checkpoint = lasting
+
+    def _prepare_resume(self, resumed: dict[str, Any], patches: Patches) -> dict[str, Any] | None:
+        """Returns the position to replay to, where the trainer's skipping would not be exact."""
+        trainer, clock, warn = self._trainer, self._engine.clock, self._engine.run.warn
+        args, behind = trainer.args, clock.batch_in_epoch
+        is_stream = clock.batches_per_epoch is None
+        for callback, count in zip(self._early_stoppers(), resumed["patience_used"], strict=False):
+            callback.early_stopping_patience_counter = count
+        for applies, cause in [
+            (resumed["in_evaluation"], "an evaluation was cut short, and may draw random numbers"),
+            (is_stream and clock.epoch, "the trainer takes a stream's later pass for its first"),
+            (args.ignore_data_skip, "ignore_data_skip starts the epoch again"),
+            (args.save_only_model, "save_only_model left the optimizer out"),
+            (resumed["draws"] and behind, "the dataset draws from the global random generator"),
+        ]:
+            if applies:
+                warn(f"{INEXACT}: {cause}")
+        if clock.epoch:
+            self._position.start_persistent_workers()
+        if args.dataloader_persistent_workers and _has_evaluated(trainer):
+            loader = _unwrapped(trainer.get_eval_dataloader())
+            DataPosition([loader], warn).start_persistent_workers()
+
+        # Skipped batches would not move the workers' own generators, so with workers we replay.
+        replays = bool(args.dataloader_num_workers and behind)
+
+        def skipping(skip: Callable[..., Any], loader: Any, _: int) -> Any:
+            # Our count: for a stream the trainer would skip the batches of all passes in this one.
+            return loader if replays else skip(loader, behind)
+
+        patches.wrap(trainer, "get_resumed_dataloader", skipping)
+        return resumed["data"] if replays else None
+
+    def _around_fetch(
+        self, fetch: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        clock, replay, self._replay = self._engine.clock, self._replay, None
+        self._fetches += 1
+        if replay:
+            with self._engine.stopwatch.paused():
+                self._position.within_epoch(
+                    replay, lambda: batches, batches=clock.batch_in_epoch, epoch=0
+                )
+        elif self._fetches == 1:
+            self._position.mark("iter")
+        before = rng.capture() if self._fetches == 2 else None
+        fetched = fetch(batches, *args, **kwargs)
+        self._draws_from_global_rng |= before is not None and rng.has_moved(before)
+        return fetched
+
+
+def _unwrapped(loader: Any) -> Any:
+    return getattr(loader, "base_dataloader", loader)
+
+
+def _has_evaluated(trainer: Any) -> bool:
+    has_one_set = trainer.eval_dataset is not None and not isinstance(trainer.eval_dataset, dict)
+    return has_one_set and any("eval_runtime" in entry for entry in trainer.state.log_history)
+
+
+KEY = "stepwatch"
+
+
+def encode(state: dict[str, Any]) -> dict[str, Any]:
+    """Plain JSON where that gives the state back exactly, else `torch.save` inside JSON."""
+    try:
+        if json.loads(json.dumps(state, allow_nan=False)) == state:
+            return state
+    except (TypeError, ValueError):
+        pass
+    torch.save(state, file := io.BytesIO())
+    packed = base64.b64encode(file.getvalue()).decode()
+    return {"format_version": state["format_version"], "torch_base64": packed}
+
+
+def decode(stored: dict[str, Any]) -> dict[str, Any]:
+    check_version(stored)
+    if "torch_base64" not in stored:
+        return stored
+    file = io.BytesIO(base64.b64decode(stored["torch_base64"]))
+    state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+    return state
+
+
+@contextmanager
+def placed_in(trainer_state: Any, state: dict[str, Any] | None) -> Iterator[None]:
+    trainer_state.stateful_callbacks[KEY] = state and encode(state)
+    try:
+        yield
+    finally:
+        del trainer_state.stateful_callbacks[KEY]
+
+
+def save_quantized(
+    trainer: Any,
+    save: Callable[..., None],
+    output_dir: str | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    model = wrappers.unwrap(trainer.model)
+    is_quantized = any(map(is_torchao_tensor, model.parameters()))
+    if not is_quantized or hasattr(model, "save_pretrained"):
+        save(output_dir, *args, **kwargs)
+    elif trainer.args.should_save:
+        folder = Path(output_dir or trainer.args.output_dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.save(model.state_dict(), folder / WEIGHTS_NAME)
+        if trainer.processing_class is not None:
+            trainer.processing_class.save_pretrained(folder)

@@ -1,0 +1,182 @@
+"""Translates the training batches of one `Trainer.fit()` into the engine's events."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from stepwatch.backends.torch import precision
+from stepwatch.backends.torch.backend import TorchParts
+from stepwatch.engine.engine import Engine
+from stepwatch.hosts.lightning import internals
+from stepwatch.utils.patches import Patches
+
+
+class Steps:
+    """Lightning's hooks see the loss only once it is scaled, and gradients in no fixed order."""
+
+    def __init__(self, trainer: Any, engine: Engine, parts: TorchParts, patches: Patches) -> None:
+        self._trainer = trainer
+        self._engine = engine
+        self._parts = parts
+        self._sees_updates = "updates" not in engine.run.host.lacks
+        self._losses = 0
+        self._in_epoch = self._in_batch = self._is_ready = self._ends_epoch = False
+        self._trainer_step = trainer.global_step
+        self._fetch_started = 0.0
+
+        module, plugin = trainer.lightning_module, trainer.precision_plugin
+        patches.wrap(trainer.fit_loop.epoch_loop, internals.BEFORE_FETCH, self._before_fetch)
+        patches.wrap(trainer.fit_loop.epoch_loop, internals.AFTER_FETCH, self._after_fetch)
+        # Lightning's validation hooks leave out setting up the loader, and other callbacks' work.
+        patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._around_validation)
+        if module.automatic_optimization:
+            patches.wrap(trainer.strategy, "training_step", self._around_training_step)
+        if hasattr(plugin, "autocast_context_manager"):
+            parts.precision.when_switched_off(
+                lambda: patches.wrap(
+                    plugin, "autocast_context_manager", lambda _: contextlib.nullcontext()
+                )
+            )
+        if internals.trains_in_workers(trainer):
+            parts.layers.why_not_replaceable = "Lightning copies the weights back from its workers"
+        self._clips_as_usual = not _overrides(module, "configure_gradient_clipping")
+        self._can_share_norm = (
+            self._clips_as_usual
+            and not any(
+                _overrides(each, "on_before_optimizer_step")
+                for each in [module, *trainer.callbacks]
+            )
+            and not any(
+                _overrides(plugin, name, "Precision")
+                for name in ("clip_grad_by_norm", "main_params")
+            )
+        )
+        if self._sees_updates:
+            patches.wrap(plugin, internals.AFTER_CLOSURE, self._around_hooks_and_clipping)
+            patches.wrap(plugin, "clip_grad_by_norm", self._around_clip)
+            patches.wrap(trainer.strategy, "optimizer_step", self._around_optimizer_step)
+
+    def start_batch(self, batch: Any, index: int) -> None:
+        trainer, clock = self._trainer, self._engine.clock
+        total = trainer.num_training_batches
+        clock.epoch, clock.batch_in_epoch = trainer.current_epoch, index
+        clock.batches_per_epoch = clock.batches_per_epoch if math.isinf(total) else total
+        self._ends_epoch = index + 1 == total or trainer.is_last_batch
+        if not self._in_epoch:
+            # Not in `on_train_epoch_start`, which a run resumed mid-epoch does not get.
+            self._in_epoch = True
+            self._engine.start_epoch()
+        self._in_batch = True
+        self._engine.start_batch(batch)
+
+    def end_backward(self) -> None:
+        if self._in_batch and self._sees_updates:
+            self._in_batch = False
+            self._engine.end_batch()
+
+    def end_batch(self) -> bool:
+        """Returns whether this batch completed a step."""
+        if self._in_batch:
+            self._in_batch = False
+            self._engine.end_batch()
+        if self._trainer.global_step == self._trainer_step:
+            return False
+        self._trainer_step = self._trainer.global_step
+        if not self._is_ready:
+            self._gradients_ready()
+        self._is_ready = False
+        self._engine.end_step()
+        return True
+
+    def end_epoch(self) -> None:
+        trainer = self._trainer
+        self._engine.stopwatch.enter("idle")
+        is_stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if self._in_epoch and (self._ends_epoch or not is_stopping):
+            self._engine.end_epoch()
+        self._in_epoch = False
+
+    def _before_fetch(self, original: Callable[[], None]) -> None:
+        original()
+        self._engine.stopwatch.enter("data")
+        self._fetch_started = time.perf_counter()
+
+    def _after_fetch(self, original: Callable[[], None]) -> None:
+        self._engine.waited_for_data(time.perf_counter() - self._fetch_started)
+        original()
+
+    def _around_validation(self, validate: Callable[[], Any]) -> Any:
+        with self._engine.stopwatch.paused("evaluation"):
+            return validate()
+
+    def _around_training_step(
+        self, training_step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        output = training_step(*args, **kwargs)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not isinstance(loss, torch.Tensor):
+            return output
+        adjusted = self._engine.adjust_loss(loss)
+        self._engine.add_loss(adjusted)
+        self._losses += 1
+        if adjusted is loss:
+            return output
+        return {**output, "loss": adjusted} if isinstance(output, Mapping) else adjusted
+
+    def _around_hooks_and_clipping(
+        self, original: Callable[..., None], module: Any, optimizer: Any
+    ) -> None:
+        self.end_backward()
+        trainer, statistics = self._trainer, self._parts.statistics
+        loss_scaler = getattr(trainer.precision_plugin, "scaler", None)
+        # A fused optimizer unscales inside its kernel. Doing it here can change the last bits,
+        # so it is done only for a callback that looks at the gradients themselves.
+        is_scaled = precision.pending_scale(loss_scaler, optimizer) is not None
+        if is_scaled and self._engine.hooks.listens("on_gradients"):
+            loss_scaler.unscale_(optimizer)  # type: ignore[union-attr]
+        statistics.loss_scale = precision.pending_scale(loss_scaler, optimizer)
+        clips = bool(trainer.gradient_clip_val)
+        statistics.clip_norm = math.inf if self._clips_as_usual and not clips else None
+        statistics.host_takes_norm = clips and self._can_share_norm
+
+        applies = self._gradients_ready()
+        original(module, optimizer)
+        if not applies:
+            precision.drop_gradients(
+                loss_scaler, optimizer, spares_scale=self._engine.run.update.spares_loss_scale
+            )
+        self._parts.learning_rates.apply_factor()
+
+    def _around_clip(self, clip: Callable[..., None], optimizer: Any, clip_val: float) -> None:
+        statistics = self._parts.statistics
+        statistics.clip_norm = clip_val
+        vitals = self._engine.run.update.vitals
+        if not (self._can_share_norm and statistics.clip_by_shared_norm(clip_val, vitals)):
+            clip(optimizer, clip_val)
+
+    def _around_optimizer_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = step(*args, **kwargs)
+        self._parts.learning_rates.remove_factor()
+        if self._is_ready:
+            self._engine.updated()
+        return result
+
+    def _gradients_ready(self) -> bool:
+        losses, self._losses, self._is_ready = self._losses, 0, True
+        return self._engine.gradients_ready(
+            loss_divisor=max(losses, 1), ends_epoch=self._ends_epoch
+        )
+
+
+def _overrides(instance: Any, method: str, *bases: str) -> bool:
+    """By the names of classes, which Lightning has twice: once in each of its packages."""
+    owner = next(cls for cls in type(instance).__mro__ if method in vars(cls))
+    is_lightnings = owner.__module__.startswith(
+        ("lightning.", "pytorch_lightning.", "lightning_fabric.")
+    )
+    bases = bases or ("Callback", "ModelHooks", "LightningModule")
+    return method in vars(instance) or not (is_lightnings and owner.__name__ in bases)

@@ -1,0 +1,193 @@
+"""The optimizer's side of a step in the plain loop."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+
+from stepwatch.backends.torch import wrappers
+from stepwatch.backends.torch.backend import TorchParts
+from stepwatch.backends.torch.precision import forget_overflow
+from stepwatch.engine.engine import Engine
+from stepwatch.hosts.loop.support import Setup
+from stepwatch.utils.errors import StepwatchError
+
+
+class Stepper:
+    """Does what a careful hand-written loop does, and tells the engine on the way."""
+
+    def __init__(self, engine: Engine, setup: Setup, parts: TorchParts) -> None:
+        self._engine = engine
+        self._setup = setup
+        self._parts = parts
+        self.reduction = Reduction(setup.model)
+        self.accumulated = 0
+        """Calls of `step` since the last update."""
+        self.in_batch = self._was_trained_on = self.has_left_loop = False
+        self._ends_epoch = False
+        self._has_unreduced_gradients = False
+        parts.statistics.clip_norm = setup.clip_norm or math.inf
+        parts.statistics.host_takes_norm = setup.clip_norm is not None
+        self._prepare_next()
+
+    @property
+    def next_step_updates(self) -> bool:
+        return self._ends_epoch or self.accumulated + 1 >= self._setup.accumulate
+
+    def start_batch(self, batch: Any, *, ends_epoch: bool = False, is_late: bool = False) -> None:
+        """`is_late` says that its forward pass has run."""
+        self.end_batch()
+        self._engine.run.hears_of_batches_late = is_late
+        self.in_batch, self._was_trained_on = True, False
+        self._ends_epoch = ends_epoch
+        self._prepare_next()
+        self._engine.start_batch(batch)
+
+    def end_batch(self) -> None:
+        if self.in_batch:
+            self.in_batch = False
+            self._engine.end_batch(was_trained_on=self._was_trained_on)
+
+    def tidy_after_break(self) -> None:
+        """Put off until the next call, since an exception leaves the loop just as `break` does."""
+        if self.has_left_loop:
+            self.has_left_loop = False
+            if self.in_batch and not self._was_trained_on:
+                self._engine.clock.batch_in_epoch -= 1
+            self.end_batch()
+            self._engine.cancel_empty_step()
+
+    def backward(self, loss: Tensor, options: dict[str, Any]) -> None:
+        self._was_trained_on = True
+        loss = self._engine.adjust_loss(loss)
+        self._engine.add_loss(loss)
+        if self._setup.accumulate > 1:
+            loss = loss / self._setup.accumulate
+        self._engine.stopwatch.enter("backward")
+        self._setup.backward(loss, options)
+        self._engine.stopwatch.enter("between")
+        self._has_unreduced_gradients = self.reduction.is_held
+
+    def step(self) -> None:
+        self._was_trained_on = True
+        self.end_batch()
+        updates = self.next_step_updates
+        self.accumulated += 1
+        if updates:
+            self.update()
+        self._prepare_next()
+
+    def finish_epoch(self) -> None:
+        """Update on a remainder that could not be foreseen."""
+        self.end_batch()
+        if self.accumulated:
+            self._ends_epoch = True
+            self.update()
+        self._engine.cancel_empty_step()
+        self._ends_epoch = False
+        self._prepare_next()
+
+    def update(self) -> None:
+        engine, setup = self._engine, self._setup
+        if self._has_unreduced_gradients:
+            raise StepwatchError(
+                "the gradients were never reduced across ranks, because the last micro-batch of "
+                "this update had no watch.backward(). With accumulate > 1, every batch needs one."
+            )
+        scaled = self._unscale(setup.scaler) if setup.scaler else []
+        if engine.gradients_ready(loss_divisor=self.accumulated, ends_epoch=self._ends_epoch):
+            self._apply(scaled)
+            engine.updated()
+            self._advance_schedulers()
+        else:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                self._advance_schedulers()
+        for optimizer in scaled if engine.run.update.spares_loss_scale else ():
+            forget_overflow(setup.scaler, optimizer)
+        if setup.scaler and scaled:
+            setup.scaler.update()
+        engine.mark("zero_grad")
+        for optimizer in setup.optimizers:
+            optimizer.zero_grad()
+        if not engine.clock.step and any(
+            p.grad is not None for p in self._parts.parameters.unoptimized
+        ):
+            engine.run.warn(
+                "some parameters have gradients but are in none of Watch's optimizers, "
+                "so it does not measure, clip or clear those"
+            )
+        self.accumulated = 0
+        self._ends_epoch = False
+        engine.end_step()
+
+    def _prepare_next(self) -> None:
+        self.reduction.hold(not self.next_step_updates)
+
+    def _unscale(self, scaler: GradScaler) -> Sequence[torch.optim.Optimizer]:
+        """Returns the optimizers that have gradients; the scaler refuses to step any other."""
+        scaled = [
+            optimizer
+            for optimizer in self._setup.optimizers
+            if any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+        ]
+        for optimizer in scaled:
+            scaler.unscale_(optimizer)
+        return scaled
+
+    def _apply(self, scaled: Sequence[torch.optim.Optimizer]) -> None:
+        setup, parts = self._setup, self._parts
+        if setup.clip_norm is not None:
+            parts.statistics.clip(setup.clip_norm, self._engine.run.update.vitals)
+        parts.learning_rates.apply_factor()
+        if setup.scaler:
+            for optimizer in scaled:
+                setup.scaler.step(optimizer)
+        else:
+            for optimizer in setup.optimizers:
+                optimizer.step()
+        parts.learning_rates.remove_factor()
+
+    def _advance_schedulers(self) -> None:
+        for scheduler in self._setup.schedulers:
+            scheduler.step()
+
+
+class Reduction:
+    """DDP decides in the forward pass whether to reduce, so this is set between micro-batches."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._reducers = list(_outermost_reducers(model))
+        self._release = ExitStack()
+        self.is_held = False
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._reducers)
+
+    def hold(self, held: bool) -> None:
+        if held == self.is_held or not self._reducers:
+            return
+        self.is_held = held
+        if not held:
+            self._release.close()
+            return
+        for module in self._reducers:
+            if wrappers.is_fsdp2(module):
+                module.set_requires_gradient_sync(False)
+                self._release.callback(module.set_requires_gradient_sync, True)
+            else:
+                self._release.enter_context(module.no_sync())
+
+
+def _outermost_reducers(module: nn.Module) -> Iterator[Any]:
+    if wrappers.is_ddp(module) or wrappers.is_fsdp1(module) or wrappers.is_fsdp2(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_reducers(child)

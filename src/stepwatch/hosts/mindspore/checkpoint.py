@@ -1,0 +1,115 @@
+"""A MindSpore checkpoint as the payload of ours."""
+
+import json
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import ops
+
+from stepwatch.api.host import Ranks
+from stepwatch.checkpoint.resume import Resume
+from stepwatch.hosts.common.attachment import Session
+from stepwatch.hosts.mindspore import support
+from stepwatch.utils.errors import CheckpointError
+
+_ENTRY = "mindspore.ckpt"
+
+
+def _rank_file(rank: int) -> str:
+    return f"stepwatch-rank{rank}.json"
+
+
+def _parameters(cell: Any) -> dict[str, Any]:
+    """Under the names that `load_param_into_net` looks for, unless two have the same."""
+    named: dict[str, Any] = {}
+    for path, parameter in cell.parameters_and_names():
+        named[path if parameter.name in named else parameter.name] = parameter
+    return named
+
+
+def _shapes(cell: Any) -> dict[str, list[int]]:
+    return {name: list(each.shape) for name, each in _parameters(cell).items()}
+
+
+def write_parameters(cell: Any, path: Path) -> None:
+    entries = [{"name": name, "data": each} for name, each in _parameters(cell).items()]
+    ms.save_checkpoint(entries, str(path))
+
+
+class _Payload:
+    """Every rank has the same weights, so rank 0 writes them, during the pause."""
+
+    is_copy = False
+
+    def __init__(self, cell: Any, network: Any, rank: int, own: Mapping[str, Any]) -> None:
+        self.about: Mapping[str, Any] = {
+            "host": support.NAME,
+            "entry": _ENTRY,
+            "shapes": _shapes(cell),
+        }
+        self._cell, self._rank = cell, rank
+        checks = [ops.isfinite(each).all() for each in network.trainable_params()]
+        self._is_healthy = all(map(bool, checks))
+        try:
+            self._own = json.dumps(own)
+        except TypeError as error:
+            raise CheckpointError(f"a callback's state_dict must be JSON here ({error})") from None
+
+    def write(self, folder: Path, location: str) -> dict[str, Any]:
+        if self._rank == 0:
+            write_parameters(self._cell, folder / _ENTRY)
+        (folder / _rank_file(self._rank)).write_text(self._own)
+        return {"healthy": self._is_healthy, "files": [_rank_file(self._rank)]}
+
+    def finish(self, folder: Path, notes: Sequence[Mapping[str, Any]]) -> None:
+        if not (folder / _ENTRY).exists():
+            raise FileNotFoundError(f"MindSpore returned without writing {_ENTRY}")
+
+
+class Saving:
+    def __init__(self, cell: Any, network: Any, session: Session, rank: int) -> None:
+        self._cell = cell
+        self._network = network
+        self._session = session
+        self._rank = rank
+
+    def capture(self, *, weights_only: bool) -> _Payload:
+        assert self._session.engine is not None
+        kind, keys, *rest = np.random.get_state()
+        own = {
+            "run": self._session.state(self._session.engine.clock.step),
+            "python": random.getstate(),
+            "numpy": [kind, np.asarray(keys).tolist(), *rest],
+            "mindspore": ms.get_rng_state().asnumpy().tolist(),
+        }
+        return _Payload(
+            self._network if weights_only else self._cell, self._network, self._rank, own
+        )
+
+    def weights_mark(self) -> object:
+        sample = self._network.trainable_params()
+        return [str(each.flatten()[:4]) for each in sample[:: max(1, len(sample) // 16)]]
+
+    def pinned_steps(self) -> Sequence[int]:
+        return ()
+
+
+def load(resume: Resume, cell: Any, ranks: Ranks) -> dict[str, Any]:
+    """Puts back the parameters and the generators, and returns the run's state."""
+    resume.check_model(support.NAME, _shapes(cell))
+    saved = ms.load_checkpoint(str(resume.entry))
+    for name, parameter in _parameters(cell).items():
+        # In place. After `set_data` with a view, operators would no longer write to it.
+        ops.assign(parameter, saved[name].reshape(parameter.shape))
+    is_new = ranks.rank >= resume.manifest.world_size
+    own = json.loads((resume.folder / _rank_file(0 if is_new else ranks.rank)).read_bytes())
+    if not is_new:
+        version, words, gauss = own["python"]
+        random.setstate((version, tuple(words), gauss))
+        np.random.set_state(tuple(own["numpy"]))
+        ms.set_rng_state(ms.Tensor(own["mindspore"], ms.uint8))
+    return dict(own["run"])

@@ -1,1 +1,0 @@
-"""The host protocols for torch, shared by every host that trains with it."""

@@ -1,1 +1,0 @@
-"""What the adapters for all trainers share."""

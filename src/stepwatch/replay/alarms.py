@@ -1,0 +1,61 @@
+"""The alarms that a curve would have raised."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+from stepwatch.api.health import is_nonfinite
+from stepwatch.guards.rules.judge import Judge
+
+_EPISODE_GAP = 10
+"""Bad points with at most this many good ones between them are one episode."""
+
+
+class Point(NamedTuple):
+    step: int
+    loss: float | None
+    grad_norm: float | None
+    rate: float | None = None
+    rollbacks: float = 0
+    """How many the run had made by the end of this step."""
+
+
+def point_of(
+    step: int, loss: float | None, norm: float | None, other: Callable[[str], float | None]
+) -> Point:
+    """`other` gives the step's value for a metric key, whatever kind of file has it."""
+    if other("grad/overflow") and is_nonfinite(norm):
+        norm = None  # A scaler's ordinary business.
+    rate = other("lr/group0")
+    rate = other("learning_rate") if rate is None else rate
+    return Point(step, loss, norm, rate, other("guard/rollbacks") or 0)
+
+
+class Alarm(NamedTuple):
+    step: int
+    kind: Literal["spike", "divergence", "nonfinite"]
+    finding: str
+
+
+def find_alarms(points: Iterable[Point]) -> list[Alarm]:
+    """One for each episode, at the step where it was recognised."""
+    judge, alarms = Judge(), []
+    latest: dict[str, int] = {}
+    rollbacks = 0.0
+    for index, (step, loss, norm, rate, rollbacks_now) in enumerate(points):
+        spike, divergence = judge.observe(step, loss, norm, rate)
+        if rollbacks_now > rollbacks:
+            judge.rolled_back()
+        rollbacks = rollbacks_now
+        found = []
+        if is_nonfinite(loss) or is_nonfinite(norm):
+            name, value = ("loss", loss) if is_nonfinite(loss) else ("gradient norm", norm)
+            found.append(Alarm(step, "nonfinite", f"the {name} was {value}"))
+        elif spike:
+            found.append(Alarm(step, "spike", str(spike)))
+        if divergence:
+            found.append(Alarm(step, "divergence", str(divergence)))
+        for alarm in found:
+            if alarm.kind not in latest or index - latest[alarm.kind] > _EPISODE_GAP + 1:
+                alarms.append(alarm)
+            latest[alarm.kind] = index
+    return alarms

@@ -1,0 +1,121 @@
+"""Takes a folder over for one start of a run, and keeps its run.json."""
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stepwatch.run_folder import layout, strict_json
+from stepwatch.run_folder.lock import FolderLock
+from stepwatch.utils.errors import RunFolderError
+from stepwatch.utils.files import replacing
+from stepwatch.utils.messages import warn
+
+
+class Manifest:
+    """Rank 0's hold on a run folder.
+
+    The records of `run_id` are continued, and any others moved aside. Without `resume`, only
+    records that this very launch wrote are continued.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        run_id: str | None,
+        about: Mapping[str, Any],
+        start: Mapping[str, Any],
+        *,
+        resume: bool,
+    ) -> None:
+        self._folder = folder
+        self._start = {"time": time.time(), "status": "running", **start}
+        with contextlib.ExitStack() as on_failure:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                self._lock = FolderLock(folder)
+                on_failure.callback(self._lock.release)
+                starts = self._make_room(run_id, resume)
+                self.continues = bool(starts)
+                self.delivered_until = max(map(_delivered_until, starts), default=0.0)
+                """The sinks have all that is older than this time."""
+                self.run_id = run_id if run_id and (resume or starts) else uuid.uuid4().hex
+                self._content = {
+                    "format_version": layout.FORMAT_VERSION,
+                    "run_id": self.run_id,
+                    **about,
+                    "starts": [*starts, self._start],
+                }
+                self._write()
+                (folder / layout.METRICS).touch()
+                (folder / layout.INCIDENTS).touch()
+            except OSError as error:
+                raise RunFolderError(f"cannot use {folder} as the run folder: {error}") from None
+            on_failure.pop_all()
+
+    def record_end(self, ending: Mapping[str, Any]) -> None:
+        self._amend({**ending, "end_time": time.time()})
+
+    def close(self, sinks: Sequence[Mapping[str, Any]]) -> None:
+        try:
+            self._amend({"sinks": sinks})
+        finally:
+            self._lock.release()
+
+    def _amend(self, fields: Mapping[str, Any]) -> None:
+        self._start.update(fields)
+        try:
+            self._write()
+        except OSError as error:
+            warn(f"cannot record the end of the run in {self._folder / layout.MANIFEST} ({error})")
+
+    def _make_room(self, run_id: str | None, resume: bool) -> list[Any]:
+        """Leave the folder with the records to continue, if any, and return their starts."""
+        folder = self._folder
+        found = layout.read_manifest(folder) if run_id else None
+        if found and found.get("run_id") == run_id:
+            starts = list(found["starts"])
+            if resume or starts[-1].get("launch_id") == self._start["launch_id"]:
+                return starts
+        _move_aside(folder)
+        # Something started here in between, perhaps only an evaluation before the resume.
+        for home in sorted(folder.glob(f"{layout.EARLIER}/*")) if run_id and resume else ():
+            with contextlib.suppress(RunFolderError):
+                found = layout.read_manifest(home)
+                if found and found.get("run_id") == run_id:
+                    _move_records(home, folder)
+                    with contextlib.suppress(OSError):
+                        home.rmdir()
+                    return list(found["starts"])
+        return []
+
+    def _write(self) -> None:
+        path = self._folder / layout.MANIFEST
+        with replacing(path) as staged, staged.open("w", encoding="utf-8") as file:
+            file.write(strict_json.dumps(self._content, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _delivered_until(start: Mapping[str, Any]) -> float:
+    if "sinks" not in start or any(each["dropped"] or each["failures"] for each in start["sinks"]):
+        return 0.0
+    return float(start["end_time"])
+
+
+def _move_aside(folder: Path) -> None:
+    if not layout.holds_run(folder):
+        return
+    home = layout.next_numbered(folder / layout.EARLIER)
+    home.mkdir(parents=True)
+    _move_records(folder, home)
+    warn(f"the records of an earlier run were moved to {home}")
+
+
+def _move_records(source: Path, target: Path) -> None:
+    for name in layout.RECORDS:
+        if (source / name).exists():
+            (source / name).rename(target / name)

@@ -1,0 +1,154 @@
+"""Writes one rank's rows and incidents in the background."""
+
+import os
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stepwatch.api.records import Incident, Row
+from stepwatch.engine.sink_worker import POLL_S
+from stepwatch.run_folder import layout, strict_json
+from stepwatch.run_folder.readers import read_lines
+from stepwatch.utils.messages import warn
+
+MAX_WAITING_RECORDS = 2048
+MAX_UNWRITTEN_BYTES = 64 << 20
+RETRY_S = 1.0
+_TAIL_BLOCK = 1 << 16
+
+
+class Journal:
+    """`append` only queues. Whichever thread calls `flush` encodes and writes.
+
+    What the disk refuses stays in memory and is tried again. When that memory is full,
+    `append` waits for the disk.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._waiting: deque[Mapping[str, Any]] = deque()
+        self._unwritten = bytearray()
+        self._lock = threading.Lock()
+        self._is_mended = False
+        self._error: OSError | None = None
+
+    def append(self, record: Mapping[str, Any]) -> None:
+        self._waiting.append(record)
+        if len(self._waiting) > MAX_WAITING_RECORDS:
+            self.flush()
+        if self._error and len(self._unwritten) > MAX_UNWRITTEN_BYTES:
+            warn(f"training waits until {self._path} can be written ({self._error})")
+            while not self.flush():
+                time.sleep(RETRY_S)
+
+    def flush(self) -> bool:
+        """Whether everything appended so far is in the file."""
+        with self._lock:
+            while self._waiting:
+                self._unwritten += strict_json.line(self._waiting.popleft())
+            try:
+                self._write()
+            except OSError as error:
+                if self._error is None:
+                    warn(f"cannot write {self._path} ({error}). Keeping its lines and retrying.")
+                self._error = error
+                return False
+            self._error = None
+            return True
+
+    def close(self) -> None:
+        if self.flush():
+            return
+        try:
+            with tempfile.NamedTemporaryFile(
+                prefix="stepwatch-", suffix=f"-{self._path.name}", delete=False
+            ) as rescue:
+                rescue.write(self._unwritten)
+            warn(f"{self._path} is incomplete ({self._error}). Append {rescue.name} to it.")
+        except OSError as error:
+            warn(f"{self._path} is incomplete, and its last lines are lost ({error})")
+
+    def _write(self) -> None:
+        if not self._unwritten:
+            return
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        # Opened anew each time, so that a mount that went away and came back is found again.
+        with self._path.open("a+b", buffering=0) as file:
+            if not self._is_mended:
+                _cut_torn_line(file.fileno())
+                self._is_mended = True
+            while self._unwritten:
+                del self._unwritten[: os.write(file.fileno(), self._unwritten)]
+
+
+def _cut_torn_line(descriptor: int) -> None:
+    """Remove what a kill left of a last line, or our first line would be glued to it."""
+    size = end = os.fstat(descriptor).st_size
+    while end:
+        start = os.lseek(descriptor, max(0, end - _TAIL_BLOCK), os.SEEK_SET)
+        newline = os.read(descriptor, end - start).rfind(b"\n")
+        end = start + newline + 1
+        if newline >= 0:
+            break
+    if end < size:
+        os.ftruncate(descriptor, end)
+
+
+class FolderWriter:
+    """Each line of metrics.jsonl holds all that its step has so far, so the last one can stand."""
+
+    def __init__(self, folder: Path, rank: int, resumed_step: int | None) -> None:
+        self._metrics = Journal(layout.rank_folder(folder, rank) / layout.METRICS)
+        self._incidents = Journal(layout.rank_folder(folder, rank) / layout.INCIDENTS)
+        self._folder = folder
+        self._resumed_step = resumed_step
+        self._last_line: dict[str, Any] = {}
+        self._earlier_line: dict[str, Any] | None = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="stepwatch-folder", daemon=True)
+        self._thread.start()
+
+    def write(self, row: Row) -> None:
+        if row.step == self._resumed_step:
+            row = row._replace(metrics=self._beside_earlier_scores(row))
+        is_same_step = self._last_line.get("step") == row.step
+        earlier = self._last_line if is_same_step else {"step": row.step, "time": row.time}
+        self._last_line = {**earlier, **row.metrics}
+        self._metrics.append(self._last_line)
+
+    def write_incident(self, incident: Incident) -> None:
+        # At once: an incident is often the last thing a process does.
+        self._incidents.append(strict_json.plain(incident._asdict()))
+        self._incidents.flush()
+
+    def flush(self) -> None:
+        self._metrics.flush()
+        self._incidents.flush()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._metrics.close()
+        self._incidents.close()
+
+    def _beside_earlier_scores(self, row: Row) -> dict[str, float]:
+        """A later start may evaluate other weights, such as the best ones, at its first step."""
+        if self._earlier_line is None:
+            self._earlier_line = {}
+            for line in read_lines(self._folder / layout.METRICS):
+                if line["step"] == row.step:
+                    self._earlier_line = self._last_line = line
+        return {
+            key.replace("eval/", "eval/again/", 1)
+            if key.startswith("eval/") and self._earlier_line.get(key, value) != value
+            else key: value
+            for key, value in row.metrics.items()
+        }
+
+    def _serve(self) -> None:
+        while not self._closing.wait(POLL_S):
+            self.flush()

@@ -1,0 +1,53 @@
+"""Changes to other people's objects that last for one run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from stepwatch.utils.errors import UnsupportedError
+
+_ABSENT = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[tuple[Any, str, Any]] = []
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Make `owner.name(...)` call `around(original, ...)`."""
+        original = getattr(owner, name, None)
+        if original is None:
+            raise UnsupportedError(
+                f"stepwatch needs {type(owner).__name__}.{name}, which this version of "
+                f"{type(owner).__module__.partition('.')[0]} does not have"
+            )
+        self._undo.append((owner, name, vars(owner).get(name, _ABSENT)))
+        wrapper = functools.partial(around, original)
+        # Callers that inspect the method should find the original's signature.
+        wrapper.__wrapped__ = original  # type: ignore[attr-defined]
+        setattr(owner, name, wrapper)
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self._undo.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, value)
+
+    def undo(self) -> None:
+        while self._undo:
+            owner, name, before = self._undo.pop()
+            if before is _ABSENT:
+                vars(owner).pop(name, None)
+            else:
+                setattr(owner, name, before)
+
+
+class Transient:
+    """A copy or a pickle of the model gets a hook that does nothing, and holds on to nothing."""
+
+    def __init__(self, hook: Callable[..., Any] | None = None) -> None:
+        self._hook = hook
+
+    def __call__(self, *args: Any) -> Any:
+        return None if self._hook is None else self._hook(*args)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Transient, ()
