@@ -23,7 +23,7 @@ test: .venv/.dev
 
 # Each of these trainers has an environment of its own, and runs the tests that concern it.
 test-composer test-mindspore: test-%: .venv/%/.done
-	.venv/$*/bin/$(PYTEST)
+	.venv/$*/bin/$(PYTEST) --environment=$*
 
 venvs: .venv/.dev .venv/composer/.done .venv/mindspore/.done
 

@@ -27,7 +27,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=HOSTS)
+@pytest.fixture(params=HOSTS.params)
 def host(request):
     return HOSTS[request.param]
 

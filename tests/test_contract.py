@@ -44,7 +44,7 @@ REQUIRED = {
 CASES = [(name, REQUIRED.get(name, "")) for name in CALLBACKS.built_in] + list(ARGUMENTS.items())
 
 
-@pytest.fixture(params=HOSTS)
+@pytest.fixture(params=HOSTS.params)
 def host(request):
     host = HOSTS[request.param]
 

@@ -7,15 +7,13 @@ import pytest
 
 import stepwatch as sw
 from tests.support import toy
-from tests.support.environments import HERE
-from tests.support.hosts import HOSTS
+from tests.support.hosts import EVERY_HOST
 from tests.support.processes import ROOT
 
-HOSTS_HERE = [HERE] if HERE else list(HOSTS)
 ORDER = ["loop", "huggingface", "lightning", "composer", "mindspore"]
 
 
-@pytest.mark.parametrize("name", HOSTS_HERE)
+@pytest.mark.parametrize("name", EVERY_HOST)
 def test_the_script_learns_and_a_second_start_finds_it_finished(name):
     scripts = re.findall(r"```python\n(.*?)```", (ROOT / "docs/quick-start.md").read_text(), re.S)
     for _ in range(2):

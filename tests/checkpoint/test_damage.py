@@ -68,7 +68,7 @@ def test_a_resume_falls_back_and_says_why(host, run_dir, damage):
     assert "6" in sw.latest_checkpoint(run_dir).parts[-2:]
 
 
-@pytest.mark.parametrize("trainer", list(TRAINERS))
+@pytest.mark.parametrize("trainer", TRAINERS.params)
 def test_a_trainer_can_be_given_the_checkpoint_before_a_damaged_one(trainer, run_dir):
     TRAINERS[trainer].run(Job(steps=4), run_dir, callbacks=[saver()])
     flip_a_bit(largest(run_dir / "checkpoints" / "4"))

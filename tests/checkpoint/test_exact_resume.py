@@ -14,7 +14,7 @@ from tests.support.hosts.job import TinyLM
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("host", list(HOSTS))
+@pytest.mark.parametrize("host", HOSTS.params)
 def test_a_new_process_ends_with_the_bits_of_the_unbroken_run(tmp_path, host, ranks):
     stopped = Launch(tmp_path, "tests.checkpoint.stop_and_go", host, "stop", ranks=ranks)
     runs = {

@@ -158,7 +158,7 @@ def test_verify_names_the_damage_and_exits_non_zero(run_dir):
         assert (result.exit_code, message in result.output) == (1, True)
 
 
-@pytest.mark.parametrize("trainer", list(TRAINERS))
+@pytest.mark.parametrize("trainer", TRAINERS.params)
 def test_latest_checkpoint_fits_a_trainer_without_stepwatch(trainer, run_dir):
     host = TRAINERS[trainer]
     host.run(Job(steps=4), run_dir, callbacks=[sw.CheckpointSaver()])
@@ -172,7 +172,7 @@ def test_latest_checkpoint_fits_a_trainer_without_stepwatch(trainer, run_dir):
     assert len(passes) == 2
 
 
-@pytest.mark.parametrize("trainer", list(TRAINERS))
+@pytest.mark.parametrize("trainer", TRAINERS.params)
 def test_the_users_own_choice_of_checkpoint_stands(trainer, run_dir):
     def run(**options):
         saver = sw.CheckpointSaver(save_interval=2, overwrite=True)

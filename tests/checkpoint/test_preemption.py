@@ -159,7 +159,7 @@ def test_bad_arguments(run_dir, arguments, message):
         toy.train(run_dir, callbacks=[sw.Preemption(**arguments)])
 
 
-@pytest.mark.parametrize("name", list(HOSTS))
+@pytest.mark.parametrize("name", HOSTS.params)
 def test_a_signal_to_every_process_of_the_job_spares_the_loaders_workers(run_dir, name):
     script = f"""
 import time, stepwatch as sw

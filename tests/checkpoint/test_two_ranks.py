@@ -30,14 +30,14 @@ def test_a_run_goes_from_one_rank_to_two_and_back(launch, said):
     assert len(said("may not be exact: it goes from 2 to 1 ranks")) == 1
 
 
-@pytest.mark.parametrize("name", list(HOSTS))
+@pytest.mark.parametrize("name", HOSTS.params)
 def test_the_commit_waits_for_a_slow_rank(launch, name):
     assert launch.results(f"slow-{name}") == [None, None]
     assert sw.latest_checkpoint(launch.folder / f"slow-{name}")
     assert len(list(launch.folder.glob(f"slow-{name}/checkpoints/latest/stepwatch-rank*"))) == 2
 
 
-@pytest.mark.parametrize("name", list(HOSTS))
+@pytest.mark.parametrize("name", HOSTS.params)
 def test_one_ranks_failure_commits_nothing_and_all_learn_of_it(launch, name):
     first, second = launch.results(f"failing-{name}")
     assert first == second

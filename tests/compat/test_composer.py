@@ -19,6 +19,8 @@ from tests.support.hosts.composer import Model, run, trainer_for
 from tests.support.hosts.job import Job
 from tests.support.hosts.reference import expected_rows
 
+pytestmark = pytest.mark.composer
+
 SIGNATURES = {
     compat.GradMonitorHparams: {"log_layer_grad_norms": False},
     compat.LRMonitorHparams: {},
@@ -140,7 +142,7 @@ def at_three_and_each_second_epoch(state, event):
     return event.name == "BATCH_CHECKPOINT" and state.timestamp.sample == "24sp"
 
 
-@pytest.mark.parametrize("name", list(HOSTS))
+@pytest.mark.parametrize("name", HOSTS.params)
 def test_a_function_gets_the_state_and_the_event(run_dir, name):
     asked = at_three_and_each_second_epoch.asked = []
     hparams = compat.CheckpointSaverHparams(

@@ -10,6 +10,8 @@ from tests.compat.helpers import assert_rebuilds, defaults_of
 from tests.support import toy
 from tests.support.hosts.mindspore import SHAPES, dataset, expected_rows, model_for, weights
 
+pytestmark = pytest.mark.mindspore
+
 LINE = r"^Epoch:\[( *\d+)/( *\d+)\], step:\[( *\d+)/( *\d+)\] (\S+): (\S+)$"
 
 

@@ -27,7 +27,7 @@ def test_a_resume_ends_with_the_bits_of_the_unbroken_run(host, run_dir, stop):
     assert hasattr(unbroken.up.weight, "qdata") and zeros(unbroken.up.weight) >= 96
 
 
-@pytest.mark.parametrize("name", list(TRAINERS))
+@pytest.mark.parametrize("name", TRAINERS.params)
 def test_a_trainers_own_checkpoint_has_the_masks(run_dir, name):
     host = TRAINERS[name]
     unbroken = host.run(Job(steps=10), run_dir / "a", callbacks=[sw.Compression(both())]).model

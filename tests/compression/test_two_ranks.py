@@ -15,7 +15,7 @@ def launch(tmp_path_factory):
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
-@pytest.mark.parametrize("host", list(HOSTS))
+@pytest.mark.parametrize("host", HOSTS.params)
 def test_masks_agree_and_a_resume_is_exact(launch, host, parallel):
     name = f"{host}-{parallel}"
     first, second = launch.results(name)

@@ -40,7 +40,7 @@ def starts():
     return [json.loads(line) for line in Path("starts").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("name", list(HOSTS))
+@pytest.mark.parametrize("name", HOSTS.params)
 def test_each_report_has_exactly_its_steps_even_after_a_crash(name, run_dir):
     done = python("-B", "-m", "tests.gpu.traced", name, run_dir, "crash", check=False)
     assert done.returncode == 1 and "ZeroDivisionError" in done.stderr

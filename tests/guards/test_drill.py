@@ -8,7 +8,7 @@ from tests.support.hosts import HOSTS
 from tests.support.processes import ROOT, python
 
 
-@pytest.mark.parametrize("name", list(HOSTS))
+@pytest.mark.parametrize("name", HOSTS.params)
 def test_each_fault_is_caught_and_the_run_ends_near_the_clean_loss(name):
     options = ["--hosts", name, "--steps", 200, "--guarded-only", "--json"]
     result = json.loads(python(ROOT / "benchmarks/fault_drill.py", *options).stdout)[name]

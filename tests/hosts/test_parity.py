@@ -25,7 +25,7 @@ JOBS = {
 }
 
 
-@pytest.fixture(params=TRAINERS)
+@pytest.fixture(params=TRAINERS.params)
 def trainer(request):
     return TRAINERS[request.param]
 

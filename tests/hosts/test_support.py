@@ -9,14 +9,12 @@ import stepwatch as sw
 from stepwatch.config.loading import load_config
 from stepwatch.config.registry import CALLBACKS
 from tests.support import toy
-from tests.support.environments import HERE
-from tests.support.hosts import HOSTS, TRAINERS
+from tests.support.hosts import EVERY_HOST
 from tests.support.hosts.job import Job
 from tests.support.processes import ROOT
 from tests.test_contract import REQUIRED
 
 ARGUMENTS = REQUIRED | {"compression": "{recipe: [constant_pruning_modifier]}"}
-HOSTS_HERE = [HERE] if HERE else list(HOSTS)
 COLUMNS = ["loop", "huggingface", "lightning", "composer", "mindspore"]
 
 
@@ -47,7 +45,7 @@ def failures(name, callback, run_dir):
 
 
 @pytest.mark.parametrize("key", CALLBACKS.built_in)
-@pytest.mark.parametrize("name", HOSTS_HERE)
+@pytest.mark.parametrize("name", EVERY_HOST)
 def test_the_table_says_what_runs_and_what_is_refused(name, key, tmp_path):
     cls = CALLBACKS.built_in[key]
     (tmp_path / "config.yaml").write_text(f"callbacks:\n  {key}: {ARGUMENTS.get(key, '')}")
@@ -59,7 +57,7 @@ def test_the_table_says_what_runs_and_what_is_refused(name, key, tmp_path):
         assert failures(name, cls(action="warn"), tmp_path / "warning") == 0
 
 
-@pytest.mark.parametrize("name", [HERE] if HERE else list(TRAINERS))
+@pytest.mark.parametrize("name", EVERY_HOST[1:])
 def test_a_callback_in_a_trainers_own_list_fails_at_once_with_the_line_to_write(name):
     host, own = importlib.import_module(f"tests.support.hosts.{name}"), [sw.GradMonitor()]
     attempts = {

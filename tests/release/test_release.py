@@ -12,10 +12,8 @@ import stepwatch as sw
 from stepwatch.cli import app
 from tests.release import jobs, names
 from tests.support import toy
-from tests.support.environments import HERE
-from tests.support.hosts import HOSTS
+from tests.support.hosts import EVERY_HOST, params
 
-HOSTS_HERE = [HERE] if HERE else list(HOSTS)
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/python.json"))
 # The release's own source marks the first three as internal. The last takes an engine object.
 NEVER_PUBLIC = {
@@ -41,7 +39,7 @@ def command(*arguments):
     return result.output
 
 
-@pytest.mark.parametrize("trainer", HOSTS_HERE)
+@pytest.mark.parametrize("trainer", EVERY_HOST)
 def test_a_stopped_run_resumes_to_the_weights_of_the_unbroken_one(release, trainer):
     run_dir, job = stopped_run(release, trainer), getattr(jobs, trainer)
     rows_before = sw.read_metrics(run_dir)
@@ -99,9 +97,7 @@ def test_every_python_name_is_still_there(release):
     assert_still_callable(recorded, names.look_up(recorded))
 
 
-@pytest.mark.parametrize(
-    "trainer", [each for each in HOSTS_HERE if each in names.ADAPTERS.values()]
-)
+@pytest.mark.parametrize("trainer", params("lightning", "composer", "mindspore"))
 def test_every_adapter_takes_the_same_arguments(release, trainer):
     recorded = json.loads((release / trainer / "adapters.json").read_text())
     assert_still_callable(recorded, names.look_up(recorded))

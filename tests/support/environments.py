@@ -1,35 +1,76 @@
-"""Composer and MindSpore need environments of their own. Each runs the tests that concern it."""
+"""Composer and MindSpore need virtual environments of their own.
 
-import importlib.util
-import re
+`--environment` says which one pytest runs in. A test marked `composer` or `mindspore` runs in that
+environment, and every other test in `main`. What happens to be importable decides nothing.
+"""
 
-OWN_VENVS = ("composer", "mindspore")
-HERE = next((name for name in OWN_VENVS if importlib.util.find_spec(name)), None)
+import functools
+import os
+from pathlib import Path
 
-_OWNERS = {**{name: name for name in OWN_VENVS}, "mindformers": "mindspore"}
-# Files in which some tests take the host as a parameter.
-_SHARED = {
-    "composer": r"def test_\w+\([^)]*\bhost\b|(list\(|params=)(HOSTS|TRAINERS)",
-    "mindspore": r"HOSTS_HERE",
+import pytest
+
+from tests.support.hosts import ENVIRONMENT_VARIABLE, OWN_ENVIRONMENTS
+
+_TESTS = Path(__file__).parents[1]
+# These import packages that only some environments have. Every other file is collected everywhere, so
+# an entry that is missing here shows as an import error.
+_IMPORTABLE_ONLY_IN = {
+    ("composer",): ["hosts/composer", "compat/test_composer.py"],
+    ("mindspore",): ["hosts/mindspore", "compat/test_mindformers.py"],
+    ("main", "composer"): [
+        "compression/test_quantization.py",
+        "compression/test_two_ranks.py",
+        "gpu/test_nvtx.py",
+        "monitors/test_mlperf.py",
+    ],
+    ("main",): [
+        "checkpoint/test_remote.py",
+        "cli",
+        "compat/test_fkat.py",
+        "compat/test_llmcompressor.py",
+        "compat/test_neuralops.py",
+        "compression/test_company.py",
+        "config/test_loading.py",
+        "hosts/huggingface",
+        "hosts/lightning",
+        "replay",
+        "report/test_page.py",
+        "sinks/test_prometheus.py",
+        "sinks/test_trackers.py",
+        "test_docs.py",
+        "test_examples.py",
+    ],
 }
 
 
-def _owner(path):
-    return _OWNERS.get(path.parent.name) or _OWNERS.get(path.stem.removeprefix("test_"))
+def pytest_addoption(parser):
+    parser.addoption("--environment", choices=["main", *OWN_ENVIRONMENTS], default="main")
 
 
-def pytest_ignore_collect(collection_path):
-    path = collection_path
-    if not path.name.startswith("test_") or path.suffix != ".py" or _owner(path) == HERE:
-        return None
-    is_shared = HERE and _owner(path) is None and re.search(_SHARED[HERE], path.read_text())
-    return None if is_shared else True
+def pytest_configure(config):
+    os.environ[ENVIRONMENT_VARIABLE] = config.getoption("environment")  # For child processes too.
+
+
+@functools.cache
+def _can_import(environment, path):
+    return all(
+        environment in environments
+        for environments, names in _IMPORTABLE_ONLY_IN.items()
+        if any(path.is_relative_to(_TESTS / name) for name in names)
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    return None if _can_import(config.getoption("environment"), collection_path) else True
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_ours(item):
-        ids = item.callspec.id.split("-") if hasattr(item, "callspec") else ()
-        return _owner(item.path) == HERE or HERE in ids
-
-    config.hook.pytest_deselected(items=[item for item in items if not is_ours(item)])
-    items[:] = filter(is_ours, items)
+    kept, others = [], []
+    for item in items:
+        environment = next(filter(item.get_closest_marker, OWN_ENVIRONMENTS), "main")
+        if not _can_import(environment, item.path):
+            raise pytest.UsageError(f"{item.nodeid} would never run: {environment} leaves it out")
+        (kept if environment == config.getoption("environment") else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = kept

@@ -25,6 +25,8 @@ from tests.support.hosts.composer import Model, run, trainer_for
 from tests.support.hosts.job import Job, dataset
 from tests.support.hosts.reference import assert_rows, expected_rows
 
+pytestmark = pytest.mark.composer
+
 
 def fit(job, run_dir, *callbacks, model=None, **arguments):
     trainer = trainer_for(job, model, **arguments)

@@ -25,6 +25,8 @@ from tests.support.hosts.mindspore import (
     weights,
 )
 
+pytestmark = pytest.mark.mindspore
+
 
 def monitors():
     return [sw.GradMonitor(log_layer_grad_norms=True), sw.TrainingStateMonitor(everything())]

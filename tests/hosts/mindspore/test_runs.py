@@ -22,6 +22,8 @@ from tests.support.callbacks import Due, Trace
 from tests.support.hosts.mindspore import Net, dataset, expected_rows, model_for, samples, weights
 from tests.support.processes import free_port, python
 
+pytestmark = pytest.mark.mindspore
+
 
 def train(run_dir, *callbacks, epochs=2, **arguments):
     ms.dataset.config.set_seed(3)

@@ -37,6 +37,7 @@ def serve(scenarios):
         except Exception:
             sys.exit(f"{name} failed on rank {dist.get_rank()}:\n{traceback.format_exc()}")
         (folder / f"{name}.{dist.get_rank()}.json").write_text(json.dumps(result))
+    (folder / f"done.{dist.get_rank()}").touch()
     dist.barrier()
     dist.destroy_process_group()
 
@@ -84,3 +85,8 @@ class Launch:
             (self.folder / f"rank{rank}.log").read_text()[-6000:] for rank in range(self._ranks)
         ]
         assert not any(each.exitcode for each in workers), "\n".join(logs)
+        # A scenario that ends its process with code 0 would otherwise lose all those after it.
+        for rank in range(self._ranks):
+            done = self.folder / f"done.{rank}"
+            assert done.exists(), f"rank {rank} left before its last scenario:\n{logs[rank]}"
+            done.unlink()

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 import stepwatch as sw
@@ -12,11 +14,16 @@ from tests.support.hosts.reference import assert_rows, expected_rows
 parallel = pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
 
 
-@pytest.fixture(scope="module", params=HOSTS)
-def launch(request, tmp_path_factory):
-    return Launch(
-        tmp_path_factory.mktemp(request.param), "tests.hosts.ranks.any_host", request.param
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    return functools.cache(
+        lambda name: Launch(tmp_path_factory.mktemp(name), "tests.hosts.ranks.any_host", name)
     )
+
+
+@pytest.fixture(scope="module", params=HOSTS.params)
+def launch(request, launched):
+    return launched(request.param)
 
 
 @parallel
@@ -113,9 +120,8 @@ def test_keys_that_are_not_due_do_not_travel(launch):
     assert sw.read_metrics(launch.folder / "packets")[0]["rare/999"] == 1000
 
 
-def test_local_values_do_not_depend_on_the_other_ranks_labels(launch):
-    if not (launch.folder / "label_shares").exists():
-        pytest.skip("only Hugging Face weights ranks by their labels")
+def test_local_values_do_not_depend_on_the_other_ranks_labels(launched):
+    launch = launched("huggingface")  # No other trainer weights ranks by their labels.
     for rank, expected in enumerate(launch.results("label_shares")):
         (row,) = sw.read_metrics(launch.folder / "label_shares", rank=rank)
         assert [row["local_loss"], row["device_local_norm"]] == pytest.approx(expected, rel=1e-4)

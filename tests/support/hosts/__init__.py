@@ -1,8 +1,21 @@
-"""Each host's way to run a `Job`: `run(job, run_dir, **stepwatch_arguments)`."""
+"""Each trainer's way to run a `Job`: `run(job, run_dir, **stepwatch_arguments)`."""
 
 import importlib
-import importlib.util
+import os
 from collections.abc import Mapping
+
+import pytest
+
+ENVIRONMENT_VARIABLE = "STEPWATCH_TEST_ENVIRONMENT"
+OWN_ENVIRONMENTS = ("composer", "mindspore")
+
+
+def params(*names):
+    """As parameters of a test, each with the marker of its environment."""
+    return [
+        pytest.param(name, marks=[getattr(pytest.mark, name)] if name in OWN_ENVIRONMENTS else [])
+        for name in names
+    ]
 
 
 class _Hosts(Mapping):
@@ -10,18 +23,22 @@ class _Hosts(Mapping):
 
     def __init__(self, *names):
         self._names = names
+        self.params = params(*names)
 
     def __getitem__(self, name):
         return importlib.import_module(f"{__name__}.{name}")
 
     def __iter__(self):
-        return iter(self._names)
+        """Those that this environment has. The plain loop is in all of them."""
+        here = os.environ.get(ENVIRONMENT_VARIABLE, "main")
+        homes = {name: name if name in OWN_ENVIRONMENTS else "main" for name in self._names}
+        return (name for name, home in homes.items() if name == "loop" or home == here)
 
     def __len__(self):
-        return len(self._names)
+        return len(list(iter(self)))
 
 
-# Composer has an environment of its own, with the plain loop to compare it with.
-IS_COMPOSERS_VENV = importlib.util.find_spec("composer") is not None
-TRAINERS = _Hosts("composer") if IS_COMPOSERS_VENV else _Hosts("huggingface", "lightning")
-HOSTS = _Hosts("loop", *TRAINERS)
+TRAINERS = _Hosts("huggingface", "lightning", "composer")
+HOSTS = _Hosts("loop", "huggingface", "lightning", "composer")
+"""The trainers that use torch, and the plain loop."""
+EVERY_HOST = params("loop", "huggingface", "lightning", "composer", "mindspore")
