@@ -13,10 +13,14 @@ BENCHMARKS := startup $(ON_A_DEVICE) report_scale
 NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin
 
-.PHONY: demo test test-composer test-mindspore venvs lint bench dist nsys browser
+.PHONY: demo check test test-composer test-mindspore venvs lint bench dist nsys browser
 
 demo: .venv/.base
 	$(BIN)/stepwatch demo
+
+# The fast tier, for use while you work.
+check: .venv/.dev
+	$(BIN)/$(PYTEST) -m "not slow"
 
 test: .venv/.dev
 	$(BIN)/$(PYTEST)

@@ -53,6 +53,7 @@ def test_yaml_samples_load(text):
     assert load_config("stepwatch.yaml").callbacks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script", [each for each in samples("sh") if "make " not in each.values[0]]
 )
@@ -86,7 +87,7 @@ def test_each_callback_has_an_entry_that_names_all_its_arguments(cls):
     ((page, anchor, star),) = re.findall(rf"\[`{cls.__name__}`\]\((.*)#(.*)\)(\*?)", index)
     sections = re.split(r"^## ", (ROOT / "docs" / page).read_text(), flags=re.M)
     (entry,) = (each for each in sections if anchor_of(each.partition("\n")[0]) == anchor)
-    arguments = fields_of(cls).keys() - {cls._gathers_in}
+    arguments = fields_of(cls).keys() - {cls.extra_arguments_field}
     assert [name for name in arguments if not re.search(rf"[`( ]{name}[`=,)]", entry)] == []
     assert bool(star) == (cls in map(type, sw.defaults()))
 

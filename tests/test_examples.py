@@ -1,11 +1,14 @@
 import re
 import string
 
+import pytest
 from tokenizers import Tokenizer, models
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from tests.support import toy
 from tests.support.processes import ROOT, python, torchrun
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples"
 

@@ -1,6 +1,8 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 import stepwatch as sw
 from stepwatch.config.registry import CALLBACKS, SINKS
 from tests.support.processes import python
@@ -17,6 +19,7 @@ def test_every_built_in_is_exported():
         assert getattr(sw, cls.__name__) is cls
 
 
+@pytest.mark.slow
 def test_no_export_imports_a_trainer_or_an_optional_package():
     modules = python(
         "-c", "import sys; from stepwatch import *; print(*sys.modules)"

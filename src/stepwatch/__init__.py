@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stepwatch.api.callback import Callback as Callback
+    from stepwatch.api.callback import read_only as read_only
+    from stepwatch.api.records import Checkpoint as Checkpoint
     from stepwatch.api.records import Incident as Incident
     from stepwatch.api.records import Row as Row
     from stepwatch.api.run import Run as Run
@@ -106,7 +108,7 @@ _EXPORTS = {
     "compression.pruning.magnitude": ("MagnitudePruningModifier",),
     "compression.quantization.modifier": ("QuantizationModifier",),
     "config.registry": ("defaults",),
-    "api.callback": ("Callback",),
+    "api.callback": ("Callback", "read_only"),
     "utils.errors": (
         "CheckpointError",
         "ConfigError",
@@ -116,7 +118,7 @@ _EXPORTS = {
         "UnsupportedError",
     ),
     "run_folder.readers": ("read_incidents", "read_metrics"),
-    "api.records": ("Incident", "Row"),
+    "api.records": ("Checkpoint", "Incident", "Row"),
     "api.run": ("Run",),
     "api.schedules": (
         "Always",

@@ -110,6 +110,7 @@ def test_a_checkpoint_of_another_model_names_the_keys(host, run_dir):
         host.run(Job(), run_dir, model=other, callbacks=[saver()])
 
 
+@pytest.mark.slow
 def test_a_second_live_job_on_the_folder_is_refused(tmp_path):
     with toy.watch(tmp_path / "first", callbacks=[saver(save_folder="shared")])[1]:
         script = "from tests.support.toy import *\n"
@@ -216,6 +217,7 @@ def test_leftovers_of_a_killed_save_are_cleared_and_a_replaced_checkpoint_comes_
     assert sw.read_incidents(run_dir) == []
 
 
+@pytest.mark.slow
 def test_a_short_kill_drill():
     output = python(ROOT / "benchmarks" / "kill_drill.py", "--kills", 12, "--seed", 1).stdout
     assert "12 kills" in output

@@ -12,6 +12,8 @@ from tests.support import toy
 from tests.support.hosts import HOSTS
 from tests.support.hosts.job import TinyLM
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("host", HOSTS.params)

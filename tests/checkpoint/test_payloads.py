@@ -128,6 +128,7 @@ def test_hugging_face_is_told_when_its_resume_may_not_be_exact(run_dir, said):
     assert len(said("may not be exact: the dataset draws from the global")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_export_loads_into_the_bare_model(host, run_dir, weights_only):
     saver = sw.CheckpointSaver(weights_only=weights_only)

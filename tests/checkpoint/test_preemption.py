@@ -159,6 +159,7 @@ def test_bad_arguments(run_dir, arguments, message):
         toy.train(run_dir, callbacks=[sw.Preemption(**arguments)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOSTS.params)
 def test_a_signal_to_every_process_of_the_job_spares_the_loaders_workers(run_dir, name):
     script = f"""
@@ -180,6 +181,7 @@ HOSTS[{name!r}].run(long_steps, {str(run_dir)!r}, callbacks=[Wait(), sw.Preempti
     assert (job.returncode, toy.checkpoints(run_dir)) == (143, ["ep0-ba2"])
 
 
+@pytest.mark.slow
 def test_a_signal_that_kills_torchrun_counts(run_dir):
     Path("job.py").write_text(f"""
 import os, signal, time, stepwatch as sw

@@ -16,6 +16,8 @@ from tests.support import toy
 from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def endpoint():

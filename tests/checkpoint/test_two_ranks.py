@@ -7,6 +7,8 @@ from tests.support.hosts import HOSTS, loop
 from tests.support.hosts.job import Job
 from tests.support.hosts.reference import assert_rows, expected_rows
 
+pytestmark = pytest.mark.slow
+
 
 def alone(run_dir, steps):
     loop.run(Job(steps=steps), run_dir, callbacks=[sw.GradMonitor(True), sw.CheckpointSaver()])

@@ -16,6 +16,7 @@ def stepwatch(*arguments, **options):
     return python("-m", "stepwatch", *arguments, **options)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_ends_with_a_summary(run_dir):
     output = stepwatch("demo", "--run-dir", run_dir, "--steps", 40).stdout
     losses = toy.values(run_dir, "train/loss")
@@ -25,6 +26,7 @@ def test_the_demo_learns_and_ends_with_a_summary(run_dir):
     assert "Finished at step 40" in (run_dir / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_demo_catches_what_it_injects_and_is_ruined_without_guards(run_dir):
     output = stepwatch("demo", "--run-dir", run_dir, "--steps", 160).stdout
     found = [(each["step"], each["kind"], each["action"]) for each in sw.read_incidents(run_dir)]
@@ -39,11 +41,13 @@ def test_the_demo_catches_what_it_injects_and_is_ruined_without_guards(run_dir):
     assert "ruined" in output
 
 
+@pytest.mark.slow
 def test_two_steps_are_too_few_to_stage_a_fault(run_dir):
     stepwatch("demo", "--run-dir", run_dir, "--steps", 2, "--no-guards")
     assert all(map(math.isfinite, toy.values(run_dir, "train/loss")))
 
 
+@pytest.mark.slow
 def test_the_demo_takes_any_text_that_is_long_enough():
     Path("text").write_bytes(bytes(range(256)) + b"\xff" * 4)
     stepwatch("demo", "--text", "text", "--steps", 1)
@@ -68,6 +72,7 @@ def test_a_fault_exits_non_zero_without_a_traceback(arguments, message):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_check_finds_a_users_module_beside_the_file():
     Path("project").mkdir()
     Path("project/mine.py").write_text("import stepwatch as sw\nclass Mine(sw.Callback): pass\n")
@@ -84,6 +89,7 @@ def test_list_shows_every_class_with_its_documented_arguments():
             assert field.description.splitlines()[0] in output
 
 
+@pytest.mark.slow
 def test_schema_prints_a_valid_json_schema():
     schema = json.loads(stepwatch("schema").stdout)
     jsonschema.Draft202012Validator.check_schema(schema)

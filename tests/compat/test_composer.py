@@ -142,7 +142,7 @@ def at_three_and_each_second_epoch(state, event):
     return event.name == "BATCH_CHECKPOINT" and state.timestamp.sample == "24sp"
 
 
-@pytest.mark.parametrize("name", HOSTS.params)
+@pytest.mark.parametrize("name", ["loop", "composer"])
 def test_a_function_gets_the_state_and_the_event(run_dir, name):
     asked = at_three_and_each_second_epoch.asked = []
     hparams = compat.CheckpointSaverHparams(

@@ -239,6 +239,7 @@ def test_nvtx_gives_ranges_in_lightnings_validate_stage_too(run_dir, timeline):
     assert (timeline.count("validation > forward"), timeline.stack) == (4, [])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nsys"), reason="`make nsys` installs it")
 def test_nsys_with_fixed_captures_those_steps(run_dir):
     Path("job.py").write_text(f"""

@@ -58,6 +58,7 @@ def test_autocast_and_scaler_go_off_together_and_stay_off_after_a_resume(host, r
     assert same(resumed.model, unbroken)
 
 
+@pytest.mark.slow
 def test_compiled_code_leaves_autocast_too(host, run_dir):
     torch.compiler.reset()  # Past a number of recompilations, torch would run it as it is.
 

@@ -47,6 +47,7 @@ def test_the_converted_model_computes_what_was_trained(run_dir, options, levels,
     assert not [name for layer in model for name in vars(layer) if name == "forward"]
 
 
+@pytest.mark.slow
 def test_the_finished_model_loads_without_stepwatch(run_dir):
     recipe = [sw.MagnitudePruningModifier(0.5, end=2), sw.QuantizationModifier(scheme="W4A8")]
     model = train(run_dir, recipe)

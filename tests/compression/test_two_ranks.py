@@ -8,6 +8,8 @@ from tests.support import toy
 from tests.support.hosts import HOSTS
 from tests.support.hosts.job import TinyLM, dataset
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):

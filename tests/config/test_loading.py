@@ -156,6 +156,7 @@ def test_a_users_class_comes_by_entry_point(tmp_path, monkeypatch):
     jsonschema.validate(config, config_schema())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("defaults", [True, False])
 def test_the_configuration_in_run_json_builds_the_same_run(tmp_path, defaults):
     callbacks = [

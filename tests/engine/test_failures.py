@@ -19,12 +19,29 @@ def broken(base, method, **attributes):
     return type("Broken", (base,), {method: fail, **attributes})()
 
 
-@pytest.mark.parametrize("hook", [hook for hook in HOOKS if hook not in ("on_save", "on_rollback")])
+ON_REQUEST = {"on_save", "on_checkpoint", "on_preempted"}
+ON_REQUEST |= {"on_rollback", "on_after_rollback", "on_model_change"}
+
+
+@pytest.mark.parametrize("hook", sorted({*HOOKS} - ON_REQUEST - {"on_before_start"}))
 def test_a_monitor_that_raises_is_reported_once(run_dir, said, hook):
     toy.train(run_dir, epochs=2, callbacks=[broken(sw.Callback, hook)])
     assert len(toy.values(run_dir, "grad/norm")) == 24
     assert len(said()) == len(said(f"Broken.{hook} failed")) == 1
     assert toy.manifest(run_dir)["starts"][0]["callbacks"]["Broken"]["failures"] >= 1
+
+
+@pytest.mark.parametrize("hook", sorted(ON_REQUEST))
+def test_so_is_one_that_raises_in_a_save_a_rollback_or_a_preemption(run_dir, said, hook):
+    class Asks(sw.Callback):
+        def on_step_end(self, run):
+            run.announce_model_change()
+            (run.request_rollback if run.step < 3 else run.request_preemption)()
+
+    callbacks = [broken(sw.Callback, hook), Asks(), sw.Rollback(), sw.Preemption(exit_code=None)]
+    assert toy.train(run_dir, callbacks=callbacks).clock.step == 3
+    assert len(said(f"Broken.{hook} failed")) == 1
+    assert toy.checkpoints(run_dir) == ["ep0-ba3"]
 
 
 def test_a_monitor_that_failed_to_start_is_only_closed(run_dir):
@@ -53,6 +70,7 @@ def test_a_sink_that_raises_is_reported_once_and_disturbs_no_other(run_dir, said
     assert len(said()) == len(said("the sink Broken failed")) == 1
 
 
+@pytest.mark.slow
 def test_failing_monitors_and_blocked_sinks_do_not_grow_memory(run_dir, said):
     release = threading.Event()
 
@@ -128,6 +146,7 @@ def test_an_interruption_is_no_crash(run_dir, error):
     assert toy.manifest(run_dir)["starts"][0]["status"] == "interrupted"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "kinds"), [("pass", []), ("1 / 0", ["crash"])])
 def test_a_watch_that_is_never_closed_is_flushed_at_exit(run_dir, ending, kinds):
     script = f"""

@@ -131,9 +131,7 @@ def test_the_next_start_delivers_the_artifacts_that_a_killed_one_left(run_dir, a
         toy.train(run_dir, steps, callbacks=[local, *callbacks], sinks=[archive])
         return archive.names
 
-    assert start(2, At(1, lambda run: run.outputs.artifacts.write("early.txt", ""))) == [
-        "early.txt"
-    ]
+    assert start(2, At(1, lambda run: run.artifacts.write("early.txt", ""))) == ["early.txt"]
     time.sleep(0.02)  # A file's time is a tick behind the clock.
     (run_dir / "artifacts" / "stacks.txt").touch()
     assert start(4) == ["stacks.txt"]

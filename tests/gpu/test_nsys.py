@@ -18,7 +18,10 @@ from tests.support import toy
 from tests.support.hosts import HOSTS
 from tests.support.processes import python, torchrun
 
-pytestmark = pytest.mark.skipif(not shutil.which("nsys"), reason="`make nsys` installs it")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("nsys"), reason="`make nsys` installs it"),
+]
 
 
 def nsys(*arguments):

@@ -112,6 +112,7 @@ def test_the_throttle_bits_are_nvmls():
     assert list(driver._THROTTLE_REASONS.values()) == bits
 
 
+@pytest.mark.slow
 def test_training_does_not_wait_for_a_slow_driver_and_logs_no_guess(run_dir, nvml):
     nvml.delay_s, samples_meanwhile = 1.5, []
     last = At(20, lambda _: samples_meanwhile.append(nvml.samples))

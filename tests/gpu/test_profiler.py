@@ -38,6 +38,7 @@ def test_a_loop_of_your_own_and_a_test_stage_are_traced(run_dir):
         assert calls(run_dir, f"{name}.trace.json.gz", "aten::mse_loss") == 2
 
 
+@pytest.mark.slow
 def test_a_long_window_is_cut_up_and_a_crash_keeps_its_trace(run_dir):
     with pytest.raises(ZeroDivisionError):
         toy.train(run_dir, 60, callbacks=[sw.Profiler(1), At(53, lambda _: 1 / 0)])

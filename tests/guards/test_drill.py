@@ -7,6 +7,8 @@ import pytest
 from tests.support.hosts import HOSTS
 from tests.support.processes import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", HOSTS.params)
 def test_each_fault_is_caught_and_the_run_ends_near_the_clean_loss(name):

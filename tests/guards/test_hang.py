@@ -15,6 +15,8 @@ from tests.support.faults import incidents, outline
 from tests.support.hosts.job import Job
 from tests.support.processes import python
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_call_that_holds_the_gil_is_found_with_its_stack_and_killed(run_dir):
     done = python("-m", "tests.guards.hanging", run_dir, check=False)

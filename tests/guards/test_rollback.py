@@ -84,6 +84,7 @@ def test_verify_says_which_checkpoints_are_suspect(run_dir):
     assert [line.split(":")[0] for line in lines if "suspect" in line] == ["ep17-ba70"]
 
 
+@pytest.mark.slow
 def test_out_of_attempts_it_stops_with_the_good_state_saved(host, run_dir):
     states = States()
     saver = sw.CheckpointSaver(save_interval=5, num_checkpoints_to_keep=1)
@@ -118,6 +119,7 @@ def test_a_run_that_resumes_into_trouble_goes_back_a_checkpoint(run_dir):
     assert toy.values(run_dir, "train/loss")[-1] < toy.series(run_dir, "train/loss")[40]
 
 
+@pytest.mark.slow
 def test_harder_data_costs_one_rollback_and_not_the_run(run_dir):
     harder = BadLoss(list(range(90, 400)), 3.0)
     callbacks = [harder, sw.SpikeGuard(), sw.Rollback(20, lr_factor=0.5)]
@@ -131,6 +133,7 @@ def test_harder_data_costs_one_rollback_and_not_the_run(run_dir):
     assert toy.manifest(run_dir)["starts"][0]["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_data_that_keeps_getting_harder_does_not_use_the_attempts_up(run_dir):
     class Curriculum(sw.Callback):
         def on_loss(self, run, loss):

@@ -66,6 +66,7 @@ def test_without_a_fault_all_guards_leave_the_weights_bit_identical(host, job, r
     assert incidents(run_dir) == []
 
 
+@pytest.mark.slow
 def test_all_guards_together_add_one_host_read_a_step_for_500_parameters(run_dir):
     class Counts(sw.Callback):
         def on_step_end(self, run):

@@ -9,7 +9,7 @@ import torch
 import stepwatch as sw
 from tests.support import toy
 from tests.support.callbacks import Ask, Due, Heard, Trace
-from tests.support.hosts import TRAINERS, loop
+from tests.support.hosts import TRAINERS, loop, params
 from tests.support.hosts.job import Job, TinyLM
 from tests.support.hosts.reference import assert_rows, comparable_rows, expected_rows
 
@@ -25,7 +25,7 @@ JOBS = {
 }
 
 
-@pytest.fixture(params=TRAINERS.params)
+@pytest.fixture(params=["huggingface", "lightning", *params("composer")])  # None is slow.
 def trainer(request):
     return TRAINERS[request.param]
 
@@ -42,6 +42,7 @@ def test_loss_norms_rate_and_counts_agree(trainer, tmp_path, case, said):
     assert not job.clip or set(toy.values(tmp_path / "loop", "grad/clipped")) == {0, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", JOBS)
 def test_monitors_leave_the_weights_bit_identical(trainer, run_dir, case):
     job = Job(steps=10, dropout=0.2, evaluate_every=3, **JOBS[case])

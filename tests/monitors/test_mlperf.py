@@ -57,6 +57,7 @@ def train_digits(callback, seed):
                 watch.log({"accuracy": torch.cat(hits).float().mean()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ruleset", ["4.0.0", "2.0.0"])
 def test_five_runs_pass_the_compliance_and_package_checkers(ruleset):
     def passes():

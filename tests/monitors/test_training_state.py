@@ -200,6 +200,7 @@ def test_stable_ranks_of_kernels_experts_and_odd_matrices(run_dir, iterations):
     assert torch.equal(generator, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_large_tensors_lose_no_digits(run_dir):
     model = nn.Sequential(nn.Embedding(4096, 4096), nn.Flatten(0))
     model.register_forward_hook(lambda _, __, out: out.sum())
@@ -242,6 +243,7 @@ def launch(tmp_path_factory):
     return Launch(tmp_path_factory.mktemp("local"), "tests.monitors.local_norms")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["scaler", "bucket views", "own loop", "compiled", "fsdp2"])
 def test_local_norms_in_further_set_ups_of_two_ranks(launch, name):
     for rank, expected in enumerate(launch.results(name)):

@@ -42,6 +42,7 @@ def test_curves_marks_and_heat_map_are_those_of_the_run(run_dir):
     assert 10**cell == pytest.approx(toy.series(run_dir, "grad_norm/net.3.bias")[17], rel=0.02)
 
 
+@pytest.mark.slow
 def test_thinning_keeps_every_lone_spike_at_its_step(run_dir):
     noise = random.Random(0)
     spikes = {1: 50.0, 12_345: 90.0, 20_002: -7.0, 33_333: math.inf, 40_000: 70.0}
@@ -60,6 +61,7 @@ def test_thinning_keeps_every_lone_spike_at_its_step(run_dir):
     assert own["mean"]["y"][5] == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_run_with_too_much_of_everything_stays_small(run_dir):
     keys = [f"group{n % 40}/{n}" for n in range(1200)] + [f"grad_norm/a.{n}.b" for n in range(900)]
     noise = random.Random(0)

@@ -10,7 +10,10 @@ from stepwatch.report.page import write_report
 from tests.report.runs import HOSTILE, eventful
 from tests.support import toy
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="`make browser` installs it")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("chromium"), reason="`make browser` installs it"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -165,6 +165,7 @@ def test_an_evaluation_afterwards_does_not_hide_a_guards_stop(run_dir):
     assert verdict(run_dir)[:2] == ("stopped", "failed")
 
 
+@pytest.mark.slow
 def test_a_live_run_is_followed_until_it_is_killed(run_dir, monkeypatch):
     script = f"""
 from tests.support import toy
@@ -203,7 +204,7 @@ def test_asking_from_inside_the_run_keeps_its_lock(run_dir):
     with watch:
         assert verdict(run_dir).headline == "Running with no step recorded."
         check = (
-            f"from stepwatch.core.folder import lock; print(lock.is_locked(lock.Path('{run_dir}')))"
+            f"from stepwatch.run_folder import lock; print(lock.is_locked(lock.Path('{run_dir}')))"
         )
         assert python("-c", check).stdout == "True\n"
 
@@ -237,6 +238,7 @@ def test_what_is_no_run_gets_one_line(run_dir, tmp_path, name):
         assert result.exit_code == 1 and text in result.output
 
 
+@pytest.mark.slow
 def test_neither_command_imports_torch(run_dir):
     made_up(run_dir, [{"step": 1, "train/loss": 1}])
     for name in ("status", "report"):

@@ -127,6 +127,7 @@ def test_a_folder_in_use_in_this_process_is_refused(run_dir):
         toy.train(run_dir)
 
 
+@pytest.mark.slow
 def test_a_live_job_keeps_its_folder_and_a_killed_one_leaves_it_readable(run_dir):
     script = f"""
 from tests.support import toy

@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import stepwatch as sw
 from stepwatch.sinks.formatting import duration
 from tests.support import toy
@@ -41,6 +43,7 @@ def test_chosen_keys_evaluations_and_incidents_are_shown(run_dir, capsys):
     }
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_an_eta(run_dir):
     script = f"""
 import logging, sys, time

@@ -31,6 +31,7 @@ def test_tensorboards_own_reader_finds_every_metric_and_incident(run_dir):
     assert (incident.step, incident.tensor_proto.string_val) == (3, [b"the loss jumped"])
 
 
+@pytest.mark.slow
 def test_steps_repeated_after_a_resume_appear_once(run_dir, tmp_path, monkeypatch):
     # Within one second, the files' names would sort as 10, 8, 9.
     monkeypatch.setattr(event_file_writer._global_uid, "_value", 8)

@@ -17,7 +17,7 @@ from tests.support import toy
 def busy(run):
     run.log({"odd (key)/../x": math.nan})
     run.report("spike", "it jumped")
-    run.outputs.artifacts.write("notes/a.txt", "kept")
+    run.artifacts.write("notes/a.txt", "kept")
 
 
 def crash_and_resume(run_dir, make_sink, between=lambda: None):
@@ -32,6 +32,7 @@ def crash_and_resume(run_dir, make_sink, between=lambda: None):
     assert [each["sinks"][0]["failures"] for each in toy.manifest(run_dir)["starts"]] == [0, 0]
 
 
+@pytest.mark.slow
 def test_mlflow_has_one_run_with_metrics_incidents_and_files(run_dir, tmp_path):
     uri, statuses = f"sqlite:///{tmp_path}/mlflow.db", []
 
@@ -67,6 +68,7 @@ def records(path):
             pieces = b""
 
 
+@pytest.mark.slow
 def test_wandb_goes_on_under_one_id_with_metrics_incidents_and_files(
     run_dir, tmp_path, monkeypatch
 ):

@@ -1,11 +1,10 @@
 """Callbacks and sinks that the tests observe runs with."""
 
 import stepwatch as sw
-from stepwatch.api.callback import HOOKS
 
 
 class Trace(sw.Callback):
-    """Notes every hook as (name, stage, step)."""
+    """Notes the hooks of stages, epochs and steps as (name, stage, step)."""
 
     def __post_init__(self):
         self.events = []
@@ -21,8 +20,13 @@ def _noting(name):
     return lambda self, run, *args: self.events.append((name, run.stage, run.step))
 
 
-for _hook in HOOKS:
-    setattr(Trace, _hook, _noting(_hook.removeprefix("on_")))
+TRACED = (
+    *("start", "stage_start", "epoch_start", "step_start", "batch_start", "loss", "batch_end"),
+    *("gradients", "before_update", "after_update", "step_end", "metrics", "rollback", "save"),
+    *("epoch_end", "stage_end", "close"),
+)
+for _name in TRACED:
+    setattr(Trace, f"on_{_name}", _noting(_name))
 
 
 class Ask(sw.Callback):

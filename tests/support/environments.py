@@ -13,8 +13,8 @@ import pytest
 from tests.support.hosts import ENVIRONMENT_VARIABLE, OWN_ENVIRONMENTS
 
 _TESTS = Path(__file__).parents[1]
-# These import packages that only some environments have. Every other file is collected everywhere, so
-# an entry that is missing here shows as an import error.
+# These import packages that only some environments have. Every other file is collected everywhere,
+# so an entry that is missing here shows as an import error.
 _IMPORTABLE_ONLY_IN = {
     ("composer",): ["hosts/composer", "compat/test_composer.py"],
     ("mindspore",): ["hosts/mindspore", "compat/test_mindformers.py"],

@@ -8,6 +8,7 @@ import torch
 
 import stepwatch as sw
 from tests.support.hosts.job import Job
+from tests.support.toy import norm64
 
 
 class SteadyJob(Job):
@@ -99,3 +100,31 @@ def incidents(run_dir, kind=None):
 
 def outline(run_dir):
     return [(each["step"], each["kind"], each["action"]) for each in incidents(run_dir)]
+
+
+class EditsGradients(sw.Callback):
+    """Multiplies the gradients in one hook, and notes the norm that the optimizer then gets."""
+
+    critical = True
+
+    hook: str
+    factor: float = 1000.0
+
+    def __post_init__(self):
+        self.applied = []
+        setattr(self, self.hook, self._edit)
+
+    def on_start(self, run):
+        self._handle = run.optimizers[0].register_step_post_hook(lambda *_: self._measure(run))
+
+    def on_close(self, run):
+        self._handle.remove()
+
+    def _edit(self, run, phase="optimizer"):
+        for parameter in run.model.parameters() if phase == "optimizer" else ():
+            # Through `.data`, which no version counter sees.
+            getattr(parameter.grad, "_local_tensor", parameter.grad).data.mul_(self.factor)
+
+    def _measure(self, run):
+        grads = [each.grad for each in run.model.parameters()]
+        self.applied.append(norm64(getattr(g, "full_tensor", g.clone)() for g in grads))

@@ -1,65 +1,78 @@
-"""The files that callbacks leave in a run's `artifacts/`."""
+"""The files that callbacks write to a run's `artifacts/` folder."""
 
-import contextlib
 import gzip
 import shutil
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from stepwatch.run_folder import layout
-from stepwatch.utils.files import replacing
+from stepwatch.utils.errors import ConfigError
+from stepwatch.utils.files import atomic_write
 
 
-class Artifacts:
-    """Only rank 0 has sinks. It hands over its own files at once, and the others' at the end."""
+class Artifacts(ABC):
+    """`run.artifacts`: writes files atomically, and passes them to the sinks that take files.
 
-    def __init__(self, run_dir: Path, run_name: str, offer: Callable[[str, Path], object]) -> None:
-        self.folder = run_dir / layout.ARTIFACTS
-        self._prefix = f"{run_name}/{layout.ARTIFACTS}"
-        self._offer = offer
-        self._known = self._files()
+    Sinks get rank 0's files at once, and the other ranks' when the run closes. All ranks share the
+    folder, so write on one rank or put the rank into the name.
 
-    @contextlib.contextmanager
+    Attributes:
+        folder: `artifacts/` in the run folder.
+    """
+
+    folder: Path
+    _rank: int
+
+    @contextmanager
     def creating(self, name: str) -> Iterator[Path]:
-        """Gives a path to write to. The file has its name only once it is whole."""
+        """Return a context manager that yields a temporary path for you to write to.
+
+        The file gets its name when the block ends without an error.
+
+        Args:
+            name: The path inside `artifacts/`, such as `ema/weights.pt`.
+        """
+        if Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).name:
+            raise ConfigError(f"an artifact's name must be a path inside artifacts/, got {name!r}")
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as staged:
+        with atomic_write(path, writer=f"rank{self._rank}") as staged:
             yield staged
-        self._hand_over(path, path.stat().st_mtime_ns)
+        self._publish(path)
+
+    def write(self, name: str, content: str | bytes) -> Path:
+        """Write a file, and return its path.
+
+        Args:
+            name: The path inside `artifacts/`.
+            content: Bytes, or text to write as UTF-8.
+        """
+        with self.creating(name) as path:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return self.folder / name
 
     def copy(self, source: Path, name: str) -> Path:
-        """Compresses it if `name` ends in `.gz`."""
-        with self.creating(name) as path, source.open("rb") as plain:
+        """Copy a file, and return the copy's path.
+
+        Args:
+            source: The file to copy.
+            name: The path inside `artifacts/`. If it ends in `.gz`, the copy is compressed.
+        """
+        with self.creating(name) as path, Path(source).open("rb") as plain:
             is_packed = name.endswith(".gz")
             with gzip.open(path, "wb", compresslevel=3) if is_packed else path.open("wb") as target:
                 shutil.copyfileobj(plain, target)
         return self.folder / name
 
-    def write(self, name: str, content: str | bytes) -> Path:
-        with self.creating(name) as path:
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return self.folder / name
+    @abstractmethod
+    def upload(self, source: Path, name: str) -> None:
+        """Pass a file from anywhere on this machine to the sinks, without copying it. Rank 0 only.
 
-    def hand_over_since(self, moment: float) -> None:
-        """What an earlier start left behind, such as the stacks of the hang that ended it."""
-        for path, changed_ns in sorted(self._known.items()):
-            if changed_ns > moment * 1e9:
-                self._hand_over(path, changed_ns)
+        Args:
+            source: The file. It must stay there until the run has closed.
+            name: Its name in the sinks, below the run's name.
+        """
 
-    def hand_over_the_rest(self) -> None:
-        for path, changed_ns in sorted(self._files().items()):
-            if self._known.get(path) != changed_ns:
-                self._hand_over(path, changed_ns)
-
-    def _hand_over(self, path: Path, changed_ns: int) -> None:
-        self._known[path] = changed_ns
-        self._offer(f"{self._prefix}/{path.relative_to(self.folder).as_posix()}", path)
-
-    def _files(self) -> dict[Path, int]:
-        files = {}
-        for path in self.folder.rglob("[!.]*"):
-            with contextlib.suppress(OSError):  # Another rank may be renaming it.
-                if path.is_file():
-                    files[path] = path.stat().st_mtime_ns
-        return files
+    @abstractmethod
+    def _publish(self, path: Path) -> None: ...

@@ -1,10 +1,18 @@
-"""How far a run has come."""
+"""How far a run has come, and what it is doing."""
 
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+Stage: TypeAlias = Literal["train", "validation", "test", "predict"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+Pause: TypeAlias = Literal["evaluation", "saving", "idle"]
+"""Time outside the steps. `idle` is before the first step, between epochs and at the end."""
+Phase: TypeAlias = Literal["data", "forward", "backward", "sync", "optimizer", "between", Pause]
+"""`sync` is the wait for the other ranks, and `between` is what the loop does around a batch."""
 
 
 class Reading(NamedTuple):
-    """The clock as all ranks agreed on it at one update. `None` is unknown."""
+    """The clock at the end of one step. `None` means unknown."""
 
     step: int = 0
     epoch: int = 0
@@ -14,44 +22,60 @@ class Reading(NamedTuple):
     progress: float | None = 0.0
 
 
-class Clock:
-    """A run's counters. They are the same on every rank, and carry on after a resume."""
+_ZERO = Reading()
 
-    def __init__(self) -> None:
-        self.step = 0
-        """Completed updates, skipped ones included."""
-        self.batch_in_epoch = 0
-        """Micro-batches that this epoch has started."""
-        self.epoch = 0
-        """Completed epochs."""
-        self.total_steps: int | None = None
-        self.total_epochs: int | None = None
-        self.batches_per_epoch: int | None = None
-        self.previous = self.latest = self.epoch_start = Reading()
+
+@dataclass(eq=False, kw_only=True)
+class Clock:
+    """A run's counters. They are the same on every rank, and continue after a resume.
+
+    Only the engine moves the clock. Everything else reads it.
+
+    Attributes:
+        step: The completed steps, including skipped ones.
+        epoch: The completed epochs.
+        batch_in_epoch: The micro-batches that have started in this epoch.
+        total_steps: The length of the run in steps, if it is known.
+        total_epochs: The length of the run in epochs, if it is known.
+        batches_per_epoch: The micro-batches in an epoch, if that is known.
+        latest: The counters as of the latest step.
+        previous: The counters as of the step before it.
+        epoch_start: The counters as of the start of this epoch.
+    """
+
+    step: int = 0
+    epoch: int = 0
+    batch_in_epoch: int = 0
+    total_steps: int | None = None
+    total_epochs: int | None = None
+    batches_per_epoch: int | None = None
+    latest: Reading = _ZERO
+    previous: Reading = _ZERO
+    epoch_start: Reading = _ZERO
 
     @property
     def samples(self) -> int | None:
-        """Samples over all data-parallel ranks."""
+        """The samples so far, over all data-parallel ranks."""
         return self.latest.samples
 
     @property
     def tokens(self) -> int | None:
-        """Tokens over all data-parallel ranks, padding left out."""
+        """The tokens so far, over all data-parallel ranks, without padding."""
         return self.latest.tokens
 
     @property
     def elapsed_s(self) -> float:
-        """Rank 0's wall time in this run and those it resumes, as of the latest update."""
+        """Rank 0's wall time in seconds, over all launches of the run, as of the latest step."""
         return self.latest.elapsed_s
 
     @property
     def progress(self) -> float | None:
-        """The share of the run that is done, if its length is known."""
+        """The completed fraction of the run, from 0 to 1, if its length is known."""
         return self.latest.progress
 
     @property
     def steps_left(self) -> float | None:
-        """Updates still to come. For a total in epochs, at this run's updates per epoch so far."""
+        """The remaining steps. For a total in epochs, it is estimated from the steps so far."""
         estimates: list[float] = []
         if self.total_steps:
             estimates.append(self.total_steps - self.step)
@@ -60,12 +84,12 @@ class Clock:
         return max(0.0, min(estimates)) if estimates else None
 
     def begin_at(self, step: int) -> None:
-        """In a run whose earlier steps, up to the present epoch, were not watched."""
+        """Start at `step` in a run whose earlier steps were not watched."""
         self.step = step
         self.previous = self.latest = self.epoch_start = Reading(step, self.epoch)
 
     def advance(self, samples: int | None, tokens: int | None, elapsed_s: float) -> None:
-        """Take in what the ranks agreed on for the update in progress."""
+        """Add the counts of the step in progress."""
         self.previous = self.latest
         self.latest = Reading(
             self.step + 1,
@@ -93,7 +117,7 @@ class Clock:
 
     @property
     def epochs_done(self) -> float | None:
-        """With the share of this epoch's batches that have started, if its length is known."""
+        """The epochs so far, with a fraction for the current one, if its length is known."""
         if not self.batches_per_epoch:
             return None
         return self.epoch + self.batch_in_epoch / self.batches_per_epoch
@@ -122,15 +146,3 @@ def _add(total: int | None, more: int | None, *, first: bool) -> int | None:
     if more is None:
         return None if first else total
     return (total or 0) + more
-
-
-Pause: TypeAlias = Literal["evaluation", "saving", "idle"]
-"""Times without a rhythm. `idle` is before the first step, between epochs and after the last."""
-
-Phase: TypeAlias = Literal["data", "forward", "backward", "sync", "optimizer", "between", Pause]
-"""`sync` waits for the other ranks, and `between` is whatever the loop does around a batch."""
-
-
-Stage: TypeAlias = Literal["train", "validation", "test", "predict"]
-
-STAGES: tuple[Stage, ...] = get_args(Stage)

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from stepwatch.api.clock import Phase
 from stepwatch.api.metrics import Reduce
+
+T = TypeVar("T")
 
 Array: TypeAlias = Any
 """A tensor of the host's framework. It may live on a device, where reading it stalls the step."""
@@ -26,11 +28,13 @@ Capability: TypeAlias = Literal[
     "activations",
     "own_time",
     "torch",
+    "vitals",
 ]
 """What a callback may list in `needs`.
 
 `updates` is the power to step in before an update: to replace its loss, touch its gradients or skip
-it. `torch` says that torch's allocator, profiler and devices are the run's.
+it. `torch` says that torch's allocator, profiler and devices are the run's. `vitals` has the
+loss and the gradient norm read on every step, and a skipped step's BatchNorm buffers restored.
 """
 
 
@@ -73,6 +77,23 @@ class Ranks(Protocol):
     def collectives_begun(self) -> int:
         """By anyone on this rank. Any thread may ask."""
 
+    def gather(self, message: Any) -> dict[int, Any]:
+        """Send a value to all ranks, and return the values of all, by rank. All ranks must call it.
+
+        Args:
+            message: A JSON value. A rank that passes `None` is missing from the result.
+        """
+
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
+        """Call a function on rank 0, and give all ranks its result or error. All must call this.
+
+        Args:
+            action: Takes no arguments and returns a JSON value.
+        """
+
+    def barrier(self) -> None:
+        """Wait until all ranks have called this."""
+
 
 class Statistic(NamedTuple):
     """One quantity for each parameter that has it, and for the whole model."""
@@ -86,7 +107,9 @@ class Statistics(Protocol):
     """Measures the model, each statistic once per step however many ask."""
 
     clip_norm: float | None
-    """Where the host clips the total norm: infinite if it does not, `None` if unknown."""
+    """The norm that the trainer clips to: infinite if it does not clip, `None` if unknown."""
+    edited_norm: Scalar | None
+    """The total norm just before clipping, if a hook may have changed it since it was measured."""
 
     @property
     def pays_for_clipping(self) -> bool:

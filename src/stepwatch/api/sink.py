@@ -11,67 +11,101 @@ from stepwatch.utils.configurable import Configurable
 
 
 class RunInfo(NamedTuple):
-    """What a sink is told about the run."""
+    """What a sink is told about the run, in `open`.
+
+    Attributes:
+        name: The run's name.
+        folder: The run folder.
+        first_step: The steps completed before this launch. It is above 0 after a resume.
+        clock: The live clock, for reading only. It is a few steps ahead of the rows.
+        host_draws_progress: Whether the trainer shows a progress bar of its own.
+        rank: The rank that the sink runs on.
+        run_id: An ID that is the same in every launch of one run.
+        continues: Whether this launch continues an earlier one in the same folder.
+        config: The callbacks and sinks with their arguments, as in `run.json`, without secrets.
+    """
 
     name: str
     folder: Path
     first_step: int
-    """Updates completed before this start; above 0 after a resume."""
     clock: Clock
-    """The live clock, to read only. It runs a few steps ahead of the rows."""
     host_draws_progress: bool
     rank: int = 0
     run_id: str = ""
-    """The same in every start of one run."""
     continues: bool = False
-    """Whether the run has had an earlier start in this folder."""
     config: Mapping[str, Any] = MappingProxyType({})
-    """As run.json has it, without secrets."""
 
 
 class Sink(Configurable):
-    """A place that metrics and incidents go. Annotated fields are its configuration.
+    """The base class of every sink: a place that metrics, incidents and files are sent to.
 
-    Every method runs on a thread of the sink's own, on rank 0, so it may block or raise.
+    Declare arguments as annotated class fields, and override the methods that you need. They all
+    run on rank 0, on one thread that belongs to the sink, so they may block. If one raises, the
+    first error is logged and training continues.
+
+    Attributes:
+        queue_size: How many rows may wait for the sink. Beyond that, the oldest are dropped and
+            counted.
+        close_timeout_s: How many seconds the end of the run waits for the sink, not counting file
+            uploads.
+        takes_local_metrics: If true, the sink is also opened on every other rank that logs local
+            metrics, and gets only those there.
+        takes_local_incidents: If true, the sink is also opened on every other rank that reports an
+            incident.
+        fed_by_host: If true, the trainer's adapter feeds the sink, and none of its methods is
+            called.
+        run_status: In `close`, how the launch ended: `finished`, `stopped`, `preempted`,
+            `interrupted` or `crashed`.
     """
 
     queue_size: ClassVar[int] = 4096
-    """Rows that may wait. Past that the oldest are dropped and counted."""
-
     close_timeout_s: ClassVar[float] = 5.0
-    """How long the end of the run waits for this sink, not counting its uploads."""
-
+    takes_local_metrics: ClassVar[bool] = False
+    takes_local_incidents: ClassVar[bool] = False
     fed_by_host: ClassVar[bool] = False
-    """Marks a sink that only stands for something that the host does. It gets no thread."""
-    _is_tensorboard: ClassVar[bool] = False
-    """Such a sink also runs on the other ranks, for their local metrics."""
-    _tells_of_every_rank: ClassVar[bool] = False
-    """Such a sink also runs on another rank, once that has an incident."""
-    _status = "running"
-    """In `close`, how the start has ended, as run.json says it."""
+
+    run_status = "running"
 
     def open(self, run: RunInfo) -> None:
-        """Called first. If it raises, the sink gets nothing but `close`."""
+        """Called first, once per launch. If it raises, only `close` is called afterwards.
+
+        Args:
+            run: The run's name, folder and first step.
+        """
 
     def write(self, row: Row) -> None:
-        """Rows come in step order."""
+        """Take the metrics of one step. Rows come in step order, and a step can have several.
+
+        Args:
+            row: The step, its time and its metrics.
+        """
 
     def write_incident(self, incident: Incident) -> None:
-        """Rank 0's incidents, as they happen."""
+        """Take an incident, as soon as it is reported.
+
+        Args:
+            incident: What went wrong.
+        """
 
     def write_file(self, name: str, path: Path) -> None:
-        """Take a checkpoint's folder or an artifact. Returning confirms that it is stored."""
+        """Store a checkpoint or an artifact. Returning confirms that it is stored.
+
+        Args:
+            name: The name to store it under, such as `gpt/checkpoints/ep1-ba500`.
+            path: The checkpoint's folder, or the artifact's file.
+        """
 
     @property
     def takes_files(self) -> bool:
+        """Whether the sink gets files. By default, whether it overrides `write_file`."""
         return type(self).write_file is not Sink.write_file
 
     def flush(self) -> None:
-        """Called after each batch of writes, and a few times a second if it takes no rows."""
+        """Called after each batch of writes, or a few times a second if the sink has no `write`."""
 
     def close(self) -> None:
-        """Called last."""
+        """Called last, also after a crash."""
 
-    def _secrets(self) -> Sequence[str]:
-        """Text that must reach no file and no log."""
+    def secret_values(self) -> Sequence[str]:
+        """Return strings, such as tokens, that stepwatch must hide in every file and message."""
         return ()

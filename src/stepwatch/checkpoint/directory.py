@@ -14,12 +14,11 @@ from pathlib import Path
 from stepwatch.api.host import Ranks
 from stepwatch.checkpoint import naming, retention
 from stepwatch.checkpoint.manifest import Manifest
-from stepwatch.checkpoint.save_job import Payload, Save, retried
+from stepwatch.checkpoint.save_job import Payload, SaveJob, retried
 from stepwatch.checkpoint.saver import CheckpointSaver
 from stepwatch.checkpoint.storage.local import LocalStore
 from stepwatch.checkpoint.storage.locations import open_store
 from stepwatch.checkpoint.storage.store import Entry
-from stepwatch.engine.collectives import gather_now, on_rank_zero
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.plan import Plan
@@ -30,7 +29,7 @@ from stepwatch.utils.messages import some, warn
 _EVALUATION_CUT = "stepwatch/evaluation_cut"
 
 
-class Keeper:
+class CheckpointDirectory:
     """Only rank 0 looks into the folder or changes it; the others only add to a staged save."""
 
     def __init__(
@@ -68,11 +67,11 @@ class Keeper:
             except OSError as error:
                 raise CheckpointError(f"cannot use {self.store.location()}: {error}") from None
 
-    def save(self, engine: Engine, payload: Payload, pinned: Sequence[int]) -> Save:
+    def save(self, engine: Engine, payload: Payload, pinned: Sequence[int]) -> SaveJob:
         saver, values = self.saver, naming.name_values(engine.run)
         self.saved_step, self.pinned = engine.clock.step, pinned
         self._doubted_since = engine.run.health.doubted_since
-        name, sequence, token = on_rank_zero(self._ranks, lambda: self._reserve(engine, values))
+        name, sequence, token = self._ranks.on_rank_zero(lambda: self._reserve(engine, values))
         manifest = Manifest(
             run_id=engine.outputs.run_id,
             sequence=sequence,
@@ -86,7 +85,7 @@ class Keeper:
         artifact = saver.artifact_name and saver.artifact_name.format_map(values).lstrip("/")
         score, cuts_evaluation = saver.score, engine.is_evaluating
 
-        def commit(staged: Path, is_healthy: bool) -> None:
+        def commit(staged: Path, is_healthy: bool) -> str:
             nonlocal name
             if not is_healthy and self.store.has(name):  # It may be the last healthy one.
                 name = f"{name}-{token[:8]}"
@@ -97,9 +96,10 @@ class Keeper:
             if artifact and engine.outputs.takes_files:
                 self._offer(engine.outputs, name, artifact, files, is_staged=files == staged)
             self.tidy(engine.outputs.run_id, score)
+            return self.store.location(name)
 
         location = self.store.location(name)
-        return Save(
+        return SaveJob(
             payload,
             manifest,
             self._ranks,
@@ -119,8 +119,8 @@ class Keeper:
             probe.mkdir(parents=True)
             return str(probe)
 
-        probe = Path(on_rank_zero(self._ranks, leave_probe))
-        blind = gather_now(self._ranks, None if _appears(probe) else True)
+        probe = Path(self._ranks.on_rank_zero(leave_probe))
+        blind = self._ranks.gather(None if _appears(probe) else True)
         if self._ranks.rank == 0:
             probe.rmdir()
         if blind:
@@ -289,25 +289,25 @@ def _appears(path: Path) -> bool:
     return False
 
 
-def check_room(keepers: Sequence[Keeper], step: int) -> None:
+def check_room(directories: Sequence[CheckpointDirectory], step: int) -> None:
     """On rank 0. Refuses to start before checkpoints that the run would overwrite."""
-    for keeper in keepers:
-        if keeper.saver.overwrite or not (step or keeper.saver.save_folder):
+    for directory in directories:
+        if directory.saver.overwrite or not (step or directory.saver.save_folder):
             continue
-        entries = [e for e in keeper.store.entries() if e.manifest and e.manifest.step > step]
+        entries = [e for e in directory.store.entries() if e.manifest and e.manifest.step > step]
         # The others are why `latest_checkpoint` may have chosen an older one.
-        if any(keeper.store.is_sound(entry) for entry in entries):
+        if any(directory.store.is_sound(entry) for entry in entries):
             later = [entry.name for entry in entries]
             raise CheckpointExistsError(
-                f"{keeper.store.location()} has checkpoints from after step {step}, where this "
+                f"{directory.store.location()} has checkpoints from after step {step}, where this "
                 f"run starts: {some(later, 8)}. Use another save_folder, or overwrite=True."
             )
 
 
-def move_aside(keeper: Keeper, run_dir: Path) -> None:
+def move_aside(directory: CheckpointDirectory, run_dir: Path) -> None:
     """On rank 0. In the run folder, an earlier run's checkpoints follow its records."""
-    store = keeper.store
-    entries = [] if keeper.saver.save_folder else store.entries()
+    store = directory.store
+    entries = [] if directory.saver.save_folder else store.entries()
     if not entries or not isinstance(store, LocalStore):
         return
     home = max(run_dir.glob(f"{layout.EARLIER}/*"), default=None)

@@ -3,16 +3,15 @@
 import os
 from contextlib import ExitStack
 
+from stepwatch.api.callback import overrides
 from stepwatch.api.host import Ranks
 from stepwatch.api.metrics import never_appeared
 from stepwatch.api.schedules import Never
-from stepwatch.checkpoint import directory, resume
-from stepwatch.checkpoint.directory import Keeper
-from stepwatch.checkpoint.preemption import Preemption
+from stepwatch.checkpoint import resume
+from stepwatch.checkpoint.directory import CheckpointDirectory, check_room, move_aside
 from stepwatch.checkpoint.resume import Resume
-from stepwatch.checkpoint.save_job import Save, Source
-from stepwatch.checkpoint.saver import CheckpointSaver, Timing
-from stepwatch.engine.collectives import gather_now, on_rank_zero
+from stepwatch.checkpoint.save_job import SaveJob, Source
+from stepwatch.checkpoint.saver import CheckpointSaver, SaveTimer
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
 from stepwatch.run_folder import layout
@@ -23,10 +22,17 @@ MAX_FAILURES_IN_A_ROW = 3
 
 
 def is_wanted(plan: Plan) -> bool:
-    return any(isinstance(each, CheckpointSaver | Preemption) for each in plan.callbacks)
+    return _is_preemptible(plan) or any(isinstance(c, CheckpointSaver) for c in plan.callbacks)
 
 
-class Checkpointer:
+def _is_preemptible(plan: Plan) -> bool:
+    return any(
+        overrides(each, "on_preempted") and "checkpoints" in each.get_needs()
+        for each in plan.callbacks
+    )
+
+
+class CheckpointManager:
     """A host calls `find_resume`, `start`, and then `save_point` wherever a resume would be exact.
 
     Requested saves go to the first saver whose checkpoints can be resumed from. If there is none,
@@ -38,21 +44,24 @@ class Checkpointer:
         self._plan = plan
         self._ranks = ranks
         self._savers = [each for each in plan.callbacks if isinstance(each, CheckpointSaver)]
-        self._keepers = [Keeper(saver, plan, ranks, n) for n, saver in enumerate(self._savers)]
-        if len({keeper.store.location() for keeper in self._keepers}) < len(self._keepers):
+        self._directories = [
+            CheckpointDirectory(saver, plan, ranks, n) for n, saver in enumerate(self._savers)
+        ]
+        if len({directory.store.location() for directory in self._directories}) < len(
+            self._directories
+        ):
             raise ConfigError("each CheckpointSaver needs a save_folder of its own")
-        self._scheduled = list(self._keepers)
-        self._main = self._keeper_for_requests()
-        self._preemption = next((c for c in plan.callbacks if isinstance(c, Preemption)), None)
-        self.interrupts_evaluation = self._preemption is not None
+        self._scheduled = list(self._directories)
+        self._main = self._directory_for_requests()
+        self.interrupts_evaluation = _is_preemptible(plan)
         self.saves_regularly = any(not saver.weights_only for saver in self._savers)
         self.resumed: Resume | None = None
         self._is_users_choice = False
         self._faults: dict[str, str] = {}
-        self._wanted: list[Keeper] = []
-        self._save: tuple[Keeper, Save] | None = None
+        self._wanted: list[CheckpointDirectory] = []
+        self._save: tuple[CheckpointDirectory, SaveJob] | None = None
         self._failures = 0
-        self._scored: dict[Keeper, object] = {}
+        self._scored: dict[CheckpointDirectory, object] = {}
         self._mark: object = None
         self._engine: Engine | None = None
 
@@ -63,31 +72,31 @@ class Checkpointer:
         self._is_users_choice = given is not None
 
         def choose() -> str | None:
-            for keeper in self._keepers:
-                if is_wanted(self._plan) or keeper.store.names():
-                    keeper.take_over()
+            for directory in self._directories:
+                if is_wanted(self._plan) or directory.store.names():
+                    directory.take_over()
             if given is not None:
                 return resume.given(given, self._plan.folder / ".transfer-0")
             return (
-                resume.newest_good(self._keepers, self._faults)
+                resume.newest_good(self._directories, self._faults)
                 if searches and self._plan.resume
                 else None
             )
 
-        folder = on_rank_zero(self._ranks, choose)
-        for keeper in self._keepers if is_wanted(self._plan) else ():
-            keeper.check_shared()
+        folder = self._ranks.on_rank_zero(choose)
+        for directory in self._directories if is_wanted(self._plan) else ():
+            directory.check_shared()
         self.resumed = Resume.at(folder) if folder else None
         return self.resumed
 
     def check_room(self, step: int) -> None:
         """Before the run folder is touched, so that a refusal changes nothing."""
         if self.resumed is None or self._is_users_choice:
-            on_rank_zero(self._ranks, lambda: directory.check_room(self._keepers, step))
+            self._ranks.on_rank_zero(lambda: check_room(self._directories, step))
 
     def start(self, engine: Engine, source: Source) -> None:
         self._engine, self._source = engine, source
-        self._timing = Timing(engine.clock)
+        self._timer = SaveTimer(engine.clock)
         run, step = engine.run, engine.clock.step
         if self.resumed:
             self._main.saved_step = step
@@ -113,8 +122,8 @@ class Checkpointer:
         if self.resumed:
             warn(f"resuming at step {step} from {self.resumed.folder}")
         elif not step:
-            for keeper in self._keepers:
-                directory.move_aside(keeper, self._plan.folder)
+            for directory in self._directories:
+                move_aside(directory, self._plan.folder)
 
     def limit_unless_set(self, keep: int) -> None:
         """A trainer's own limit holds for its saves, now that they come here."""
@@ -130,43 +139,46 @@ class Checkpointer:
 
         def mark() -> list[str]:
             marked = []
-            for keeper in self._keepers:
+            for directory in self._directories:
                 try:
-                    marked += keeper.distrust(run_id, since_step, reason)
+                    marked += directory.distrust(run_id, since_step, reason)
                 except OSError as error:
                     warn(
                         f"could not mark the checkpoints from step {since_step} on in "
-                        f"{keeper.store.location()} as suspect ({describe(error)})"
+                        f"{directory.store.location()} as suspect ({describe(error)})"
                     )
             return marked
 
-        for keeper in self._keepers:
-            if keeper.saved_step is not None and keeper.saved_step >= since_step:
-                keeper.saved_step = None  # This step may have to be saved again.
-        return on_rank_zero(self._ranks, mark)
+        for directory in self._directories:
+            if directory.saved_step is not None and directory.saved_step >= since_step:
+                directory.saved_step = None  # This step may have to be saved again.
+        return self._ranks.on_rank_zero(mark)
 
     def save_point(self, *, final: bool = False) -> None:
         """On all ranks. `final` says that training ends here."""
         engine = self._running
-        if self._ranks.world_size == 1 and self._save and self._save[1].is_done:
+        # Only rank 0 knows of the commit. The next step's collective tells the others.
+        if self._ranks.rank == 0 and self._save and self._save[1].is_done:
+            engine.requests.add("finish saving", "it is committed", unanimous=False)
+        if "finish saving" in engine.requests.agreed:
             self._settle()
         self.note_due()
         final = final or engine.should_stop
-        for keeper in self._scheduled:
-            if final or self._is_new_best(keeper):
-                self._wanted.append(keeper)
+        for directory in self._scheduled:
+            if final or self._is_new_best(directory):
+                self._wanted.append(directory)
         if engine.is_preempted:
             self._wanted.append(self._main)
         self._write_wanted(is_last_chance=final)
         if final:
             self._settle(is_last_chance=True)
-        if engine.is_preempted and self._preemption:
-            self._preemption.leave(engine, self._main.store.location())
+        if engine.is_preempted:
+            engine.preempted(self._main.store.location())
 
     def note_due(self) -> bool:
         """Whether a save is waiting for the next save point."""
         if self._scheduled:
-            due = self._timing.due(self._running.run, self._savers)
+            due = self._timer.due(self._running.run, self._savers)
             self._wanted += [k for k, is_due in zip(self._scheduled, due, strict=True) if is_due]
         return bool(self._wanted)
 
@@ -175,7 +187,7 @@ class Checkpointer:
 
     def interrupt_evaluation(self) -> None:
         """Weights that were swapped for the evaluation, as for an average, must not be saved."""
-        if not gather_now(self._ranks, self._source.weights_mark() != self._mark or None):
+        if not self._ranks.gather(self._source.weights_mark() != self._mark or None):
             self.save_point()
 
     def best_for_trainer(self, step: int, *, local: bool) -> str | None:
@@ -186,14 +198,14 @@ class Checkpointer:
             name = self._main.find(self._running.outputs.run_id, step)
             return name and (str(store.fetch(name)) if local else store.location(name))
 
-        return on_rank_zero(self._ranks, find)
+        return self._ranks.on_rank_zero(find)
 
     def close(self, error: BaseException | None = None) -> None:
         engine = self._engine
         with ExitStack() as always:
             always.callback(setattr, self, "_engine", None)
-            for keeper in self._keepers:
-                always.callback(keeper.close, engine.outputs if engine else None)
+            for directory in self._directories:
+                always.callback(directory.close, engine.outputs if engine else None)
             if engine is None:
                 return
             if error is None and self._ranks.is_connected:
@@ -214,68 +226,74 @@ class Checkpointer:
         assert self._engine is not None
         return self._engine
 
-    def _keeper_for_requests(self) -> Keeper:
-        for keeper in self._keepers:
-            if not keeper.saver.weights_only:
-                return keeper
+    def _directory_for_requests(self) -> CheckpointDirectory:
+        for directory in self._directories:
+            if not directory.saver.weights_only:
+                return directory
         saver = CheckpointSaver(save_interval=Never())
         default = str(self._plan.folder / layout.CHECKPOINTS)
-        is_taken = any(keeper.store.location() == default for keeper in self._keepers)
+        is_taken = any(directory.store.location() == default for directory in self._directories)
         home = layout.RESUMABLE if is_taken else layout.CHECKPOINTS
-        self._keepers.append(Keeper(saver, self._plan, self._ranks, len(self._keepers), home))
-        return self._keepers[-1]
+        self._directories.append(
+            CheckpointDirectory(saver, self._plan, self._ranks, len(self._directories), home)
+        )
+        return self._directories[-1]
 
     def _is_untouched(self) -> bool:
         return not self._running.in_step and self._mark == self._source.weights_mark()
 
-    def _is_new_best(self, keeper: Keeper) -> bool:
+    def _is_new_best(self, directory: CheckpointDirectory) -> bool:
         """An evaluation whose score is among the best gets a checkpoint, due or not."""
-        engine, saver = self._running, keeper.saver
+        engine, saver = self._running, directory.saver
         score = saver.score
         if (
             not (score and str(saver.monitor).startswith("eval/"))
-            or self._scored.get(keeper) == score
+            or self._scored.get(directory) == score
         ):
             return False
-        self._scored[keeper] = score
+        self._scored[directory] = score
         self._settle()
         if self._ranks.rank == 0:
-            keeper.tidy(engine.outputs.run_id, score)
-        is_current = score[0] == engine.clock.step != keeper.saved_step
-        return is_current and on_rank_zero(
-            self._ranks, lambda: keeper.would_be_best(engine.outputs.run_id, score[1])
+            directory.tidy(engine.outputs.run_id, score)
+        is_current = score[0] == engine.clock.step != directory.saved_step
+        return is_current and self._ranks.on_rank_zero(
+            lambda: directory.would_be_best(engine.outputs.run_id, score[1])
         )
 
     def _write_wanted(self, *, is_last_chance: bool = False) -> None:
         engine, wanted, self._wanted = self._running, self._wanted, []
         step = engine.clock.step
         # Nothing has happened since a resume, or since the start, that could be lost.
-        keepers = [
+        directories = [
             k
-            for k in self._keepers
+            for k in self._directories
             if k in wanted and step not in (k.saved_step, engine.first_step)
         ]
-        if not (keepers and engine.run.may_save):
+        if not (directories and engine.run.may_save):
             return
         with engine.saving():
-            for keeper in keepers:
+            for directory in directories:
                 self._settle()  # The one copy of the state is about to be reused.
-                keeper.check_shared()
-                payload = self._source.capture(weights_only=keeper.saver.weights_only)
-                self._save = keeper, keeper.save(engine, payload, self._source.pinned_steps())
-                if keeper.is_local and not payload.is_copy:
+                directory.check_shared()
+                payload = self._source.capture(weights_only=directory.saver.weights_only)
+                self._save = directory, directory.save(engine, payload, self._source.pinned_steps())
+                if directory.is_local and not payload.is_copy:
                     self._settle(is_last_chance=is_last_chance)
 
     def _settle(self, *, is_last_chance: bool = False, alone: bool = False) -> None:
         if self._save is None:
             return
-        (keeper, save), self._save = self._save, None
+        (directory, save), self._save = self._save, None
+        self._running.requests.withdraw("finish saving")
         with self._running.stopwatch.paused("saving"):
             fault = save.settle_alone() if alone else save.settle()
+            # After an error the other ranks may be gone, and a hook could wait for them for ever.
+            if save.checkpoint and not (alone and self._ranks.world_size > 1):
+                self._running.hooks.call("on_checkpoint", save.checkpoint)
         self._failures = self._failures + 1 if fault else 0
         if not fault:
             return
-        keeper.saved_step = None
+        directory.saved_step = None
         is_fatal = not alone and (is_last_chance or self._failures >= MAX_FAILURES_IN_A_ROW)
         message = f"Could not save {save.location}: {fault}. Earlier checkpoints are whole."
         if self._ranks.rank == 0:

@@ -16,8 +16,6 @@ import pydantic
 from stepwatch.api.callback import Callback
 from stepwatch.api.interval import Seconds, as_seconds
 from stepwatch.api.run import Run
-from stepwatch.engine.collectives import gather_now
-from stepwatch.engine.engine import Engine
 from stepwatch.utils.configurable import WHOLE, UserPath
 from stepwatch.utils.errors import ConfigError, describe, unknown
 from stepwatch.utils.messages import warn
@@ -132,7 +130,6 @@ class Preemption(Callback):
         if self._job is None and (self.flag_dir or self.requeue):
             raise ConfigError("Preemption needs a job_id for flag_dir and requeue, outside Slurm")
         self._cause: str | None = None
-        self._has_left = False
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._flag = self.flag_dir and self.flag_dir / str(self._job)
         self._old_flag = self._flag_state()
@@ -163,13 +160,8 @@ class Preemption(Callback):
         if catcher:
             catcher.restore()
 
-    def leave(self, engine: Engine, folder: str) -> None:
-        """On all ranks, once the checkpoint is safe."""
-        if self._has_left:
-            return
-        self._has_left = True
-        run, ranks = engine.run, engine.run.host.ranks
-        rank, cause = min(gather_now(ranks, self._cause).items(), default=(0, "a request"))
+    def on_preempted(self, run: Run, folder: str) -> None:
+        rank, cause = min(run.ranks.gather(self._cause).items(), default=(0, "a request"))
         requeues = self.requeue and cause != _CTRL_C and run.rank == 0
         if run.rank == 0:
             outlook = "the job is queued again" if requeues else "start the same command to go on"
@@ -181,13 +173,9 @@ class Preemption(Callback):
                 evidence={"cause": cause, "seen_on_rank": rank, "folder": folder},
             )
         if self.exit_code is not None:
-            engine.close()
-        if requeues:
+            run.request_exit(self.exit_code, after_close=self._requeue if requeues else None)
+        elif requeues:
             self._requeue()
-        if self.exit_code is not None:
-            # A launcher kills the other ranks when one exits, so none goes before all are done.
-            gather_now(ranks, None)
-            raise SystemExit(self.exit_code)
 
     def _find_cause(self) -> str | None:
         if self._catcher and self._catcher.caught:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwatch.checkpoint.directory import Keeper
+from stepwatch.checkpoint.directory import CheckpointDirectory
 from stepwatch.checkpoint.manifest import MANIFEST, SUSPECT, Manifest
 from stepwatch.checkpoint.storage.locations import locate
 from stepwatch.utils.errors import CheckpointError
@@ -48,29 +48,29 @@ class Resume(NamedTuple):
             )
 
 
-def newest_good(keepers: Sequence[Keeper], faults: dict[str, str]) -> str | None:
+def newest_good(directories: Sequence[CheckpointDirectory], faults: dict[str, str]) -> str | None:
     """On rank 0. `faults` gets the location of each checkpoint passed over, and the reason."""
     candidates = [
-        (keeper, entry)
-        for keeper in keepers
-        for entry in keeper.store.entries()
+        (directory, entry)
+        for directory in directories
+        for entry in directory.store.entries()
         if not (entry.manifest and entry.manifest.weights_only)
     ]
-    if len({keeper.store.location() for keeper, _ in candidates}) > 1:
+    if len({directory.store.location() for directory, _ in candidates}) > 1:
         candidates.sort(
             key=lambda pair: -pair[1].manifest.time if pair[1].manifest else -float("inf")
         )
-    for keeper, entry in candidates:
-        if suspicion := keeper.store.suspicion(entry.name):
+    for directory, entry in candidates:
+        if suspicion := directory.store.suspicion(entry.name):
             fault: str | None = f"it is suspect ({suspicion}; its {SUSPECT} says so)"
         else:
-            fault = keeper.store.damage(entry)
+            fault = directory.store.damage(entry)
         if fault is None and entry.manifest and not entry.manifest.healthy:
             fault = "its weights are not all finite"
         if fault is None:
-            return str(keeper.store.fetch(entry.name))
-        keeper.passed_over.add(entry.name)
-        faults[keeper.store.location(entry.name)] = fault
+            return str(directory.store.fetch(entry.name))
+        directory.passed_over.add(entry.name)
+        faults[directory.store.location(entry.name)] = fault
     if faults:
         listed = "".join(f"\n  {location}: {fault}" for location, fault in faults.items())
         raise CheckpointError(

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from stepwatch.api.host import Ranks
+from stepwatch.api.records import Checkpoint
 from stepwatch.checkpoint.manifest import MANIFEST, Manifest, measure
-from stepwatch.engine.collectives import gather_now
 from stepwatch.utils.errors import describe
-from stepwatch.utils.files import replacing, sync
+from stepwatch.utils.files import atomic_write, sync
 from stepwatch.utils.messages import warn
 
 
@@ -64,8 +64,10 @@ def retried(action: Callable[[], T]) -> T:
     return action()
 
 
-class Save:
-    """A background thread may not use collectives, so ranks leave notes in the staging folder.
+class SaveJob:
+    """One save. `commit` makes the staged folder a checkpoint, and returns its location.
+
+    A background thread may not use collectives, so ranks leave notes in the staging folder.
 
     That lets rank 0 commit as soon as all have written. The ranks learn the outcome in `settle`.
     """
@@ -78,9 +80,11 @@ class Save:
         *,
         staged: Path,
         location: str,
-        commit: Callable[[Path, bool], None],
+        commit: Callable[[Path, bool], str],
     ) -> None:
         self.location = location
+        self.checkpoint: Checkpoint | None = None
+        """Set once it is committed, and on the other ranks once they have settled."""
         self._payload = payload
         self._manifest = manifest
         self._ranks = ranks
@@ -100,11 +104,15 @@ class Save:
     def settle(self) -> str | None:
         """Wait for the end, on all ranks, and return the cause if it failed."""
         self._has_written.wait()
-        faults = gather_now(self._ranks, self._own_fault)
+        faults = self._ranks.gather(self._own_fault)
         if faults:
             self._given_up.set()
         self._thread.join()
-        return next(iter(faults.values()), None) or gather_now(self._ranks, self._fault).get(0)
+        if faults:
+            return str(next(iter(faults.values())))
+        self._fault, committed = self._ranks.on_rank_zero(lambda: (self._fault, self.checkpoint))
+        self.checkpoint = Checkpoint(*committed) if committed else None
+        return self._fault
 
     def settle_alone(self) -> str | None:
         """After an exception, when other ranks may never write their parts."""
@@ -117,7 +125,7 @@ class Save:
     def _write_together(self) -> list[dict[str, Any]]:
         """A trainer's own save has collectives, so all ranks retry if one failed."""
         for wait_s in (*RETRY_WAITS_S, None):
-            notes = list(gather_now(self._ranks, self._attempt(self._write)).values())
+            notes = list(self._ranks.gather(self._attempt(self._write)).values())
             if wait_s is None or not any("fault" in note for note in notes):
                 break
             time.sleep(wait_s)
@@ -161,7 +169,7 @@ class Save:
         return self._staged / f".note-{rank}"
 
     def _leave(self, note: dict[str, Any]) -> dict[str, Any]:
-        with replacing(self._note_path(self._ranks.rank)) as staged:
+        with atomic_write(self._note_path(self._ranks.rank)) as staged:
             staged.write_text(json.dumps(note))
         return note
 
@@ -179,7 +187,8 @@ class Save:
     def _seal_and_commit(self, notes: list[dict[str, Any]]) -> dict[str, Any]:
         is_healthy = all(note["healthy"] for note in notes)
         retried(lambda: self._seal(notes, is_healthy))
-        self._commit(self._staged, is_healthy)
+        location, manifest = self._commit(self._staged, is_healthy), self._manifest
+        self.checkpoint = Checkpoint(manifest.step, location, manifest.weights_only, is_healthy)
         return {}
 
     def _seal(self, notes: list[dict[str, Any]], healthy: bool) -> None:

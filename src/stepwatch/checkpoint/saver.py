@@ -1,6 +1,6 @@
 """`CheckpointSaver`: what to save, when and where."""
 
-import copy
+import dataclasses
 import inspect
 import math
 import os
@@ -124,7 +124,7 @@ class CheckpointSaver(Callback):
         return any([function(run, event) for event in events])  # noqa: C419
 
 
-class Timing:
+class SaveTimer:
     """Asks the schedules about all that has happened since the last save point."""
 
     def __init__(self, clock: Clock) -> None:
@@ -132,9 +132,9 @@ class Timing:
 
     def due(self, run: Run, savers: list[CheckpointSaver]) -> list[bool]:
         # The live epoch, since the end of a stream is known only after its last step.
-        clock = copy.copy(run.clock)
-        clock.previous = self._reading
-        clock.latest = self._reading = clock.latest._replace(step=clock.step, epoch=clock.epoch)
+        now = run.clock.latest._replace(step=run.clock.step, epoch=run.clock.epoch)
+        clock = dataclasses.replace(run.clock, previous=self._reading, latest=now)
+        self._reading = now
         new_step, new_epoch = clock.step > clock.previous.step, clock.epoch > clock.previous.epoch
         steps = range(min(clock.previous.step + 1, clock.step), clock.step + 1)
         moments = [Moment(step, clock, run.rank, run.local_rank, run.warn) for step in steps]

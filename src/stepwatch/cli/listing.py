@@ -7,7 +7,7 @@ from typing import Any
 
 from stepwatch.api.schedules import SCHEDULES, Schedule
 from stepwatch.config.registry import CALLBACKS, SINKS, defaults
-from stepwatch.utils.configurable import fields_of
+from stepwatch.utils.configurable import default_of, fields_of
 from stepwatch.utils.errors import ConfigError
 
 
@@ -42,7 +42,7 @@ def _summary(cls: type) -> str:
 def _arguments(cls: type) -> Iterator[str]:
     settings = {}
     for name, field in fields_of(cls).items():
-        default = field.get_default(call_default_factory=True)
+        default = default_of(field)
         shown = "(required)" if field.is_required() else json.dumps(default, default=_spec)
         settings[f"{name}: {shown}"] = " ".join((field.description or "").split())
     width = max(map(len, settings), default=0)

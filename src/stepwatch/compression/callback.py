@@ -23,6 +23,7 @@ class Compression(Callback):
 
     needs = ("layers", "updates", "statistics")
     critical = True
+    restore_on_rollback = False  # Each modifier joins the snapshots itself, in `on_start`.
 
     recipe: Annotated[Any, pydantic.WithJsonSchema({"type": ["string", "array", "object"]})]
     """Modifiers, or a recipe as a file's path, YAML text or plain data."""
@@ -65,7 +66,7 @@ class Compression(Callback):
         if run.clock.step <= self._first_step + 1:  # What can be counted shows after one step.
             for each in self._scheduled:
                 each.check_times()
-        if not run.hears_of_batches_late:
+        if not run.step_starts_after_forward:
             self._advance()
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
@@ -86,7 +87,7 @@ class Compression(Callback):
         for modifier in self._on(run):
             modifier.on_gradients(run)
 
-    def _on_apply(self, run: Run) -> None:
+    def on_before_optimizer(self, run: Run) -> None:
         for modifier in self._on(run):
             modifier.on_before_optimizer(run)
 
@@ -97,14 +98,14 @@ class Compression(Callback):
     def on_step_end(self, run: Run) -> None:
         for each in self._scheduled:
             each.end_if_due()
-        if run.hears_of_batches_late:  # The next step will start after its forward pass.
+        if run.step_starts_after_forward:  # The next step will start after its forward pass.
             self._advance()
 
     def on_save(self, run: Run) -> None:
         for each in self._scheduled:
-            each.modifier._on_save(run)
+            each.modifier.on_save(run)
 
-    def _on_finish(self, run: Run) -> None:
+    def on_finish(self, run: Run) -> None:
         if self._scheduled:
             self._keep_state()
             for each in self._scheduled:
@@ -130,10 +131,9 @@ class Compression(Callback):
     def _introduce_teachers(self) -> None:
         modifiers = self.recipe.modifiers
         distilling = [each for each in modifiers if isinstance(each, OutputDistillationModifier)]
-        for each in distilling:
-            each._offered_teacher = self.teacher
+        teachers = [each.offer_teacher(self.teacher) for each in distilling]
         for each in modifiers:
-            each._teacher_ids = frozenset(id(other._given_teacher) for other in distilling)
+            each.exclude_modules(teachers)
 
     def _keep_state(self) -> None:
         """For a checkpoint after the run. Masks are read off the weights, so before conversion."""

@@ -1,15 +1,14 @@
 """The base class of every modifier."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from stepwatch.api.host import Array
 from stepwatch.api.run import Run
 from stepwatch.compression.targets import Targets, find_modules, find_weights, layers_of, matches
-from stepwatch.compression.timeline import Time, parse_time
-from stepwatch.utils.configurable import Configurable, arguments_of
-from stepwatch.utils.errors import ArgumentError, Problem
+from stepwatch.compression.timeline import Time
+from stepwatch.utils.configurable import Configurable
 
 
 class Modifier(Configurable):
@@ -30,7 +29,7 @@ class Modifier(Configurable):
     update: Time | None = dataclasses.field(default=None, kw_only=True)
     """The time between two calls of `on_update`; by default one step."""
 
-    _teacher_ids: frozenset[int] = frozenset()
+    _excluded: frozenset[int] = frozenset()
 
     def modules(self, run: Run) -> dict[str, Any]:
         """The modules that `targets` and `ignore` choose, by name."""
@@ -82,6 +81,9 @@ class Modifier(Configurable):
     def on_restore(self, run: Run, is_on: bool) -> None:
         """A resume or a rollback has put back the weights and this modifier's state."""
 
+    def on_save(self, run: Run) -> None:
+        """On all ranks, before a checkpoint asks for the state."""
+
     def on_finalize(self, run: Run) -> None:
         """Training is over and saved. Not called after an error or a preemption."""
 
@@ -95,32 +97,26 @@ class Modifier(Configurable):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave, after `on_initialize`."""
 
-    # For the built-in modifiers, and no part of the public interface.
+    def scheduled_times(self) -> Sequence[int | str]:
+        """Return every time that this modifier acts at, to check that the run can measure them."""
+        return [each for each in (self.start, self.end, self.update) if each is not None]
+
+    def exclude_modules(self, modules: Iterable[Any]) -> None:
+        """Keep `modules()` and `weights()` from ever selecting these, or anything inside them.
+
+        Args:
+            modules: Modules of the model. `Compression` passes the distillation teachers.
+        """
+        self._excluded = frozenset(map(id, modules))
+
+    def config_arguments(self) -> dict[str, Any]:
+        # A teacher is a model, which cannot be recorded as plain data.
+        return {key: each for key, each in super().config_arguments().items() if key != "teacher"}
 
     def _candidates(self, run: Run) -> dict[str, Any]:
         """The model's modules, without a teacher that is kept among them."""
         modules = layers_of(run).modules()
         spared = tuple(
-            f"{name}." for name, each in modules.items() if name and id(each) in self._teacher_ids
+            f"{name}." for name, each in modules.items() if name and id(each) in self._excluded
         )
         return {name: each for name, each in modules.items() if not f"{name}.".startswith(spared)}
-
-    def _arguments(self) -> dict[str, Any]:
-        """As plain data, which a teacher is not."""
-        return {key: value for key, value in arguments_of(self).items() if key != "teacher"}
-
-    def _times(self) -> Sequence[int | str]:
-        return [each for each in (self.start, self.end, self.update) if each is not None]
-
-    def _on_save(self, run: Run) -> None:
-        """On all ranks, before a checkpoint asks for the state."""
-
-    def _check_times(self) -> None:
-        if self.update == 0:
-            raise ArgumentError([Problem(("update",), "must be above zero")])
-        start, end = (
-            parse_time(self.start),
-            parse_time(self.start if self.end is None else self.end),
-        )
-        if (start.unit == end.unit or not end.amount) and end.amount < start.amount:
-            raise ArgumentError([Problem(("end",), f"lies before the start, {self.start}")])

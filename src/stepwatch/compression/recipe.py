@@ -11,7 +11,9 @@ from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.pruning.constant import ConstantPruningModifier
 from stepwatch.compression.pruning.magnitude import MagnitudePruningModifier
 from stepwatch.compression.quantization.modifier import QuantizationModifier
+from stepwatch.compression.timeline import parse_time
 from stepwatch.utils.building import Entry, build_each, construct, entries_of, one_error
+from stepwatch.utils.configurable import arguments_of
 from stepwatch.utils.errors import ArgumentError, ConfigError, Problem, unknown
 from stepwatch.utils.imports import import_object, import_path, is_import_path
 
@@ -32,7 +34,8 @@ class Recipe:
         """As run.json has it."""
         names = {cls: name for name, cls in MODIFIERS.items()}
         return [
-            {names.get(type(each), import_path(each)): each._arguments()} for each in self.modifiers
+            {names.get(type(each), import_path(each)): arguments_of(each)}
+            for each in self.modifiers
         ]
 
 
@@ -73,7 +76,7 @@ def _entries(content: Any, stage: str | None, problems: list[Problem]) -> Iterab
 
 def _build(name: Any, arguments: Any) -> Modifier:
     modifier: Modifier = name if isinstance(name, Modifier) else construct(_find(name), arguments)
-    modifier._check_times()
+    _check_times(modifier)
     return modifier
 
 
@@ -86,3 +89,12 @@ def _find(name: Any) -> type[Modifier]:
     if not (isinstance(found, type) and issubclass(found, Modifier)):
         raise ConfigError(f"{name} is not a subclass of stepwatch.Modifier")
     return found
+
+
+def _check_times(modifier: Modifier) -> None:
+    if modifier.update == 0:
+        raise ArgumentError([Problem(("update",), "must be above zero")])
+    start = parse_time(modifier.start)
+    end = start if modifier.end is None else parse_time(modifier.end)
+    if (start.unit == end.unit or not end.amount) and end.amount < start.amount:
+        raise ArgumentError([Problem(("end",), f"lies before the start, {modifier.start}")])

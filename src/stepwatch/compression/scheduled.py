@@ -7,6 +7,7 @@ from stepwatch.api.run import Run
 from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.targets import layers_of
 from stepwatch.compression.timeline import Timeline, check_measurable
+from stepwatch.utils.configurable import arguments_of
 from stepwatch.utils.errors import ConfigError
 
 
@@ -16,7 +17,7 @@ class Scheduled:
     def __init__(self, name: str, modifier: Modifier, run: Run) -> None:
         self.name = name
         self.modifier = modifier
-        self.identity = [type(modifier).__name__, modifier._arguments()]
+        self.identity = [type(modifier).__name__, arguments_of(modifier)]
         self._run = run
         self._timeline = Timeline(modifier.start, modifier.end, modifier.update)
 
@@ -34,7 +35,7 @@ class Scheduled:
             raise ConfigError(f"{self.name}: {error}") from None
 
     def check_times(self) -> None:
-        check_measurable(self._run, self.name, self.modifier._times())
+        check_measurable(self._run, self.name, self.modifier.scheduled_times())
 
     def advance(self) -> None:
         """Before a step's first forward pass."""

@@ -71,7 +71,7 @@ def check_measurable(run: Run, owner: str, times: Iterable[int | str]) -> None:
         has_length = clock.total_steps or (clock.total_epochs and clock.batches_per_epoch)
         if unit == "dur" and not has_length:
             cause = "the run's length is unknown"
-        elif unit == "ep" and run.hears_of_batches_late:
+        elif unit == "ep" and run.step_starts_after_forward:
             cause = "a loop without watch.batches() has no epochs"
         elif unit == "ep" and amount % 1 and not clock.batches_per_epoch:
             cause = "the length of an epoch is unknown"

@@ -1,12 +1,11 @@
 """The JSON Schema of a configuration, for editors and linters."""
 
-import inspect
 from typing import Any
 
 import pydantic
 
 from stepwatch.config.registry import CALLBACKS, SINKS, Registry
-from stepwatch.utils.configurable import fields_of
+from stepwatch.utils.configurable import description_of, fields_of
 
 _IMPORT_PATH = "[.:]"
 
@@ -52,7 +51,7 @@ def _arguments(cls: type, definitions: dict[str, Any]) -> dict[str, Any]:
             schema = pydantic.TypeAdapter(cls).json_schema()
         except pydantic.PydanticInvalidForJsonSchema:
             schema = {"propertyNames": {"enum": list(fields_of(cls))}}
-    if getattr(cls, "_gathers_in", None):
+    if getattr(cls, "extra_arguments_field", None):
         schema["additionalProperties"] = True
     definitions.update(schema.pop("$defs", {}))
     for name, argument in schema.get("properties", {}).items():
@@ -61,4 +60,4 @@ def _arguments(cls: type, definitions: dict[str, Any]) -> dict[str, Any]:
                 key: argument.pop(key) for key in ("description", "default") if key in argument
             }
             schema["properties"][name] = {**notes, "anyOf": [argument, {"type": "null"}]}
-    return {**schema, "type": ["object", "null"], "description": inspect.getdoc(cls)}
+    return {**schema, "type": ["object", "null"], "description": description_of(cls)}

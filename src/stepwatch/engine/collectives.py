@@ -18,25 +18,25 @@ Exchange = Generator[list[float], list[float], T]
 _BYTES_PER_NUMBER = 6
 
 
-class Rider(Generic[T]):
-    """An exchange under way. `cargo` is its next round, or `None` once `result` is there."""
+class PendingExchange(Generic[T]):
+    """An exchange under way. `next_round` is its next round, or `None` once `result` is there."""
 
     result: T
 
     def __init__(self, exchange: Exchange[T]) -> None:
         self._exchange = exchange
-        self.cargo: list[float] | None = next(exchange)
+        self.next_round: list[float] | None = next(exchange)
 
     def receive(self, sums: list[float]) -> None:
         try:
-            self.cargo = self._exchange.send(sums)
+            self.next_round = self._exchange.send(sums)
         except StopIteration as done:
-            self.cargo, self.result = None, done.value
+            self.next_round, self.result = None, done.value
 
     def finish(self, ranks: Ranks) -> T:
         """Run the remaining rounds with collectives of their own."""
-        while self.cargo is not None:
-            self.receive(ranks.sum(self.cargo))
+        while self.next_round is not None:
+            self.receive(ranks.sum(self.next_round))
         return self.result
 
 
@@ -70,29 +70,33 @@ def beside(exchange: Exchange[T], numbers: list[float]) -> Exchange[tuple[T, lis
         return done.value, extra
 
 
-def gather_now(ranks: Ranks, message: Any) -> dict[int, Any]:
-    if ranks.world_size == 1:
-        return {} if message is None else {0: message}
-    return Rider(gather(ranks, message)).finish(ranks)
+class Collectives(Ranks):
+    """The base of each framework's ranks. It builds the other collectives from `sum`."""
 
+    def gather(self, message: Any) -> dict[int, Any]:
+        if self.world_size == 1:
+            return {} if message is None else {0: message}
+        return PendingExchange(gather(self, message)).finish(self)
 
-def on_rank_zero(ranks: Ranks, action: Callable[[], T]) -> T:
-    """Every rank gets the JSON result or the error, so that none is left waiting."""
-    if ranks.world_size == 1:
-        return action()
-    outcome: dict[str, Any] | None = None
-    if ranks.rank == 0:
-        try:
-            outcome = {"result": action()}
-        except Exception as error:
-            gather_now(ranks, {"error": str(error), "kind": type(error).__name__})
-            raise
-    outcome = gather_now(ranks, outcome)[0]
-    if "error" in outcome:
-        kind = getattr(errors, outcome["kind"], errors.StepwatchError)
-        raise kind(outcome["error"])
-    result: T = outcome["result"]
-    return result
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
+        if self.world_size == 1:
+            return action()
+        outcome: dict[str, Any] | None = None
+        if self.rank == 0:
+            try:
+                outcome = {"result": action()}
+            except Exception as error:
+                self.gather({"error": str(error), "kind": type(error).__name__})
+                raise
+        outcome = self.gather(outcome)[0]
+        if "error" in outcome:
+            kind = getattr(errors, outcome["kind"], errors.StepwatchError)
+            raise kind(outcome["error"])
+        result: T = outcome["result"]
+        return result
+
+    def barrier(self) -> None:
+        self.gather(None)
 
 
 def _encode(message: Any) -> list[float]:

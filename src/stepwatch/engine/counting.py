@@ -5,23 +5,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from stepwatch.api.host import Array, Scalar
+from stepwatch.api.update import Counts
 
 _ID_KEYS = ("input_ids", "inputs_embeds")
 _MASK_KEYS = ("attention_mask", "mask")
 _ID_DTYPES = ("int32", "int64")
 _MAX_DEPTH = 4
-
-
-class Counts(NamedTuple):
-    """The size of some data. `None` is unknown."""
-
-    samples: Scalar | None = None
-    tokens: Scalar | None = None
-    positions: Scalar | None = None
-    """Tokens with the padding."""
 
 
 class BatchCounter:

@@ -1,63 +1,75 @@
-"""Calls the hooks that callbacks override, and keeps their failures apart."""
+"""Calls the hooks that callbacks override, and isolates their failures."""
 
-import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepwatch.api.callback import ALL_HOOKS, HOOKS, Callback, by_unique_name, overrides
+from stepwatch.api.callback import HOOKS, Callback, by_unique_name, overrides
 from stepwatch.api.host import Array
 from stepwatch.api.run import Run
 from stepwatch.utils.errors import ConfigError, describe, unknown
 from stepwatch.utils.messages import warn
 
+_BETWEEN_MEASURING_AND_CLIPPING = ("on_before_update", "on_before_optimizer", "on_phase")
+
 
 @dataclass
-class _Account:
+class _Entry:
+    """One callback, with its time and failures so far."""
+
     name: str
-    critical: bool
+    callback: Callback
     seconds: float = 0.0
     failures: int = 0
 
 
 class Dispatcher:
-    """The table of hooks for one run."""
+    """The hooks of one run."""
 
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
+        self.current: str | None = None
+        """The hook that is being called."""
         self._run = run
-        self._accounts: list[_Account] = []
-        self._table: dict[str, list[tuple[_Account, Callable[..., Any]]]] = {
-            h: [] for h in ALL_HOOKS
+        self._entries = [_Entry(*each) for each in by_unique_name(callbacks).items()]
+        self._table = {
+            hook: [
+                (entry, getattr(entry.callback, hook))
+                for entry in self._entries
+                if overrides(entry.callback, hook)
+            ]
+            for hook in HOOKS
         }
-        for name, callback in by_unique_name(callbacks).items():
-            account = _Account(name, callback.critical)
-            self._accounts.append(account)
+        self.may_edit_measured_gradients = not all(
+            getattr(method, "is_read_only", False)
+            for hook in _BETWEEN_MEASURING_AND_CLIPPING
+            for _, method in self._table[hook]
+        )
+        for callback in callbacks:
             _warn_of_misspelt_hooks(callback)
-            for hook in ALL_HOOKS:
-                if overrides(callback, hook):
-                    self._table[hook].append((account, getattr(callback, hook)))
-
-        if self.listens("_on_phase"):
-            run.stopwatch.listener = functools.partial(self.call, "_on_phase")
 
     def listens(self, hook: str) -> bool:
         return bool(self._table[hook])
 
     def call(self, hook: str, *args: Any) -> None:
-        for account, method in self._table[hook]:
-            self._call_one(account, hook, method, args)
+        for entry, method in self._table[hook]:
+            self.call_one(entry, hook, method, self._run, *args)
 
     def start(self) -> None:
         """A callback that fails to start gets no further hook but `on_close`."""
         self.call("on_start")
         for hook, entries in self._table.items():
             if hook != "on_close":
-                entries[:] = [entry for entry in entries if not entry[0].failures]
+                entries[:] = [each for each in entries if not each[0].failures]
+        snapshots = self._run.host.snapshots
+        for entry in self._entries:
+            is_excluded = entry.failures or entry.callback.restore_on_rollback is False
+            if snapshots and not is_excluded and overrides(entry.callback, "load_state_dict"):
+                snapshots.include(_RollbackState(entry, self))
 
     def replace_loss(self, loss: Array) -> Array:
-        for account, method in self._table["on_loss"]:
-            replacement = self._call_one(account, "on_loss", method, (loss,))
+        for entry, method in self._table["on_loss"]:
+            replacement = self.call_one(entry, "on_loss", method, self._run, loss)
             if replacement is not None:
                 loss = replacement
         return loss
@@ -65,39 +77,75 @@ class Dispatcher:
     def close(self) -> None:
         """Close every callback, last first, and only then raise a critical one's error."""
         errors = []
-        for account, method in reversed(self._table["on_close"]):
+        for entry, method in reversed(self._table["on_close"]):
             try:
-                self._call_one(account, "on_close", method, ())
+                self.call_one(entry, "on_close", method, self._run)
             except Exception as error:
                 errors.append(error)
+        self._table = {hook: [] for hook in HOOKS}
         if errors:
             raise errors[0]
 
     def costs(self) -> dict[str, dict[str, float]]:
         return {
-            account.name: {"seconds": round(account.seconds, 6), "failures": account.failures}
-            for account in self._accounts
+            entry.name: {"seconds": round(entry.seconds, 6), "failures": entry.failures}
+            for entry in self._entries
         }
 
-    def _call_one(
-        self, account: _Account, hook: str, method: Callable[..., Any], args: tuple[Any, ...]
-    ) -> Any:
+    def call_one(self, entry: _Entry, hook: str, method: Callable[..., Any], *args: Any) -> Any:
+        """Returns `None` if the method fails and the callback is not critical."""
+        outer, self.current = self.current, hook
         started = time.perf_counter()
         try:
-            return method(self._run, *args)
+            return method(*args)
         except Exception as error:
-            account.failures += 1
-            if account.critical or (hook == "on_start" and isinstance(error, ConfigError)):
+            entry.failures += 1
+            if entry.callback.critical or (hook == "on_start" and isinstance(error, ConfigError)):
                 raise
-            if account.failures == 1:
+            if entry.failures == 1:
                 warn(
-                    f"{account.name}.{hook} failed at step {self._run.step} ({describe(error)}). "
+                    f"{entry.name}.{hook} failed at step {self._run.step} ({describe(error)}). "
                     "Training goes on; further failures are only counted, in run.json.",
                     error,
                 )
             return None
         finally:
-            account.seconds += time.perf_counter() - started
+            entry.seconds += time.perf_counter() - started
+            self.current = outer
+
+
+class _RollbackState:
+    """A callback's part of a rollback snapshot.
+
+    Tensors in a state come from the weights, so by default such a state goes back with them.
+    Counters describe the run, which goes on, so a state of plain values stays.
+    """
+
+    def __init__(self, entry: _Entry, hooks: Dispatcher) -> None:
+        self._entry = entry
+        self._hooks = hooks
+
+    def state_dict(self) -> Any:
+        return self._hooks.call_one(self._entry, "state_dict", self._entry.callback.state_dict)
+
+    def load_state_dict(self, state: Any) -> None:
+        entry, callback = self._entry, self._entry.callback
+        # The tensors may have been created after the snapshot.
+        if not (callback.restore_on_rollback or _has_arrays([state, self.state_dict()])):
+            return
+        if state:
+            self._hooks.call_one(entry, "load_state_dict", callback.load_state_dict, state)
+        else:
+            warn(f"{entry.name} is not rolled back: its state_dict() was empty at the snapshot")
+
+
+def _has_arrays(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return any(map(_has_arrays, value))
+    # NumPy's scalars have a shape too, but they are numbers.
+    return hasattr(value, "shape") and hasattr(value, "__len__")
 
 
 def _warn_of_misspelt_hooks(callback: Callback) -> None:

@@ -5,21 +5,22 @@ import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from stepwatch.api.clock import Clock, Stage
 from stepwatch.api.host import Array, Host, Scalar
 from stepwatch.api.metrics import Reduce, evaluation_key
-from stepwatch.api.run import Run
+from stepwatch.api.records import Row
+from stepwatch.api.update import Update, is_nonfinite
 from stepwatch.engine import saved_state
-from stepwatch.engine.delivery import Delivery
-from stepwatch.engine.dispatch import Dispatcher
 from stepwatch.engine.metrics import MetricsPipeline
 from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.plan import Plan
-from stepwatch.engine.requests import Interruption, Requests
+from stepwatch.engine.requests import EvaluationInterrupt, Requests, carry_out
+from stepwatch.engine.run import EngineRun
 from stepwatch.engine.shutdown import cause_of_exit, close_run
-from stepwatch.engine.step_sync import Tally, Update, overflowed
+from stepwatch.engine.step_sync import StepSync
 from stepwatch.engine.stopwatch import Stopwatch
 from stepwatch.utils.errors import StepwatchError
 
@@ -36,57 +37,67 @@ def _metered(
     def metered(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
         started = time.perf_counter()
         result = method(engine, *args, **kwargs)
-        engine._overhead_s += time.perf_counter() - started
+        engine.overhead_s += time.perf_counter() - started
         return result
 
     return metered
 
 
 class Engine:
-    """One start of one run, on one rank. Building it starts the run; `close` ends it.
+    """One launch of one run, on one rank. Building it starts the run, and `close` ends it.
 
-    A step is `(start_batch, adjust_loss, end_batch)` for each micro-batch, then `gradients_ready`,
-    the host's clipping and optimizer, `updated`, its scheduler and `zero_grad`, and `end_step`.
+    A step is `(start_batch, adjust_loss, add_loss, end_batch)` for each micro-batch, then
+    `gradients_ready`, the trainer's clipping and optimizer, `updated`, its scheduler and
+    `zero_grad`, and `end_step`. These calls only read. To change an update, a trainer's adapter
+    goes through its backend's update object.
     """
 
     def __init__(
-        self, plan: Plan, host: Host, clock: Clock, state: Mapping[str, Any] | None
+        self,
+        plan: Plan,
+        host: Host,
+        clock: Clock,
+        state: Mapping[str, Any] | None,
+        unwatched_steps: int = 0,
     ) -> None:
+        """Without a saved `state`, the clock starts at `unwatched_steps`."""
         plan.before_start(host.ranks)
-        if state is not None:
+        if state is None:
+            clock.begin_at(unwatched_steps)
+        else:
             saved_state.check_version(state)
-            clock.load_state_dict(state["clock"])
+            saved_state.load_clock(clock, state)
             saved_state.load_callbacks(plan.callbacks, state["callbacks"])
         self.clock = clock
         self.first_step = clock.step
-        self.in_step = self.in_evaluation_batch = False
-        self.closed = False
+        self.in_step = self.in_evaluation_batch = self.closed = False
+        self.applies: bool | None = None
+        """Whether this step's update is to be applied. `None` until its gradients are ready."""
         self.metrics = MetricsPipeline(host.arrays, host.ranks, clock.step)
         self.stopwatch = Stopwatch(clock.elapsed_s)
-        self._plan = plan
-        self._host = host
-        self._requests = Requests(host.ranks)
+        self.requests = Requests(host.ranks)
         self.outputs = Outputs(plan, host, clock, state["run_id"] if state else None)
-        self.run = Run(
-            name=plan.name,
-            folder=plan.folder,
-            host=host,
-            callbacks=plan.callbacks,
-            clock=clock,
+        self.run = EngineRun(
+            plan,
+            host,
+            clock,
             buffer=self.metrics.buffer,
-            requests=self._requests,
+            requests=self.requests,
             stopwatch=self.stopwatch,
             outputs=self.outputs,
         )
-        self.hooks = Dispatcher(plan.callbacks, self.run)
-        self._delivery = Delivery(self.metrics, self.outputs, self.hooks, host.ranks.world_size)
-        self._interruption = Interruption(host, self._requests)
+        self.hooks = self.run.hooks
+        self.overhead_s = 0.0
+        self._plan = plan
+        self._host = host
+        self._sync = StepSync(host, self.requests, self.metrics, reads_vitals=plan.reads_vitals)
+        self._interrupt = EvaluationInterrupt(host, self.requests)
+        self._buffers = host.snapshots if plan.reads_vitals else None
         self._stages: list[Stage] = []
-        self._tally = Tally(host)
         self._data_wait_s: float | None = None
-        self._overhead_s = 0.0
-        self._epoch_counted = False
-        self._applies = False
+        self._epoch_counted = self._changes_weights = self._has_told_of_preemption = False
+        if self.hooks.listens("on_phase"):
+            self.stopwatch.listener = functools.partial(self.hooks.call, "on_phase")
         atexit.register(self._close_at_exit)
         try:
             self.hooks.start()
@@ -100,7 +111,7 @@ class Engine:
 
     @property
     def is_preempted(self) -> bool:
-        return "preemption" in self._requests.agreed
+        return "preemption" in self.requests.agreed
 
     @property
     def is_evaluating(self) -> bool:
@@ -116,15 +127,27 @@ class Engine:
         self.run.log(metrics, reduce=reduce)
 
     def mark(self, name: str, topic: str | None = None) -> None:
-        self.hooks.call("_on_mark", name, topic)
+        self.hooks.call("on_mark", name, topic)
+
+    # The clock
+
+    def set_totals(self, *, steps: int | None, epochs: int | None) -> None:
+        self.clock.total_steps, self.clock.total_epochs = steps, epochs
+
+    def set_epoch_length(self, batches: int | None) -> None:
+        self.clock.batches_per_epoch = batches
+
+    def seek(self, *, epoch: int, batch_in_epoch: int) -> None:
+        """Follow the trainer's own position in the data."""
+        self.clock.epoch, self.clock.batch_in_epoch = epoch, batch_in_epoch
 
     # Stages and epochs
 
     def start_stage(self, stage: Stage) -> None:
         if stage != "train":
             self.stopwatch.pause("evaluation")
-            self._delivery.drain(self.clock.step)
-            self._interruption.begin(is_possible=bool(self._stages) and not self.in_step)
+            self._drain(self.clock.step)
+            self._interrupt.begin(is_possible=bool(self._stages) and not self.in_step)
         self._stages.append(stage)
         self._enter(stage)
         self.hooks.call("on_stage_start")
@@ -133,7 +156,7 @@ class Engine:
             self.stopwatch.lap()
 
     def end_stage(self) -> None:
-        self._delivery.drain(self.clock.step)
+        self._drain(self.clock.step)
         self.hooks.call("on_stage_end")
         with self.stopwatch.paused():
             self._leave_stage()
@@ -158,7 +181,7 @@ class Engine:
 
     def expect_evaluation_batches(self, count: float | None) -> None:
         """On all ranks. Lets a preemption interrupt an evaluation on several."""
-        self._interruption.expect(count)
+        self._interrupt.expect(count)
 
     def start_epoch(self) -> None:
         self._epoch_counted = False
@@ -187,85 +210,82 @@ class Engine:
         self._data_wait_s = None if seconds is None else (self._data_wait_s or 0.0) + seconds
 
     @_metered
-    def start_batch(self, batch: Any) -> None:
+    def start_batch(self, batch: Any, *, after_forward: bool = False) -> None:
         self.in_evaluation_batch = self.is_evaluating
         if not self.is_evaluating:
+            self.run.step_starts_after_forward = after_forward
             self._ensure_step()
             self.clock.batch_in_epoch += 1
             self.run.update.micro_batches += 1
-            self._tally.add_counts(self.run._counter.count(batch))
+            self._sync.add_counts(self.run.count(batch))
         self.stopwatch.enter("forward")
-        self._call_for_batch("on_batch_start", batch)
+        self.hooks.call("on_batch_start", batch)
 
     def adjust_loss(self, loss: Array) -> Array:
-        replaced = self._call_for_batch("on_loss", loss)
-        return loss if replaced is None else replaced
+        return self.hooks.replace_loss(loss)
+
+    def weigh_loss(self, weight: Scalar) -> None:
+        """The trainer multiplies this rank's loss by `weight`, for its share of all labels."""
+        self.run.update.local_weight = weight
 
     @_metered
     def add_loss(self, loss: Array) -> None:
-        self._tally.add_loss(loss)
+        self._sync.add_loss(loss)
 
     @_metered
     def end_batch(self, *, was_trained_on: bool = True) -> None:
         self.in_evaluation_batch = False
         self.stopwatch.enter("between")
         if not was_trained_on:
-            self._tally.drop_last_counts()
-        self._call_for_batch("on_batch_end")
+            self._sync.drop_last_counts()
+        self.hooks.call("on_batch_end")
         if self.is_evaluating:
-            self._interruption.after_batch()
+            self._interrupt.after_batch()
 
     def forget_batches(self) -> None:
         """The step's micro-batches so far have come to nothing, and the host starts over."""
         if self.in_step:
-            self._tally, self.run.update.micro_batches = Tally(self._host), 0
+            self._sync.reset()
+            self.run.update.micro_batches = 0
 
     def cancel_empty_step(self) -> None:
         """The loop went on to something else before training on any of this step's batches."""
-        if self.in_step and self._tally.is_empty:
+        if self.in_step and self._sync.is_empty:
             self.in_step = False
             self.run.step = self.clock.step
 
     @_metered
     def gradients_ready(self, *, loss_divisor: int = 1, ends_epoch: bool = False) -> bool:
-        """Gradients are reduced, unscaled and not clipped. Returns whether to apply them.
+        """The gradients are reduced, unscaled and not clipped. Returns whether to apply them.
 
-        The step's loss is the sum of what `add_loss` was given, over `loss_divisor`.
+        The step's loss is the sum of what `add_loss` was given, over `loss_divisor`. Further calls
+        in the same step only return the decision.
         """
+        if self.applies is not None:
+            return self.applies
         self._ensure_step()
-        run, update = self.run, self.run.update
+        update = self.run.update
         update.data_wait_s, self._data_wait_s = self._data_wait_s, None
         self.hooks.call("on_gradients")
         self.stopwatch.enter("sync")
-        elapsed_s = self._tally.settle(
-            update,
-            loss_divisor,
-            elapsed_s=self.stopwatch.elapsed_s,
-            requests=self._requests,
-            metrics=self.metrics,
-            wants_vitals=run.health.is_followed,
-        )
-        self._overhead_s -= self._tally.hosts_own_s
+        elapsed_s = self._sync.sync(update, loss_divisor, self.stopwatch.elapsed_s)
+        self.overhead_s -= self._sync.unavoidable_s
         self.stopwatch.enter("optimizer")
         if ends_epoch:
             self.clock.finish_epoch()
             self._epoch_counted = True
         self.clock.advance(update.samples, update.tokens, elapsed_s)
-
-        run._statistics_ready = True
         self.hooks.call("on_before_update")
-        update.skipped = self._requests.take("skip") is not None
-        # Finding an overflow may cost a host read, so only for a callback that needs the answer.
-        is_asked = self.hooks.listens("on_after_update")
-        self._applies = not update.skipped and not (is_asked and overflowed(update, self._host))
-        run._statistics_ready = False
-        if self._applies:
-            self.hooks.call("_on_apply")
-        return not update.skipped
+        update.skipped = self.requests.take("skip") is not None
+        self.applies = not update.skipped
+        self._changes_weights = self.applies and not self._is_known_to_overflow()
+        if self._changes_weights:
+            self.hooks.call("on_before_optimizer")
+        return self.applies
 
     @_metered
     def updated(self) -> None:
-        if self._applies:
+        if self._changes_weights:
             self.hooks.call("on_after_update")
 
     def end_step(self) -> None:
@@ -281,9 +301,23 @@ class Engine:
         """Around every save, on all ranks. It is not training time, and no row is left behind."""
         with self.stopwatch.paused("saving"):
             self.run.log({"stepwatch/saving": 1.0}, reduce="none")
-            self._delivery.drain(self.clock.step)
+            self._drain(self.clock.step)
             self.hooks.call("on_save")
             yield
+
+    def preempted(self, folder: str) -> None:
+        """On all ranks, once the last checkpoint is committed. A callback may exit the process."""
+        if self._has_told_of_preemption:
+            return
+        self._has_told_of_preemption = True
+        self.hooks.call("on_preempted", folder)
+        if self.run.exit:
+            code, after_close = self.run.exit
+            self.close()
+            if after_close:
+                after_close()
+            self._host.ranks.barrier()  # A launcher kills the other ranks when one exits.
+            raise SystemExit(code)
 
     def state_dict(self) -> dict[str, Any]:
         clock = self.clock.state_dict()
@@ -308,11 +342,10 @@ class Engine:
         self.stopwatch.pause()
         close_run(
             self.run,
-            self._wind_down,
-            hooks=self.hooks,
-            delivery=self._delivery,
+            wind_down=self._wind_down,
+            salvage=self._salvage,
             outputs=self.outputs,
-            agreed=self._requests.agreed,
+            agreed=self.requests.agreed,
         )
 
     def _close_at_exit(self) -> None:
@@ -327,7 +360,7 @@ class Engine:
             return
         while self._stages:
             self.end_stage()
-        self._delivery.drain(self.clock.step + 1)
+        self._drain(self.clock.step + 1)
 
     # The parts
 
@@ -343,38 +376,42 @@ class Engine:
         self.in_step = True
         self.run.step = self.clock.step + 1
         self.run.update = Update()
-        self._tally = Tally(self._host)
+        self._sync.reset()
         self.metrics.start_step(self.run.step)
-        if not self.run.hears_of_batches_late:
+        if not self.run.step_starts_after_forward:
             self._keep_running_statistics()
         self.hooks.call("on_step_start")
 
     def _keep_running_statistics(self) -> None:
-        if self.run.health.is_followed and self._host.snapshots:
-            self._host.snapshots.keep_running_statistics()
+        if self._buffers:
+            self._buffers.keep_running_statistics()
 
-    def _call_for_batch(self, hook: str, *args: Any) -> Any:
-        if not self.hooks.listens(hook):
-            return None
-        self.run._repeats_step = self.is_evaluating or self.run.update.micro_batches > 1
-        try:
-            if hook == "on_loss":
-                return self.hooks.replace_loss(*args)
-            self.hooks.call(hook, *args)
-            return None
-        finally:
-            self.run._repeats_step = False
+    def _is_known_to_overflow(self) -> bool:
+        """Finding out may wait for the device, so it is done only if a hook depends on it."""
+        precision, statistics, listens = (
+            self._host.precision,
+            self._host.statistics,
+            self.hooks.listens,
+        )
+        if not (precision and precision.scales_loss):
+            return False
+        if vitals := self.run.update.vitals:
+            return is_nonfinite(vitals.grad_norm)
+        is_asked = listens("on_after_update") or listens("on_before_optimizer")
+        norm = statistics.get("grad_norm") if statistics and is_asked else None
+        return norm is not None and is_nonfinite(float(norm.total))
 
     def _finish_step(self) -> None:
         started = time.perf_counter()
         run, update = self.run, self.run.update
         update.duration_s = self.stopwatch.lap()
         self.clock.step += 1
-        self.in_step = False
+        self.in_step = self._changes_weights = False
+        self.applies = None
         self.stopwatch.enter("between")
-        if update.skipped and run.health.is_followed and self._host.snapshots:
-            self._host.snapshots.put_back_running_statistics()
-        elif self.run.hears_of_batches_late:
+        if update.skipped and self._buffers:
+            self._buffers.put_back_running_statistics()
+        elif self.run.step_starts_after_forward:
             self._keep_running_statistics()
         if update.loss is None:
             run.warn("train/loss is left out of steps whose loss the host did not see")
@@ -382,30 +419,35 @@ class Engine:
             run.log({"train/loss": update.loss}, reduce="none")
         run.log({"guard/skipped": float(update.skipped)}, reduce="none")
         self.hooks.call("on_step_end")
-        self._delivery.end_step(run.step)
-        run.log({"stepwatch/overhead_s": self._overhead_s + time.perf_counter() - started})
-        self._overhead_s = 0.0
+        self._deliver(self.metrics.end_step(run.step))
+        run.log({"stepwatch/overhead_s": self.overhead_s + time.perf_counter() - started})
+        self.overhead_s = 0.0
 
     def _agree_between_steps(self) -> None:
         if self.run.world_size > 1:
-            self._requests.settle(self._host.ranks.sum(self._requests.votes()))
+            self.requests.settle(self._host.ranks.sum(self.requests.votes()))
         self._act_on_requests()
 
     def _act_on_requests(self) -> None:
-        if self._requests.agreed and not self.in_step:
-            act_on_requests(self.run, self.hooks, self._requests)
+        if self.requests.agreed and not self.in_step:
+            carry_out(self.requests, self.run, self.hooks)
 
+    def _drain(self, through_step: int) -> None:
+        """On all ranks. Returns once the run folder has every row."""
+        self._deliver(self.metrics.drain(through_step))
+        self.outputs.flush()
 
-def act_on_requests(run: Run, hooks: Dispatcher, requests: Requests) -> None:
-    """A rollback comes first, so that a save stores what it restored."""
-    if (reason := requests.take("rollback")) is not None:
-        if not hooks.listens("on_rollback"):
-            run.warn("a rollback was requested, but no callback has an on_rollback hook")
-        run.health.rollback_reason = reason
-        with run.stopwatch.paused():
-            hooks.call("on_rollback")
-    if requests.take("save") is not None and run.may_save:
-        if run.host.checkpoints:
-            run.host.checkpoints.save()
-        else:
-            run.warn(f"a save was requested, but {run.host.name} cannot save here")
+    def _salvage(self, announce: bool) -> None:
+        # One step further, for what was logged in a step that was never completed.
+        self._deliver(self.metrics.salvage(self.clock.step + 1), announce=announce)
+
+    def _deliver(self, rows: list[Row], *, announce: bool = True) -> None:
+        local = self.metrics.buffer.local_keys
+        for row in rows:  # All are written first, so that a callback that raises loses none.
+            self.outputs.write(row, local)
+        for step, logged_at, metrics in rows:
+            self.hooks.call("on_row", Row(step, logged_at, MappingProxyType(metrics)))
+            if local and self.run.world_size > 1:  # `on_metrics` is the same on every rank.
+                metrics = {key: value for key, value in metrics.items() if key not in local}
+            if metrics and announce:
+                self.hooks.call("on_metrics", step, MappingProxyType(metrics))

@@ -8,7 +8,7 @@ from typing import get_args
 from stepwatch.api.host import Array, Arrays, Ranks, Scalar
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.records import Row
-from stepwatch.engine.collectives import Rider
+from stepwatch.engine.collectives import PendingExchange
 from stepwatch.engine.reduction import LocalRow, Reducer
 from stepwatch.utils.errors import ConfigError, describe, unknown
 from stepwatch.utils.messages import warn
@@ -152,31 +152,35 @@ class MetricsPipeline:
 
     def __init__(self, arrays: Arrays, ranks: Ranks, first_step: int) -> None:
         self.buffer = MetricsBuffer(arrays)
-        self.taps: list[Callable[[Row], None]] = []
-        """Get this rank's own values as soon as they are on the host."""
+        self.relay: Callable[[Row], None] | None = None
+        """Gets this rank's unreduced values as soon as they are on the CPU."""
         self._ranks = ranks
         self._reducer = Reducer(ranks, self.buffer.reductions)
         self._landed: dict[int, LocalRow] = {}
         self._taken_through = first_step
-        self._riding: list[LocalRow] = []
-        self._rider: Rider[list[Row]] | None = None
+        self._reducing: list[LocalRow] = []
+        self._reduction: PendingExchange[list[Row]] | None = None
 
     def start_step(self, step: int) -> None:
         if self._is_flush(step):
             self.buffer.start_copy(step - 1)
 
     @property
-    def cargo(self) -> list[float]:
+    def next_round(self) -> list[float]:
         """What the step's collective should carry for us."""
-        return (self._rider and self._rider.cargo) or []
+        return (self._reduction and self._reduction.next_round) or []
 
     def receive(self, sums: list[float]) -> None:
-        if self._rider and self._rider.cargo is not None:
-            self._rider.receive(sums)
+        if self._reduction and self._reduction.next_round is not None:
+            self._reduction.receive(sums)
 
     def end_step(self, step: int) -> list[Row]:
         """The rows that are due."""
-        rows = self._finish_reduction() if self._rider and self._rider.cargo is None else []
+        rows = (
+            self._finish_reduction()
+            if self._reduction and self._reduction.next_round is None
+            else []
+        )
         if self._is_flush(step):
             self._collect()
             rows += self._begin_reduction(step - 1)
@@ -196,8 +200,8 @@ class MetricsPipeline:
     def salvage(self, through_step: int) -> list[Row]:
         """All rows without a collective, for when the other ranks may be gone."""
         self.land(through_step)
-        rows = [*self._riding, *self._landed.values()]
-        self._rider, self._riding, self._landed = None, [], {}
+        rows = [*self._reducing, *self._landed.values()]
+        self._reduction, self._reducing, self._landed = None, [], {}
         if self._ranks.world_size > 1:
             for key in self.buffer.partial_keys():
                 for row in rows:
@@ -210,8 +214,8 @@ class MetricsPipeline:
 
     def _collect(self) -> None:
         for row in self.buffer.collect():
-            for tap in self.taps:
-                tap(Row(row.step, row.time, dict(row.values)))
+            if self.relay:
+                self.relay(Row(row.step, row.time, dict(row.values)))
             earlier = self._landed.setdefault(row.step, row)
             if earlier is not row:
                 earlier.values.update(row.values)
@@ -224,14 +228,14 @@ class MetricsPipeline:
         self._taken_through = max(self._taken_through, through_step)
         if self._ranks.world_size == 1:
             return _unreduced(rows)
-        self._riding, self._rider = rows, Rider(self._reducer.reduce(rows))
+        self._reducing, self._reduction = rows, PendingExchange(self._reducer.reduce(rows))
         return []
 
     def _finish_reduction(self) -> list[Row]:
-        if self._rider is None:
+        if self._reduction is None:
             return []
-        rows = self._rider.finish(self._ranks)
-        self._rider, self._riding = None, []
+        rows = self._reduction.finish(self._ranks)
+        self._reduction, self._reducing = None, []
         return [row for row in rows if row.metrics]
 
 

@@ -13,15 +13,51 @@ from stepwatch.api.clock import Clock
 from stepwatch.api.host import Host
 from stepwatch.api.records import Incident, Row
 from stepwatch.api.sink import RunInfo, Sink
-from stepwatch.engine.collectives import gather_now, on_rank_zero
 from stepwatch.engine.plan import Plan
 from stepwatch.engine.sink_worker import SinkWorker
-from stepwatch.run_folder import strict_json
+from stepwatch.run_folder import layout, strict_json
 from stepwatch.run_folder.manifest import Manifest
 from stepwatch.run_folder.writer import FolderWriter
 from stepwatch.utils.imports import versions
 from stepwatch.utils.messages import warn
 from stepwatch.utils.secrets import scrubbed
+
+
+class RunArtifacts(Artifacts):
+    """Remembers which files the sinks have been offered."""
+
+    def __init__(self, plan: Plan, rank: int, offer: Callable[[str, Path], object]) -> None:
+        self.folder = plan.folder / layout.ARTIFACTS
+        self._rank = rank
+        self._run_name = plan.name
+        self._offer = offer
+        self._known = self._files()
+
+    def upload(self, source: Path, name: str) -> None:
+        self._offer(f"{self._run_name}/{name}", Path(source))
+
+    def publish_since(self, moment: float) -> None:
+        """Offer what an earlier launch left behind, such as the stacks of its hang."""
+        for path, changed_ns in sorted(self._known.items()):
+            if changed_ns > moment * 1e9:
+                self._publish(path, changed_ns)
+
+    def publish_the_rest(self) -> None:
+        for path, changed_ns in sorted(self._files().items()):
+            if self._known.get(path) != changed_ns:
+                self._publish(path, changed_ns)
+
+    def _publish(self, path: Path, changed_ns: int | None = None) -> None:
+        self._known[path] = path.stat().st_mtime_ns if changed_ns is None else changed_ns
+        self.upload(path, path.relative_to(self.folder.parent).as_posix())
+
+    def _files(self) -> dict[Path, int]:
+        files = {}
+        for path in self.folder.rglob("[!.]*"):
+            with contextlib.suppress(OSError):  # Another rank may be renaming it.
+                if path.is_file():
+                    files[path] = path.stat().st_mtime_ns
+        return files
 
 
 class Outputs:
@@ -30,22 +66,19 @@ class Outputs:
     def __init__(self, plan: Plan, host: Host, clock: Clock, run_id: str | None) -> None:
         self._rank = host.ranks.rank
         self._manifest: Manifest | None = None
-        self._secrets = [secret for sink in plan.sinks for secret in sink._secrets()]
+        self._secrets = [secret for sink in plan.sinks for secret in sink.secret_values()]
         config = scrubbed(plan.config, self._secrets)
-        devices = list(gather_now(host.ranks, host.device.name or "cpu").values())
+        devices = list(host.ranks.gather(host.device.name or "cpu").values())
 
         def take_folder() -> str:
             self._manifest = _take_folder(plan, config, host, clock, run_id, devices)
             return self._manifest.run_id
 
-        self.run_id = on_rank_zero(host.ranks, take_folder)
+        self.run_id = host.ranks.on_rank_zero(take_folder)
         continues = self._manifest is not None and self._manifest.continues
         self._writer = FolderWriter(plan.folder, self._rank, clock.step if continues else None)
-        self.artifacts = Artifacts(plan.folder, plan.name, self.offer_file)
-        self.listeners: list[Callable[[Row], None]] = []
-        """Get each finished row, with this rank's local values in it."""
-        self.uncharted: set[str] = set()
-        """Groups of metrics that TensorBoard and the trainer's loggers do not get."""
+        self.artifacts = RunArtifacts(plan, self._rank, self.offer_file)
+        self._withheld: dict[int, set[str]] = {}
         self._info = RunInfo(
             plan.name,
             plan.folder,
@@ -57,44 +90,37 @@ class Outputs:
             continues,
             config,
         )
-        sinks = [sink for sink in plan.sinks if not sink.fed_by_host]
-        self._tensorboards = [sink for sink in sinks if sink._is_tensorboard]
-        self._messengers = [sink for sink in sinks if sink._tells_of_every_rank]
-        self._started: set[int] = set()
+        self._sinks = [sink for sink in plan.sinks if not sink.fed_by_host]
         self._workers: list[SinkWorker] = []
         self._after_sinks: contextlib.ExitStack | None = contextlib.ExitStack()
-        self._start([] if self._rank else sinks)
+        self._start([] if self._rank else self._sinks)
         if self.takes_files and self._manifest and continues:
-            self.artifacts.hand_over_since(self._manifest.delivered_until)
+            self.artifacts.publish_since(self._manifest.delivered_until)
 
     @property
     def takes_files(self) -> bool:
         return any(worker.takes_files for worker in self._workers)
 
-    @property
-    def has_tensorboard(self) -> bool:
-        return bool(self._tensorboards)
+    def withhold(self, groups: Collection[str], sink: Sink) -> None:
+        self._withheld.setdefault(id(sink), set()).update(groups)
 
-    def charted(self, row: Row) -> Row:
-        if not self.uncharted:
+    def row_for(self, sink: Sink, row: Row) -> Row:
+        """`row` without the metrics that are withheld from `sink`."""
+        if not (groups := self._withheld.get(id(sink))):
             return row
         items = row.metrics.items()
-        return row._replace(
-            metrics={k: v for k, v in items if k.partition("/")[0] not in self.uncharted}
-        )
+        return row._replace(metrics={k: v for k, v in items if k.partition("/")[0] not in groups})
 
     def write(self, row: Row, local_keys: Collection[str]) -> None:
-        whole = row
         if self._rank:
             row = row._replace(metrics={k: v for k, v in row.metrics.items() if k in local_keys})
-            if self.charted(row).metrics:
-                self._start(self._tensorboards)
+            takers = (sink for sink in self._sinks if sink.takes_local_metrics)
+            self._start([sink for sink in takers if self.row_for(sink, row).metrics])
         if row.metrics:
             self._writer.write(row)
             for worker in self._workers:
-                worker.put(self.charted(row) if worker.is_tensorboard else row)
-        for listener in self.listeners:
-            listener(whole)
+                if not self._rank or worker.sink.takes_local_metrics:
+                    worker.put(self.row_for(worker.sink, row))
 
     def write_incident(self, incident: Incident) -> None:
         incident = incident._replace(
@@ -102,13 +128,13 @@ class Outputs:
             evidence=scrubbed(strict_json.plain(incident.evidence), self._secrets),
         )
         self._writer.write_incident(incident)
-        self.announce(incident)
+        self.send_incident(incident)
         if self._rank:
             warn(f"{incident.kind} on rank {self._rank}, step {incident.step}: {incident.message}")
 
-    def announce(self, incident: Incident) -> None:
+    def send_incident(self, incident: Incident) -> None:
         """Give the sinks an incident that is in the run folder already. Any thread may."""
-        self._start(self._messengers)
+        self._start([sink for sink in self._sinks if sink.takes_local_incidents])
         for worker in self._workers:
             worker.put(incident)
 
@@ -153,7 +179,7 @@ class Outputs:
 
     def _close_sinks(self, status: str) -> None:
         if self.takes_files:
-            self.artifacts.hand_over_the_rest()
+            self.artifacts.publish_the_rest()
         for worker in self._workers:
             worker.begin_close(status)
         for worker in self._workers:
@@ -170,8 +196,7 @@ class Outputs:
 
     def _start(self, sinks: Collection[Sink]) -> None:
         for sink in sinks:
-            if id(sink) not in self._started:
-                self._started.add(id(sink))
+            if all(worker.sink is not sink for worker in self._workers):
                 self._workers.append(SinkWorker(sink, self._info))
 
 

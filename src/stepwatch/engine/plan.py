@@ -43,9 +43,13 @@ class Plan:
         """The callbacks and sinks as a configuration that builds them again."""
         return self.describe(self.callbacks, self.sinks)
 
+    @property
+    def reads_vitals(self) -> bool:
+        return any("vitals" in callback.get_needs() for callback in self.callbacks)
+
     def before_start(self, ranks: Ranks) -> None:
         for callback in self.callbacks:
-            callback._before_start(ranks)
+            callback.on_before_start(ranks)
 
     def served_by(self, host: str, lacks: Mapping[Capability, str]) -> "Plan":
         """Refuse a chosen callback that `host` cannot serve, and leave out such a default."""
@@ -67,4 +71,4 @@ class Plan:
 
 def _unmet(callback: Callback, lacks: Mapping[Capability, str]) -> list[Capability]:
     implied = {need for hook, need in _NEEDS_OF_HOOKS.items() if overrides(callback, hook)}
-    return sorted({*callback._needs(), *implied} & lacks.keys())
+    return sorted({*callback.get_needs(), *implied} & lacks.keys())

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias, get_args
+from typing import get_args
 
 from stepwatch.api.host import Host, Ranks
-from stepwatch.engine.collectives import gather_now
+from stepwatch.api.run import Request, Run
+from stepwatch.engine.dispatch import Dispatcher
 from stepwatch.utils.messages import warn
 
-Request: TypeAlias = Literal["skip", "save", "stop", "rollback", "preemption", "no more saves"]
 REQUESTS: tuple[Request, ...] = get_args(Request)
 
 
@@ -42,11 +42,31 @@ class Requests:
         """The reason, if `request` is agreed. It is then used up."""
         return self.agreed.pop(request, None)
 
+    def withdraw(self, request: Request) -> None:
+        """On all ranks."""
+        self._waiting.pop(request, None)
+        self.agreed.pop(request, None)
+
 
 _BATCHES_PER_VOTE = 3
 
 
-class Interruption:
+def carry_out(requests: Requests, run: Run, hooks: Dispatcher) -> None:
+    """Between two steps. A rollback comes first, so that a save stores what it restored."""
+    if (reason := requests.take("rollback")) is not None:
+        if not hooks.listens("on_rollback"):
+            run.warn("a rollback was requested, but no callback has an on_rollback hook")
+        run.health.rollback_reason = reason
+        with run.paused():
+            hooks.call("on_rollback")
+    if requests.take("save") is not None and run.may_save:
+        if run.host.checkpoints:
+            run.host.checkpoints.save()
+        else:
+            run.warn(f"a save was requested, but {run.host.name} cannot save here")
+
+
+class EvaluationInterrupt:
     """Ranks vote every few batches, but only on batches that all of them are known to have."""
 
     def __init__(self, host: Host, requests: Requests) -> None:
@@ -69,7 +89,7 @@ class Interruption:
     def expect(self, count: float | None) -> None:
         if self._is_armed and self._ranks.world_size > 1:
             known = 0 if count is None or math.isinf(count) else count
-            self._done, self._shared = 0, min(gather_now(self._ranks, known).values())
+            self._done, self._shared = 0, min(self._ranks.gather(known).values())
 
     def after_batch(self) -> None:
         self._done += 1

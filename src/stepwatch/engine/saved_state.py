@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stepwatch.api.callback import Callback, by_unique_name
+from stepwatch.api.clock import Clock
 from stepwatch.api.schedules import Schedule
 from stepwatch.utils.errors import StepwatchError
 
@@ -20,6 +21,10 @@ def check_version(state: Mapping[str, Any]) -> None:
             f"the saved state has format version {version}, and this stepwatch reads up to "
             f"{STATE_VERSION}. Upgrade stepwatch to resume from it."
         )
+
+
+def load_clock(clock: Clock, state: Mapping[str, Any]) -> None:
+    clock.load_state_dict(state["clock"])
 
 
 def save_callbacks(callbacks: Sequence[Callback]) -> dict[str, Any]:

@@ -1,41 +1,38 @@
 """The end of a run: every part is closed, whichever of them fails."""
 
-import functools
 import sys
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stepwatch.api.run import Run
-from stepwatch.engine.delivery import Delivery
-from stepwatch.engine.dispatch import Dispatcher
+from stepwatch.api.run import Request, Run
 from stepwatch.engine.outputs import Outputs
-from stepwatch.engine.requests import Request
+from stepwatch.engine.run import EngineRun
 from stepwatch.utils.errors import GuardError, describe
 from stepwatch.utils.messages import warn
 
 
 def close_run(
-    run: Run,
-    wind_down: Callable[[], None],
+    run: EngineRun,
     *,
-    hooks: Dispatcher,
-    delivery: Delivery,
+    wind_down: Callable[[], None],
+    salvage: Callable[[bool], None],
     outputs: Outputs,
     agreed: Mapping[Request, str],
 ) -> None:
-    """With `run.error` set, this uses no collective and raises nothing of its own."""
-    host, under_way = run.host, run.error
-    # One step further, for what was logged in a step that was never completed.
-    salvage = functools.partial(delivery.salvage, run.clock.step + 1)
+    """With `run.error` set, this uses no collective and raises nothing of its own.
+
+    `salvage` writes the remaining rows without a collective, and calls `on_metrics` if told to.
+    """
+    host, hooks, under_way = run.host, run.hooks, run.error
     parts: list[Callable[[], object]] = [
         *([wind_down] if under_way is None else []),
         # With several ranks these rows are not reduced, so callbacks must not act on them.
-        lambda: salvage(announce=run.world_size == 1),
+        lambda: salvage(run.world_size == 1),
         lambda: host.checkpoints.close(run.error) if host.checkpoints else None,
-        lambda: hooks.call("_on_finish") if _is_finished(run, agreed) else None,
+        lambda: hooks.call("on_finish") if _is_finished(run, agreed) else None,
         hooks.close,
-        lambda: salvage(announce=False),
+        lambda: salvage(False),
         lambda: report_crash(run),
         host.release,
         lambda: outputs.close({**_ending(run, agreed), "callbacks": hooks.costs()}),
@@ -59,7 +56,7 @@ def cause_of_exit() -> BaseException:
 
 
 def _is_finished(run: Run, agreed: Mapping[Request, str]) -> bool:
-    return run.error is None and "preemption" not in agreed and run.host.ranks.is_connected
+    return run.error is None and "preemption" not in agreed and run.ranks.is_connected
 
 
 def _ending(run: Run, agreed: Mapping[Request, str]) -> dict[str, Any]:
@@ -71,7 +68,7 @@ def _ending(run: Run, agreed: Mapping[Request, str]) -> dict[str, Any]:
         status, reason = "stopped", agreed["stop"]
     else:
         status, reason = "finished", None
-    paused = {f"{kind}_s": run.stopwatch.paused_s[kind] for kind in ("evaluation", "saving")}
+    paused = {f"{kind}_s": run.paused_s[kind] for kind in ("evaluation", "saving")}
     return {"status": status, "reason": reason, "end_step": run.clock.step, **paused}
 
 

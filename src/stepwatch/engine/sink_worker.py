@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 
 from stepwatch.api.records import ENDED_WELL, Incident, Row
 from stepwatch.api.sink import RunInfo, Sink
+from stepwatch.run_folder.writer import POLL_S
 from stepwatch.utils.errors import describe
 from stepwatch.utils.messages import warn
 from stepwatch.utils.secrets import scrubbed
 
-# Waking for every row would take the interpreter lock from the training thread on every step.
-POLL_S = 0.25
 UPLOAD_WAIT_S = 600.0
 HURRIED_WAIT_S = 15.0
 """After a crash or a preemption. torchrun and Slurm kill what is left after 30 s."""
@@ -38,11 +37,10 @@ class SinkWorker:
         self.name = type(sink).__name__
         self.dropped = 0
         self.failures = 0
-        self._sink = sink
+        self.sink = sink
         # Two queues, so that a flood of rows cannot push out an incident.
         self._rows: deque[Row] = deque(maxlen=sink.queue_size)
         self._incidents: deque[Incident] = deque(maxlen=sink.queue_size)
-        self.is_tensorboard = sink._is_tensorboard
         self.takes_files = sink.takes_files
         self._takes_rows = type(sink).write is not Sink.write or "write" in vars(sink)
         self._busy_since: float | None = None
@@ -71,7 +69,7 @@ class SinkWorker:
                 warn(f"the sink {self.name} cannot keep up and drops rows. The run folder has all.")
             self.dropped += 1
         queue.append(record)
-        if queue is self._incidents or 2 * len(queue) > self._sink.queue_size:
+        if queue is self._incidents or 2 * len(queue) > self.sink.queue_size:
             self._wake.set()
 
     def offer_file(self, name: str, path: Path) -> Future[bool]:
@@ -84,7 +82,7 @@ class SinkWorker:
         return offer.taken
 
     def begin_close(self, status: str) -> None:
-        self._sink._status = status
+        self.sink.run_status = status
         self._closing_since = time.monotonic()
         self._wake.set()
 
@@ -109,10 +107,10 @@ class SinkWorker:
 
     def _deadline(self, began: float) -> float:
         """An upload may take long. A sink that is stuck in another call has used up its time."""
-        most_s = UPLOAD_WAIT_S if self._sink._status in ENDED_WELL else HURRIED_WAIT_S
+        most_s = UPLOAD_WAIT_S if self.sink.run_status in ENDED_WELL else HURRIED_WAIT_S
         since = time.monotonic() if self._files else max(began, self._uploading_until)
         since = min(since, self._busy_since or math.inf)
-        return min(began + most_s, since + min(self._sink.close_timeout_s, most_s))
+        return min(began + most_s, since + min(self.sink.close_timeout_s, most_s))
 
     def _tell_of_silence(self) -> None:
         since = self._busy_since
@@ -131,26 +129,26 @@ class SinkWorker:
                 offer.taken.set_result(False)
 
     def _serve(self, run: RunInfo) -> None:
-        self._dead = not self._attempt(self._sink.open, run)
+        self._dead = not self._attempt(self.sink.open, run)
         while True:
             self._wake.wait(POLL_S)
             self._wake.clear()
             is_last = self._closing_since is not None
             if not self._dead and (self._rows or self._incidents or not self._takes_rows):
-                self._empty(self._rows, self._sink.write)
-                self._empty(self._incidents, self._sink.write_incident)
-                self._attempt(self._sink.flush)
+                self._empty(self._rows, self.sink.write)
+                self._empty(self._incidents, self.sink.write_incident)
+                self._attempt(self.sink.flush)
             while self._files:
                 self._upload_next()
             if is_last:
                 break
-        self._attempt(self._sink.close)
+        self._attempt(self.sink.close)
 
     def _upload_next(self) -> None:
         self._uploading_until = math.inf
         with contextlib.suppress(IndexError):  # It was withdrawn.
             name, path, _, taken = self._files.popleft()
-            taken.set_result(not self._dead and self._attempt(self._sink.write_file, name, path))
+            taken.set_result(not self._dead and self._attempt(self.sink.write_file, name, path))
         self._uploading_until = time.monotonic()
 
     def _empty(self, queue: deque[Any], write: Callable[[Any], None]) -> None:
@@ -162,13 +160,13 @@ class SinkWorker:
             self._attempt(write, record)
 
     def _attempt(self, method: Callable[..., None], *args: Any) -> bool:
-        self._busy_since = None if method == self._sink.write_file else time.monotonic()
+        self._busy_since = None if method == self.sink.write_file else time.monotonic()
         try:
             method(*args)
         except Exception as error:
             self.failures += 1
             if self.failures == 1:
-                secrets = self._sink._secrets()
+                secrets = self.sink.secret_values()
                 warn(
                     f"the sink {self.name} failed ({scrubbed(describe(error), secrets)}). "
                     "Training goes on; further failures are only counted, in run.json.",

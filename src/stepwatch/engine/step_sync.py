@@ -1,125 +1,112 @@
-"""One update: what each rank brings to it, and the collective in which they agree."""
+"""The one collective of a step, in which the ranks share their loss, counts, norm and requests."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from itertools import islice
+from typing import NamedTuple
 
-from stepwatch.api.health import Vitals, is_nonfinite
 from stepwatch.api.host import Array, Host, Scalar
-from stepwatch.engine.counting import Counts
+from stepwatch.api.update import Counts, Update, Vitals, is_nonfinite
 from stepwatch.engine.metrics import MetricsPipeline
-from stepwatch.engine.requests import REQUESTS, Requests
+from stepwatch.engine.requests import Requests
 
 _NO_NORM = -1.0
 
 
-@dataclass(slots=True)
-class Update:
-    """The step in progress, or between steps the one just completed. `None` is unknown."""
+class Packet(NamedTuple):
+    """What is summed over the ranks. Arrays must follow all lists, as `Ranks.sum` orders them."""
 
-    micro_batches: int = 0
-    """How many have started."""
-    data_wait_s: float | None = None
-    """How long this rank waited for them."""
-    loss: Scalar | None = None
-    """The mean over ranks. This and the counts are there from `on_before_update` on."""
-    local_loss: Scalar | None = None
-    """This rank's own."""
-    local_weight: Scalar = 1.0
-    """What the host has multiplied this rank's loss by, for its share of all ranks' labels."""
-    samples: int | None = None
-    tokens: int | None = None
-    padded_tokens: int | None = None
-    """Tokens with the padding."""
-    vitals: Vitals | None = None
-    """For guards, if one follows the run's health."""
-    skipped: bool = False
-    """Final from `on_step_end` on."""
-    duration_s: float = 0.0
-    """This rank's time for the step, without evaluation and saving. From `on_step_end` on."""
-
-    @property
-    def spares_loss_scale(self) -> bool:
-        """A skipped NaN loss says nothing about the scale, which would shrink to nothing."""
-        return self.skipped and self.vitals is not None and is_nonfinite(self.vitals.loss)
+    votes: list[float]
+    counts: list[float]
+    counts_unknown: list[float]
+    elapsed_s: list[float]
+    """Only rank 0 adds its time."""
+    has_loss: list[float]
+    metrics: list[float]
+    """The next round of the reduction of earlier steps' metrics."""
+    loss: list[float] | Array
+    shard_norms: list[float] | Array
 
 
-def overflowed(update: Update, host: Host) -> bool:
-    """Whether a loss scaler will hold this update back."""
-    if not (host.precision and host.precision.scales_loss):
-        return False
-    if update.vitals:
-        return is_nonfinite(update.vitals.grad_norm)
-    norm = host.statistics.get("grad_norm") if host.statistics else None
-    return norm is not None and is_nonfinite(float(norm.total))
+class RankVitals(NamedTuple):
+    """What each rank sends in a slot of its own, so that all ranks see it unsummed."""
+
+    has_loss: Scalar
+    loss: Scalar
+    grad_norm: Scalar
+    held_back: Scalar
 
 
-class Tally:
-    """Adds up one rank's micro-batches, and agrees on the totals with the other ranks."""
+class StepSync:
+    """Adds up one rank's micro-batches, and combines the totals with those of the other ranks."""
 
-    def __init__(self, host: Host) -> None:
-        self.hosts_own_s = 0.0
-        """Time in `settle` that the step would have taken without us."""
+    def __init__(
+        self, host: Host, requests: Requests, metrics: MetricsPipeline, *, reads_vitals: bool
+    ) -> None:
         self._host = host
+        self._requests = requests
+        self._metrics = metrics
+        self._reads_vitals = reads_vitals
+        self.reset()
+
+    def reset(self) -> None:
+        self.unavoidable_s = 0.0
+        """The time in `sync` that the step would have taken without stepwatch too."""
         self._loss: Array | None = None
         self._counts: list[list[Scalar | Callable[[], list[float]] | None]] = [[], [], []]
+
+    @property
+    def is_empty(self) -> bool:
+        return self._loss is None and not self._counts[0]
 
     def add_counts(self, counts: Counts) -> None:
         arrays = self._host.arrays
         for column, count in zip(self._counts, counts, strict=True):
-            # Started before the forward pass is queued, so waiting for it later idles no device.
+            # The copy starts before the forward pass is queued, so waiting for it idles no device.
             column.append(arrays.fetch([arrays.hold(count)]) if arrays.is_array(count) else count)
 
     def drop_last_counts(self) -> None:
         for column in self._counts:
             column.pop()
 
-    @property
-    def is_empty(self) -> bool:
-        return self._loss is None and not self._counts[0]
-
     def add_loss(self, loss: Array) -> None:
         held = self._host.arrays.hold(loss)
         self._loss = held if self._loss is None else self._loss + held
 
-    def settle(
-        self,
-        update: Update,
-        loss_divisor: int,
-        *,
-        elapsed_s: float,
-        requests: Requests,
-        metrics: MetricsPipeline,
-        wants_vitals: bool,
-    ) -> float:
-        """Fill in `update`, by the step's one collective. Returns rank 0's `elapsed_s`."""
+    def sync(self, update: Update, loss_divisor: int, elapsed_s: float) -> float:
+        """Measure the gradients and fill in `update`. Returns rank 0's `elapsed_s`."""
         statistics, started = self._host.statistics, time.perf_counter()
-        shards = statistics.begin() if statistics else None
+        shard_norms = statistics.begin() if statistics else None
         if statistics and statistics.pays_for_clipping:
-            self.hosts_own_s += time.perf_counter() - started
-        if self._loss is not None and loss_divisor != 1:
-            self._loss = self._loss / loss_divisor
-        update.local_loss = self._loss
-        own: list[Scalar] = []
-        if wants_vitals:
-            # The norm of whole gradients travels too, in case the ranks do not have the same.
-            norm = statistics.get("grad_norm") if statistics and shards is None else None
-            own = [0.0, 0.0] if self._loss is None else [1.0, self._loss]
-            own.append(norm.total if norm else _NO_NORM)
-            own.append(self._host.precision.held_back() if self._host.precision else 0.0)
+            self.unavoidable_s += time.perf_counter() - started
+        if self._loss is not None:
+            if loss_divisor != 1:
+                self._loss = self._loss / loss_divisor
+            update.local_loss = self._loss
+        own = self._own_vitals(is_sharded=shard_norms is not None) if self._reads_vitals else None
         started = time.perf_counter()
         if self._host.ranks.world_size == 1:
-            self._settle_alone(update, own)
+            self._sync_alone(update, own)
         else:
-            elapsed_s = self._settle_with_ranks(update, elapsed_s, requests, metrics, shards, own)
-        # Mostly a wait for the device and for slower ranks.
-        self.hosts_own_s += time.perf_counter() - started
+            elapsed_s = self._sync_ranks(update, own, shard_norms, elapsed_s)
+        # This is mostly a wait for the device and for slower ranks.
+        self.unavoidable_s += time.perf_counter() - started
         return elapsed_s
 
-    def _settle_alone(self, update: Update, own: list[Scalar]) -> None:
+    def _own_vitals(self, *, is_sharded: bool) -> RankVitals:
+        statistics, precision = self._host.statistics, self._host.precision
+        # The norm of replicated gradients is sent too, in case the ranks' gradients differ.
+        norm = statistics.get("grad_norm") if statistics and not is_sharded else None
+        return RankVitals(
+            has_loss=float(self._loss is not None),
+            loss=0.0 if self._loss is None else self._loss,
+            grad_norm=norm.total if norm else _NO_NORM,
+            held_back=precision.held_back() if precision else 0.0,
+        )
+
+    def _sync_alone(self, update: Update, own: RankVitals | None) -> None:
         update.samples, update.tokens, update.padded_tokens = self._local_counts()
-        if not own:
+        if own is None:
             update.loss = None if self._loss is None else self._loss[0]
             return
         arrays = self._host.arrays
@@ -128,59 +115,49 @@ class Tally:
             for each in own
             if type(each) is not float
         ]
-        read = iter(arrays.fetch(held)() if held else ())  # The step's one host read.
-        own = [each if type(each) is float else next(read) for each in own]
-        update.loss = own[1] if own[0] else None
-        update.vitals = _vitals(update.loss, own)
+        read = iter(arrays.fetch(held)() if held else ())  # The step's one wait for the device.
+        own = RankVitals(*[each if type(each) is float else next(read) for each in own])
+        update.loss = own.loss if own.has_loss else None
+        update.vitals = _vitals(update.loss, [own])
 
-    def _settle_with_ranks(
-        self,
-        update: Update,
-        elapsed_s: float,
-        requests: Requests,
-        metrics: MetricsPipeline,
-        shards: Array | None,
-        own: list[Scalar],
+    def _sync_ranks(
+        self, update: Update, own: RankVitals | None, shard_norms: Array | None, elapsed_s: float
     ) -> float:
-        ranks = self._host.ranks
-        counts = self._local_counts()
-        cargo = metrics.cargo
-        numbers = [
-            *requests.votes(),
-            *(float(count or 0) for count in counts),
-            *(float(count is None) for count in counts),
-            0.0 if ranks.rank else elapsed_s,
-            float(self._loss is not None),
-            *cargo,
-        ]
-        held = [] if shards is None else [shards]
-        if self._loss is None:
-            numbers.append(0.0)
-        else:
-            held.insert(0, self._loss)
+        ranks, statistics, counts = self._host.ranks, self._host.statistics, self._local_counts()
+        sent = Packet(
+            votes=self._requests.votes(),
+            counts=[float(count or 0) for count in counts],
+            counts_unknown=[float(count is None) for count in counts],
+            elapsed_s=[0.0 if ranks.rank else elapsed_s],
+            has_loss=[float(self._loss is not None)],
+            metrics=self._metrics.next_round,
+            loss=[0.0] if self._loss is None else self._loss,
+            shard_norms=[] if shard_norms is None else shard_norms,
+        )
+        numbers = [number for field in sent if isinstance(field, list) for number in field]
+        arrays = [field for field in sent if not isinstance(field, list)]
+        received = iter(ranks.sum(numbers, arrays, own or ()))
+        sums = Packet(*[list(islice(received, len(field))) for field in sent])
 
-        results = ranks.sum(numbers, held, own)
-        shared = len(results) - len(own) * ranks.world_size
-        sums, by_rank = iter(results[:shared]), results[shared:]
-        requests.settle(list(islice(sums, len(REQUESTS))))
-        totals, unknown = list(islice(sums, len(counts))), list(islice(sums, len(counts)))
+        self._requests.settle(sums.votes)
+        self._metrics.receive(sums.metrics)
         replicas = ranks.world_size // ranks.data_parallel_size
         update.samples, update.tokens, update.padded_tokens = (
-            None if missing else round(total / replicas)
-            for total, missing in zip(totals, unknown, strict=True)
+            None if is_unknown else round(total / replicas)
+            for total, is_unknown in zip(sums.counts, sums.counts_unknown, strict=True)
         )
-        elapsed_s, losses = next(sums), next(sums)
-        metrics.receive(list(islice(sums, len(cargo))))
-        loss_sum = next(sums)
-        update.loss = loss_sum / losses if losses else None
-        statistics = self._host.statistics
-        if shards is not None and statistics:
-            statistics.combine(list(sums))
-            if own and (found := statistics.get("grad_norm")):
-                by_rank[2::4] = [float(found.total)] * ranks.world_size
+        update.loss = sums.loss[0] / sums.has_loss[0] if sums.has_loss[0] else None
+        norm = None
+        if shard_norms is not None and statistics:
+            statistics.combine(sums.shard_norms)
+            norm = statistics.get("grad_norm")
         if own:
+            by_rank = [RankVitals(*islice(received, len(own))) for _ in range(ranks.world_size)]
+            if norm:
+                total = float(norm.total)
+                by_rank = [each._replace(grad_norm=total) for each in by_rank]
             update.vitals = _vitals(update.loss, by_rank)
-        return elapsed_s
+        return sums.elapsed_s[0]
 
     def _local_counts(self) -> list[int | None]:
         return [
@@ -191,10 +168,13 @@ class Tally:
         ]
 
 
-def _vitals(loss: float | None, by_rank: list[float]) -> Vitals:
-    """Each rank gave whether it has a loss, that loss, its norm, and what its scaler holds back."""
-    losses = (each if has else None for has, each in zip(by_rank[::4], by_rank[1::4], strict=True))
-    norms = tuple(None if each == _NO_NORM else each for each in by_rank[2::4])
+def _vitals(loss: float | None, by_rank: Sequence[RankVitals]) -> Vitals:
+    norms = tuple([None if each.grad_norm == _NO_NORM else each.grad_norm for each in by_rank])
     known = [each for each in norms if each is not None]
-    worst = next(filter(is_nonfinite, known), max(known, default=None))
-    return Vitals(loss, worst, tuple(losses), norms, tuple(by_rank[3::4]))
+    return Vitals(
+        loss=loss,
+        grad_norm=next(filter(is_nonfinite, known), max(known, default=None)),
+        losses=tuple([each.loss if each.has_loss else None for each in by_rank]),
+        grad_norms=norms,
+        held_back=tuple([each.held_back for each in by_rank]),
+    )

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from stepwatch.gpu.xid.parsing import FELL_OFF_THE_BUS, RECOVERY_CHANGED
+# Xid codes
+FELL_OFF_THE_BUS, RECOVERY_CHANGED = 79, 154
 
 Snapshot = Mapping[str, Any]
 """As `torch.cuda.memory._snapshot` documents it."""

@@ -4,7 +4,7 @@ import importlib.util
 import os
 from typing import Any, NamedTuple
 
-from stepwatch.api.callback import Callback
+from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.clock import Phase
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
@@ -82,7 +82,8 @@ class Nvtx(Callback):
     def on_stage_end(self, run: Run) -> None:
         self._turns.leave_stage()
 
-    def _on_phase(self, run: Run, phase: Phase) -> None:
+    @read_only
+    def on_phase(self, run: Run, phase: Phase) -> None:
         self._phase = phase
         if run.error is not None:  # Now, since Nsys may be closed before this callback is.
             self.on_close(run)
@@ -98,7 +99,7 @@ class Nvtx(Callback):
                 self._step = None
         self._show(run)
 
-    def _on_mark(self, run: Run, name: str, topic: str | None) -> None:
+    def on_mark(self, run: Run, name: str, topic: str | None) -> None:
         if topic or self._step:
             self._mark(name, topic or run.stage)
 

@@ -56,7 +56,7 @@ class Profiler(Windowed):
         profile.stop()
         if name is None:
             return
-        artifacts = run.outputs.artifacts
+        artifacts = run.artifacts
         with tempfile.TemporaryDirectory() as scratch:
             profile.export_chrome_trace(str(plain := Path(scratch, "trace.json")))
             artifacts.copy(plain, f"profiler/{name}.trace.json.gz")

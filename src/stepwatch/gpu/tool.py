@@ -4,8 +4,8 @@ import copy
 import time
 from typing import Any
 
-from stepwatch.api.callback import Callback
-from stepwatch.api.clock import Clock, Phase, Stage
+from stepwatch.api.callback import Callback, read_only
+from stepwatch.api.clock import Clock, Phase, Reading, Stage
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import Moment, Schedule, When, as_schedule
 
@@ -56,8 +56,9 @@ class Turns:
 
     def begin_batch(self, run: Run) -> bool:
         assert self._own is not None
-        self._clock.advance(None, None, time.perf_counter() - self._started)
-        self._clock.step = self.number = self.number + 1
+        self.number += 1
+        now = Reading(self.number, 0, None, None, time.perf_counter() - self._started, None)
+        self._clock = Clock(step=self.number, previous=self._clock.latest, latest=now)
         moment = Moment(self.number, self._clock, run.rank, run.local_rank, lambda _: None)
         self._is_due = self._own.fires(moment)
         return self._is_due
@@ -115,7 +116,8 @@ class Windowed(Callback):
             if self._turns.counts_batches:
                 self._shut(run)
 
-    def _on_phase(self, run: Run, phase: Phase) -> None:
+    @read_only
+    def on_phase(self, run: Run, phase: Phase) -> None:
         if phase == "data" and run.stage == "train":
             self.on_step_start(run)
 
@@ -126,7 +128,7 @@ class Windowed(Callback):
     def on_step_end(self, run: Run) -> None:
         if self._window:
             self._last_turn = run.step
-        if run.hears_of_batches_late:  # The next forward pass comes before any other hook.
+        if run.step_starts_after_forward:  # The next forward pass comes before any other hook.
             self.on_step_start(run)
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
@@ -152,7 +154,7 @@ class Windowed(Callback):
         if is_due and not self._window:
             self._window, self._last_turn = (turns.name, turns.number), turns.number - 1
             try:
-                with run.stopwatch.paused():
+                with run.paused():
                     self._open(run)
             except Exception:
                 self._turns = self._window = None
@@ -163,7 +165,7 @@ class Windowed(Callback):
         if window:
             name, first = window
             name += f"-{self._last_turn}" * (self._last_turn > first)
-            with run.stopwatch.paused():
+            with run.paused():
                 # It was opened for a step that never came.
                 self._finish(run, f"rank{run.rank}-{name}" if self._last_turn >= first else None)
 

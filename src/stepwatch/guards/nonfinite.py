@@ -3,13 +3,11 @@
 import math
 from typing import Any, Literal
 
-from stepwatch.api.callback import Callback
-from stepwatch.api.health import Vitals, is_nonfinite
+from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.host import Capability
 from stepwatch.api.run import Run
-from stepwatch.engine.collectives import gather_now
+from stepwatch.api.update import Vitals, is_nonfinite
 from stepwatch.guards.episodes import Episodes, Finding, marked_suspect, on_ranks
-from stepwatch.run_folder import layout
 from stepwatch.utils.configurable import Count
 from stepwatch.utils.errors import GuardError, describe
 from stepwatch.utils.messages import some
@@ -21,7 +19,7 @@ _MAX_PARAMETERS_LISTED = 100
 class NonFiniteGuard(Callback):
     """Skips an update whose loss or gradients are NaN or Inf on any rank."""
 
-    needs = ("statistics", "updates")
+    needs = ("statistics", "updates", "vitals")
     critical = True
 
     action: Literal["skip", "warn", "stop"] = "skip"
@@ -35,8 +33,6 @@ class NonFiniteGuard(Callback):
     _overflows: int = 0
 
     def on_start(self, run: Run) -> None:
-        run.health.is_followed = True
-        run.health.after_rollback.append(self._forget_streak)
         if not run.clock.step:
             self._in_a_row = self._overflows = 0
         self._episodes = Episodes("nonfinite", "warn" if self.action == "warn" else "skip")
@@ -48,6 +44,7 @@ class NonFiniteGuard(Callback):
         if self.keep_batch and run.stage == "train":
             self._batches.append(batch)
 
+    @read_only
     def on_before_update(self, run: Run) -> None:
         vitals = run.update.vitals
         assert vitals is not None
@@ -88,10 +85,10 @@ class NonFiniteGuard(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._in_a_row, self._overflows = state["in_a_row"], state["overflows"]
 
-    def _needs(self) -> tuple[Capability, ...]:
-        return ("statistics",) if self.action == "warn" else self.needs
+    def get_needs(self) -> tuple[Capability, ...]:
+        return ("statistics", "vitals") if self.action == "warn" else self.needs
 
-    def _forget_streak(self, _: object) -> None:
+    def on_after_rollback(self, run: Run) -> None:
         self._in_a_row = 0
 
     def _share_doubt(self, run: Run) -> None:
@@ -147,18 +144,19 @@ class NonFiniteGuard(Callback):
         self._batches_kept += 1
         if self._batches_kept > _MAX_BATCHES_KEPT:
             return []
-        path = run.folder / layout.ARTIFACTS / "nonfinite" / f"step{run.step}-rank{run.rank}.pt"
+        name = f"nonfinite/step{run.step}-rank{run.rank}.pt"
+        path = run.artifacts.folder / name
         written = None
         if all(batch is None for batch in self._batches):
             run.warn("keep_batch has nothing to keep: give watch.backward() the batch")
         elif run.rank in ranks:
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                run.host.arrays.save(self._batches, path)
+                with run.artifacts.creating(name) as staged:
+                    run.host.arrays.save(self._batches, staged)
                 written = str(path)
             except Exception as error:
                 run.warn(f"could not keep a batch in {path.parent} ({describe(error)})")
-        return list(gather_now(run.host.ranks, written).values())
+        return list(run.ranks.gather(written).values())
 
     def _stop(self, run: Run, reason: str) -> None:
         checkpoints, since = run.host.checkpoints, run.step - self._in_a_row + 1
@@ -169,7 +167,7 @@ class NonFiniteGuard(Callback):
             f"The run stops, since {reason}.{marked_suspect(marked)} Check the data and the "
             "learning rate, or add Rollback() to have the run heal itself.",
         )
-        gather_now(run.host.ranks, None)  # A launcher would end rank 0 before it has written.
+        run.ranks.barrier()  # A launcher would end rank 0 before it has written.
         raise GuardError(message)
 
 
@@ -180,5 +178,5 @@ def _parameters_hit(run: Run, bad_ranks: list[int]) -> list[str]:
         values = run.host.arrays.fetch([run.host.arrays.hold(norm.values)])()
         names = [name for name, x in zip(norm.names, values, strict=True) if not math.isfinite(x)]
     if bad_ranks and bad_ranks[0]:
-        names = gather_now(run.host.ranks, names)[bad_ranks[0]]
+        names = run.ranks.gather(names)[bad_ranks[0]]
     return names

@@ -10,7 +10,6 @@ from stepwatch.api.callback import Callback
 from stepwatch.api.host import NativeCheckpoints, Snapshots
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
-from stepwatch.engine.collectives import gather_now
 from stepwatch.guards.episodes import marked_suspect
 from stepwatch.utils.configurable import WHOLE, Positive
 from stepwatch.utils.errors import GuardError
@@ -97,14 +96,14 @@ class Rollback(Callback):
                 f"{marked_suspect(marked)} Start it again, to go on from an earlier checkpoint."
             )
             _report(run, message, "stop", evidence)
-            gather_now(run.host.ranks, None)  # A launcher would end rank 0 before it has written.
+            run.ranks.barrier()  # A launcher would end rank 0 before it has written.
             raise GuardError(message)
 
         _snapshots(run).restore(snapshot.state)
         del self._held[self._held.index(snapshot) + 1 :]
         self._sound_at = run.step
         level = snapshot.loss_level
-        run.health.rolled_back(max(self._first_losses, default=None) if level is None else level)
+        run.announce_rollback(max(self._first_losses, default=None) if level is None else level)
         is_spent = self._count >= self.max_rollbacks
         outlook = self._give_up(run) if is_spent else self._go_on(run)
         if not self._has_trained:
@@ -135,7 +134,7 @@ class Rollback(Callback):
 
     def _take(self, run: Run) -> None:
         del self._held[: 1 - _HELD]  # First, so that there is never a third.
-        with run.stopwatch.paused():
+        with run.paused():
             state = _snapshots(run).take()
         if state is not None:
             self._held.append(_Snapshot(run.clock.step, state, run.health.loss_level))

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from stepwatch.api.callback import Callback
-from stepwatch.api.health import Vitals
+from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.host import Capability
 from stepwatch.api.run import Run
+from stepwatch.api.update import Vitals
 from stepwatch.guards.episodes import Episodes, Finding, on_ranks
 from stepwatch.guards.rules.judge import LOSS_RISE, NORM_RATIO, Judge, Spike
 from stepwatch.guards.rules.loss_level import Divergence
@@ -18,7 +18,7 @@ from stepwatch.utils.messages import some
 class SpikeGuard(Callback):
     """Skips a step whose gradient norm or loss is far out of line, and notices a divergence."""
 
-    needs = ("statistics", "updates")
+    needs = ("statistics", "updates", "vitals")
     critical = True
 
     action: Literal["skip", "warn"] = "skip"
@@ -37,13 +37,11 @@ class SpikeGuard(Callback):
         if not run.clock.step:
             self._judge = Judge(self.norm_ratio, self.loss_rise)
         self._divergence, self._episodes = None, Episodes("spike", self.action)
-        run.health.is_followed = True
-        run.health.after_rollback.append(self._judge.rolled_back)
-        run.health.before_jump.append(self._start_afresh)
 
     def on_stage_start(self, run: Run) -> None:
         self._share_doubt(run)
 
+    @read_only
     def on_before_update(self, run: Run) -> None:
         vitals = run.update.vitals
         assert vitals is not None
@@ -86,10 +84,13 @@ class SpikeGuard(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._judge.load_state_dict(state)
 
-    def _needs(self) -> tuple[Capability, ...]:
-        return ("statistics",) if self.action == "warn" else self.needs
+    def get_needs(self) -> tuple[Capability, ...]:
+        return ("statistics", "vitals") if self.action == "warn" else self.needs
 
-    def _start_afresh(self) -> None:
+    def on_after_rollback(self, run: Run) -> None:
+        self._judge.rolled_back(run.health.restored_loss_level)
+
+    def on_model_change(self, run: Run) -> None:
         if not self._judge.has_diverged:
             self._judge.start_afresh()
 

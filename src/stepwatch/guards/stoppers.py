@@ -100,11 +100,7 @@ class EarlyStopper(Stopper):
         self._best: float | None = None
         self._waited = 0
 
-    def on_start(self, run: Run) -> None:
-        super().on_start(run)
-        run.health.after_rollback.append(self._wait_anew)
-
-    def _wait_anew(self, _: object) -> None:
+    def on_after_rollback(self, run: Run) -> None:
         self._waited = 0
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 
 import pydantic
 
-from stepwatch.api.callback import Callback
+from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.clock import Phase
 from stepwatch.api.host import OwnTime
 from stepwatch.api.run import Run
@@ -49,9 +49,11 @@ class StragglerDetector(Callback):
         self._first_step = run.clock.step + 1
         _own_time(run).start()
 
-    def _on_phase(self, run: Run, phase: Phase) -> None:
+    @read_only
+    def on_phase(self, run: Run, phase: Phase) -> None:
         _own_time(run).enter(phase)
 
+    @read_only
     def on_before_update(self, run: Run) -> None:
         compute_s = _own_time(run).lap()
         if run.step == self._first_step:

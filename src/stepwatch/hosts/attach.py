@@ -8,7 +8,7 @@ from stepwatch.api.callback import Callback
 from stepwatch.api.sink import Sink
 from stepwatch.config.loading import ConfigSource
 from stepwatch.config.planning import make_plan
-from stepwatch.hosts.common.attachment import Handle, Session
+from stepwatch.hosts.common.attachment import Attachment, Handle
 from stepwatch.utils.errors import UnsupportedError
 from stepwatch.utils.imports import import_object, is_instance
 
@@ -46,9 +46,9 @@ def attach(
                 resume=resume,
                 has_loggers=True,
             )
-            session = Session(plan)
+            attachment = Attachment(plan)
             attach_to = import_object(f"stepwatch.hosts.{host}:attach_to")
-            return Handle(session, attach_to(trainer, session))
+            return Handle(attachment, attach_to(trainer, attachment))
     raise UnsupportedError(
         "attach() takes a Hugging Face, Lightning or Composer Trainer or a MindSpore Model, got "
         f"{type(trainer).__name__}. For a loop of your own, use stepwatch.Watch."

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import pydantic
 
+from stepwatch.api.callback import read_only
 from stepwatch.api.host import ActivationProbe
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
@@ -44,6 +45,7 @@ class ActivationMonitor(ForwardWatcher):
     def on_stage_end(self, run: Run) -> None:
         _probe(run).pause(False)
 
+    @read_only
     def on_before_update(self, run: Run) -> None:
         if not self._is_attached:
             return

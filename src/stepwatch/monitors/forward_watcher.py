@@ -24,7 +24,7 @@ class ForwardWatcher(Callback):
         self._attach_if_due(run)
 
     def on_step_end(self, run: Run) -> None:
-        if run.hears_of_batches_late:
+        if run.step_starts_after_forward:
             self._attach_if_due(run)
 
     def _attach_if_due(self, run: Run) -> None:

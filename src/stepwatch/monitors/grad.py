@@ -2,7 +2,7 @@
 
 import math
 
-from stepwatch.api.callback import Callback
+from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.host import Statistic
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
@@ -21,6 +21,7 @@ class GradMonitor(Callback):
 
     _norm: Statistic | None = None
 
+    @read_only
     def on_before_update(self, run: Run) -> None:
         self._norm = None
         if run.due(self.every):
@@ -37,15 +38,18 @@ class GradMonitor(Callback):
         known = vitals.grad_norms[run.rank] if vitals else None
         total = norm.total if known is None else known
         metrics = {"grad/norm": total}
-        limit = run.host.statistics.clip_norm if run.host.statistics else None
+        statistics = run.host.statistics
+        assert statistics is not None
+        limit = statistics.clip_norm
         if limit is None:
             run.warn("grad/clipped is left out: this run does not clip by a norm that is known")
         elif limit == math.inf or run.update.skipped:
             metrics["grad/clipped"] = 0.0
         else:
-            metrics["grad/clipped"] = total > limit
+            before = total if statistics.edited_norm is None else statistics.edited_norm
+            metrics["grad/clipped"] = before > limit
             metrics["grad/norm_after_clip"] = (
-                norm.total.clamp(max=limit) if known is None else min(known, limit)
+                min(before, limit) if isinstance(before, float) else before.clamp(max=limit)
             )
         if run.host.precision and run.host.precision.scales_loss:
             metrics["grad/overflow"] = (total < math.inf) == 0

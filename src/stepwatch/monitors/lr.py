@@ -1,6 +1,6 @@
 """Learning rates."""
 
-from stepwatch.api.callback import Callback
+from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.run import Run
 
 
@@ -9,6 +9,7 @@ class LRMonitor(Callback):
 
     needs = ("learning_rates",)
 
+    @read_only
     def on_before_update(self, run: Run) -> None:
         assert run.host.learning_rates is not None
         rates = run.host.learning_rates.current()

@@ -67,7 +67,7 @@ class FlopMeter:
     def _count(self, run: Run) -> None:
         assert run.host.flops is not None
         try:
-            flops = run.host.flops.count() * run.host.ranks.data_parallel_size
+            flops = run.host.flops.count() * run.ranks.data_parallel_size
         except Exception as error:
             run.warn(
                 f"speed/mfu is left out: counting FLOPs failed ({describe(error)}). "

@@ -55,7 +55,7 @@ class SpeedMonitor(Callback):
             self._train_s = 0.0
         self._window = deque([_Totals()], maxlen=self.window_size + 1)
         self._first_step = run.clock.step + 1
-        self._paused_s = dict(run.stopwatch.paused_s)
+        self._paused_s = dict(run.paused_s)
         self._flops = FlopMeter(
             run,
             per_token=self.flops_per_token,
@@ -87,7 +87,7 @@ class SpeedMonitor(Callback):
         run.log(timings | self._rates(run, has_flops=flops is not None))
         if update.data_wait_s is not None:
             run.log({"speed/data_wait_s": update.data_wait_s}, reduce="max")
-        if (paused_s := run.stopwatch.paused_s) != self._paused_s:
+        if (paused_s := run.paused_s) != self._paused_s:
             for kind in ("evaluation", "saving"):
                 if seconds := paused_s[kind] - self._paused_s[kind]:
                     run.log({f"time/{kind}_s": seconds})

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
-from stepwatch.api.health import is_nonfinite
+from stepwatch.api.update import is_nonfinite
 from stepwatch.guards.rules.judge import Judge
 
 _EPISODE_GAP = 10

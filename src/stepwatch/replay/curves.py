@@ -1,6 +1,5 @@
 """Reads loss and gradient norm from the records of a past run."""
 
-import codecs
 import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +11,7 @@ from stepwatch.replay.table import Columns, read_table
 from stepwatch.run_folder import layout
 from stepwatch.run_folder.readers import read_lines
 from stepwatch.utils.errors import ConfigError, unknown
+from stepwatch.utils.files import decode_text
 
 _TRAINER_STATE = "trainer_state.json"
 _FORMS = "a run folder, a trainer_state.json, or a CSV file with step and loss columns"
@@ -71,14 +71,10 @@ def _file_in(folder: Path) -> Path:
 def _decoded(data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ConfigError("this is a workbook or an archive. Export the table as CSV.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data[:1024]:
+    text = decode_text(data)
+    if "\0" in text[:1024]:
         raise ConfigError(f"this is not text. Give {_FORMS}.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    return text
 
 
 def _log_history(text: str) -> list[Any]:

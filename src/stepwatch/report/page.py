@@ -25,7 +25,7 @@ from stepwatch.report.verdict import judge
 from stepwatch.run_folder import layout
 from stepwatch.sinks.formatting import duration
 from stepwatch.utils.errors import StepwatchError
-from stepwatch.utils.files import replacing
+from stepwatch.utils.files import atomic_write
 from stepwatch.utils.secrets import scrubbed
 
 _MOST_EVIDENCE, _MOST_FIELDS = 6000, 30
@@ -60,7 +60,7 @@ def write_report(run_dirs: Sequence[str | os.PathLike[str]], out: Path | None = 
         digests = [Digest(run, lambda size: bar.advance(task, size)) for run in runs]
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(out, writer=os.getpid()) as staged:
+        with atomic_write(out, writer=os.getpid()) as staged:
             staged.write_bytes(_render(digests).encode(errors="replace"))
     except OSError as error:
         raise StepwatchError(

@@ -3,8 +3,8 @@
 import itertools
 from typing import Literal, NamedTuple
 
-from stepwatch.api.health import is_nonfinite
 from stepwatch.api.records import ENDING_ACTIONS
+from stepwatch.api.update import is_nonfinite
 from stepwatch.report.glance import Glance
 from stepwatch.report.history import EVAL_LOSS
 from stepwatch.report.incidents import Group, sentences, title_of

@@ -1,7 +1,6 @@
 """Takes a folder over for one start of a run, and keeps its run.json."""
 
 import contextlib
-import os
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 from stepwatch.run_folder import layout, strict_json
 from stepwatch.run_folder.lock import FolderLock
 from stepwatch.utils.errors import RunFolderError
-from stepwatch.utils.files import replacing
+from stepwatch.utils.files import atomic_write
 from stepwatch.utils.messages import warn
 
 
@@ -94,10 +93,8 @@ class Manifest:
 
     def _write(self) -> None:
         path = self._folder / layout.MANIFEST
-        with replacing(path) as staged, staged.open("w", encoding="utf-8") as file:
-            file.write(strict_json.dumps(self._content, indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        with atomic_write(path, durable=True) as staged:
+            staged.write_text(strict_json.dumps(self._content, indent=2) + "\n", encoding="utf-8")
 
 
 def _delivered_until(start: Mapping[str, Any]) -> float:

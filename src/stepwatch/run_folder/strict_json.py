@@ -15,16 +15,6 @@ def dumps(value: Any, indent: int | None = None) -> str:
         return json.dumps(plain(value), allow_nan=False, indent=indent)
 
 
-def line(record: Mapping[str, Any]) -> bytes:
-    """Of plain values. The standard library takes ten times as long over a row of floats."""
-    from pydantic_core import to_json
-
-    try:
-        return to_json(record, inf_nan_mode="strings") + b"\n"
-    except ValueError:  # Such as a file name that is not valid Unicode.
-        return dumps(record).encode() + b"\n"
-
-
 def plain(value: Any) -> Any:
     """`value` as strict JSON values. What has no such form becomes its text."""
     if isinstance(value, float) and not math.isfinite(value):

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.api.records import Incident, Row
-from stepwatch.engine.sink_worker import POLL_S
 from stepwatch.run_folder import layout, strict_json
 from stepwatch.run_folder.readers import read_lines
 from stepwatch.utils.messages import warn
@@ -18,6 +17,8 @@ from stepwatch.utils.messages import warn
 MAX_WAITING_RECORDS = 2048
 MAX_UNWRITTEN_BYTES = 64 << 20
 RETRY_S = 1.0
+# Waking for every row would take the interpreter lock from the training thread on every step.
+POLL_S = 0.25
 _TAIL_BLOCK = 1 << 16
 
 
@@ -49,7 +50,7 @@ class Journal:
         """Whether everything appended so far is in the file."""
         with self._lock:
             while self._waiting:
-                self._unwritten += strict_json.line(self._waiting.popleft())
+                self._unwritten += _encode(self._waiting.popleft())
             try:
                 self._write()
             except OSError as error:
@@ -152,3 +153,13 @@ class FolderWriter:
     def _serve(self) -> None:
         while not self._closing.wait(POLL_S):
             self.flush()
+
+
+def _encode(record: Mapping[str, Any]) -> bytes:
+    """One line of strict JSON. The standard library takes ten times as long on a row."""
+    from pydantic_core import to_json
+
+    try:
+        return to_json(record, inf_nan_mode="strings") + b"\n"
+    except ValueError:  # Such as a file name that is not valid Unicode.
+        return strict_json.dumps(record).encode() + b"\n"

@@ -10,7 +10,7 @@ from stepwatch.api.records import Row
 from stepwatch.api.sink import RunInfo, Sink
 from stepwatch.run_folder import layout
 from stepwatch.utils.configurable import UserPath
-from stepwatch.utils.files import replacing
+from stepwatch.utils.files import atomic_write
 from stepwatch.utils.messages import warn
 
 
@@ -60,7 +60,7 @@ class CSV(Sink):
 
     def _rewrite(self, lines: Iterable[Mapping[str, object]]) -> None:
         """A new metric needs a new header."""
-        with replacing(self._path) as staged, staged.open("wb") as file:
+        with atomic_write(self._path) as staged, staged.open("wb") as file:
             file.write(_encoded(self._columns))
             for line in lines:
                 self._append(file, line)

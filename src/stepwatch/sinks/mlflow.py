@@ -85,9 +85,9 @@ class MLflow(Sink):
     def close(self) -> None:
         client, self._client = self._client, None
         if client is not None:
-            client.set_terminated(self._id, _STATUSES.get(self._status, "KILLED"))
+            client.set_terminated(self._id, _STATUSES.get(self.run_status, "KILLED"))
 
-    def _secrets(self) -> Sequence[str]:
+    def secret_values(self) -> Sequence[str]:
         password = urlsplit(self.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI", "")).password
         return [password] if password else []
 

@@ -15,7 +15,7 @@ class TensorBoard(Sink):
 
     # Importing TensorBoard, which `open` does, can outlast a short run.
     close_timeout_s = 30.0
-    _is_tensorboard = True
+    takes_local_metrics = True
 
     log_dir: UserPath | None = None
     """By default `tensorboard/` in the run folder."""

@@ -43,7 +43,7 @@ class Webhook(Sink):
     """Posts incidents to Slack, or to anything else that takes `{"text": ...}`."""
 
     close_timeout_s = 10.0
-    _tells_of_every_rank = True
+    takes_local_incidents = True
 
     url: Annotated[pydantic.SecretStr, pydantic.BeforeValidator(_as_url)] | None = None
     """By default `$STEPWATCH_WEBHOOK_URL`. It is written nowhere."""
@@ -80,7 +80,7 @@ class Webhook(Sink):
     def close(self) -> None:
         self._send()
 
-    def _secrets(self) -> Sequence[str]:
+    def secret_values(self) -> Sequence[str]:
         parts = urlsplit(self._url)
         return [self._url, *(each for each in (parts.path, parts.query) if len(each) > 8)]
 

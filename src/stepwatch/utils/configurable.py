@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import inspect
 import reprlib
+import textwrap
 from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, dataclass_transform
 
@@ -49,10 +51,14 @@ Function = Annotated[
 
 @dataclass_transform(eq_default=False)
 class Configurable:
-    """Makes each subclass a pydantic dataclass. Names that start with `_` are state, not fields."""
+    """Makes each subclass a pydantic dataclass, whose annotated fields are its arguments.
 
-    _gathers_in: ClassVar[str | None] = None
-    """The field, a dict, that takes the keyword arguments which are no field."""
+    Names that start with `_` are state, not arguments. The docstring under a field describes it in
+    `help()`, in `stepwatch list`, in the JSON Schema and in the reference pages.
+    """
+
+    # The name of a dict field that collects the keyword arguments which match no other field.
+    extra_arguments_field: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -68,6 +74,70 @@ class Configurable:
         }
         pydantic.dataclasses.dataclass(cls, eq=False, config=_RULES)
         cls.__init__ = _with_plain_errors(cls)  # type: ignore[method-assign]
+        _document(cls)
+
+    def config_arguments(self) -> dict[str, Any]:
+        """Return the arguments that build this object again. They are recorded in `run.json`.
+
+        Override this if your own `__init__` does not store its arguments under their names.
+        """
+        cls, attributes = type(self), vars(self)
+        has_own_init = not hasattr(cls.__init__, "checks_fields")
+        names = inspect.signature(cls.__init__).parameters if has_own_init else fields_of(cls)
+        return {name: attributes[name] for name in names if name in attributes}
+
+
+class _Abridged(dict[str, Any]):
+    def __repr__(self) -> str:
+        return "{...}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _LazyDefault:
+    """Defining a class must not run its default factories, so only printing the signature does."""
+
+    field: FieldInfo
+
+    def __repr__(self) -> str:
+        return repr(default_of(self.field))
+
+
+def _document(cls: type[Configurable]) -> None:
+    """Give `help()` plain defaults and each field's description, in place of pydantic's objects."""
+    parameters, entries = [], []
+    for name, field in _in_call_order(cls).items():
+        kind = Parameter.KEYWORD_ONLY if field.kw_only else Parameter.POSITIONAL_OR_KEYWORD
+        default = _LazyDefault(field) if field.default_factory else field.default
+        default = Parameter.empty if field.is_required() else default
+        parameters.append(Parameter(name, kind, default=default))
+        if isinstance(vars(cls).get(name), FieldInfo):
+            delattr(cls, name)
+        if field.description:
+            entry = f"{name}: {' '.join(field.description.split())}"
+            entries.append(
+                textwrap.fill(entry, 88, initial_indent=" " * 4, subsequent_indent=" " * 8)
+            )
+    itself = Parameter("self", Parameter.POSITIONAL_ONLY)
+    cls.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    cls.__init__.__signature__ = inspect.Signature([itself, *parameters])  # type: ignore[attr-defined]
+    if entries:
+        text = "\n".join([inspect.cleandoc(cls.__doc__ or ""), "", "Args:", *entries])
+        cls.__doc__ = text if cls.__doc__ else f"{cls.__name__}.{text}"
+    for name in ("__annotations__", "__dataclass_fields__", "__pydantic_fields__"):
+        setattr(cls, name, _Abridged(getattr(cls, name)))
+
+
+def _in_call_order(cls: type) -> dict[str, FieldInfo]:
+    return dict(sorted(fields_of(cls).items(), key=lambda item: bool(item[1].kw_only)))
+
+
+def default_of(field: FieldInfo) -> Any:
+    return field.get_default(call_default_factory=True, validated_data={})
+
+
+def description_of(cls: type) -> str:
+    """The class's docstring without its list of arguments."""
+    return (inspect.getdoc(cls) or "").partition("\n\nArgs:\n")[0]
 
 
 def fields_of(cls: type) -> dict[str, FieldInfo]:
@@ -77,12 +147,7 @@ def fields_of(cls: type) -> dict[str, FieldInfo]:
 
 def arguments_of(configured: Configurable) -> dict[str, Any]:
     """The arguments that build `configured` again, as JSON values."""
-    cls, attributes = type(configured), vars(configured)
-    has_own_init = not hasattr(cls.__init__, "checks_fields")
-    names = inspect.signature(cls.__init__).parameters if has_own_init else fields_of(cls)
-    # A constructor whose arguments do not become attributes of the same name keeps them apart.
-    attributes = attributes.get("_given", attributes)
-    return {name: _as_json(attributes[name]) for name in names if name in attributes}
+    return {name: _as_json(value) for name, value in configured.config_arguments().items()}
 
 
 def _as_json(value: Any) -> Any:
@@ -103,7 +168,7 @@ def _with_plain_errors(cls: type[Configurable]) -> Callable[..., None]:
 
     @functools.wraps(validate)
     def init(self: Configurable, /, *args: Any, **kwargs: Any) -> None:
-        if home := cls._gathers_in:
+        if home := cls.extra_arguments_field:
             others = {key: kwargs.pop(key) for key in list(kwargs) if key not in fields_of(cls)}
             if others:
                 kwargs[home] = {**(kwargs.get(home) or {}), **others}
@@ -117,7 +182,7 @@ def _with_plain_errors(cls: type[Configurable]) -> Callable[..., None]:
 
 
 def _problems(cls: type, error: pydantic.ValidationError) -> list[Problem]:
-    names = sorted(fields_of(cls), key=lambda name: bool(fields_of(cls)[name].kw_only))
+    names = list(_in_call_order(cls))
     problems = []
     for fault in error.errors():
         path = fault["loc"][:1]

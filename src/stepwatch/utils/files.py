@@ -8,11 +8,18 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, writer: object = "new") -> Iterator[Path]:
-    """Gives a hidden path to write to. `writer` keeps apart those who may write at once."""
+def atomic_write(path: Path, *, writer: object = "new", durable: bool = False) -> Iterator[Path]:
+    """Yield a hidden path to write to, then rename it, so that nobody ever sees a partial file.
+
+    Processes that may write the same `path` at once need different `writer`s. With `durable`, the
+    content is on the disk before the rename.
+    """
     staged = path.with_name(f".{writer}.{path.name}")
     try:
+        staged.unlink(missing_ok=True)  # A killed process may have left one.
         yield staged
+        if durable:
+            sync(staged)
         staged.replace(path)
     finally:
         with contextlib.suppress(OSError):
@@ -20,7 +27,7 @@ def replacing(path: Path, *, writer: object = "new") -> Iterator[Path]:
 
 
 def sync(path: Path) -> None:
-    """Put a file's content, or a folder's names, on the disk."""
+    """Flush a file's content, or a folder's entries, to the disk."""
     if sys.platform == "win32" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
@@ -28,3 +35,11 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def decode_text(data: bytes) -> str:
+    """Decode a user's file: by its byte order mark, or else as UTF-8, or else as Windows text."""
+    # Not a statistical detector: those misread short files that are valid UTF-8.
+    from bs4 import UnicodeDammit
+
+    return UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""

@@ -11,18 +11,6 @@ def warn(message: str, cause: BaseException | None = None) -> None:
     logger.warning("stepwatch: %s", message, exc_info=cause)
 
 
-class Notices:
-    """Remembers what one run has already said."""
-
-    def __init__(self) -> None:
-        self._said: set[str] = set()
-
-    def once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            warn(message)
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

@@ -1,4 +1,8 @@
-"""Tells a user who has put one of our callbacks into a trainer's own list what to write instead."""
+"""Tells a user who has put one of our callbacks into a trainer's own list what to write instead.
+
+It goes by the name of the caller's module. There is no other way: MindSpore and Hugging Face's
+`add_callback` look only at a callback's class, and call nothing on it.
+"""
 
 from types import FrameType
 

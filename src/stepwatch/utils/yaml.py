@@ -1,6 +1,5 @@
 """Reads a YAML or JSON file as people save it, and remembers the line of each key."""
 
-import codecs
 import json
 import re
 from collections.abc import Callable, Collection
@@ -12,17 +11,12 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from stepwatch.utils.errors import ConfigError, KeyPath, Problem
+from stepwatch.utils.files import decode_text
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 10_000
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _ODD_INDENTS = {"\t": "a tab", "\xa0": "a no-break space"}
 _KEY_ON_LINE = re.compile(r"[\s-]*([\w.]+)\s*:")
 
@@ -81,12 +75,7 @@ def _read_text(path: Path, what: str) -> str:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: a {what} may not be larger than 1 MB")
 
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # What older Windows editors save.
-    text = re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", decode_text(data))
     try:
         json.loads(text)
     except (ValueError, RecursionError):

@@ -63,6 +63,7 @@ def by_hand(accumulate=3, **case):
                 return model, norms
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 @pytest.mark.parametrize(
     "case",
@@ -110,6 +111,7 @@ def test_weights_and_rng_are_bit_identical(run_dir, case, said):
     assert said() == []
 
 
+@pytest.mark.slow
 def test_host_reads_do_not_grow_with_the_parameters(tmp_path):
     def reads(depth):
         model = toy.Regressor(depth=depth)

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from typer.testing import CliRunner
 
 import stepwatch as sw
+from stepwatch.backends.mindspore import gradients
 from stepwatch.cli import app
 from stepwatch.hosts.mindspore import internals
 from tests.checkpoint.stop_and_go import Interrupt
@@ -44,10 +45,10 @@ def test_the_private_names_exist():
         internals.LOOP,
         internals.PREPARE,
         internals.EVALUATE_IF_DUE,
-        *internals.EVALUATE,
+        internals.SINK_LOOP,
     ]
     assert all(hasattr(model, name) for name in names)
-    assert hasattr(model.train_network, internals.GRAPH_KEY)
+    assert hasattr(model.train_network, gradients._GRAPH_KEY)
     (data := dataset()).set_init_step(3)
     assert getattr(data, internals.FIRST_STEP) == 3
 

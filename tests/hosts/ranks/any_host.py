@@ -15,6 +15,7 @@ from tests.guards import ranks as guards
 from tests.hosts.ranks.launch import serve
 from tests.monitors import ranks as monitors
 from tests.support.callbacks import Ask, Due, Heard, Trace
+from tests.support.faults import EditsGradients
 from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
 from tests.support.toy import digest
@@ -60,6 +61,27 @@ def cost(host, parallel, run_dir):
         model = host.run(job, run_dir, callbacks=callbacks, sinks=None).model
     added = [ours - theirs for ours, theirs in zip(watched, bare, strict=True)]
     return {"same": digest(model) == digest(bare_model), "added": added, "heard": heard.rows}
+
+
+def edits(host, parallel, run_dir):
+    edit = EditsGradients("on_before_update")
+    host.run(Job(steps=3, clip=50.0, parallel=parallel), run_dir, callbacks=[edit])
+    return edit.applied
+
+
+def commits(host, parallel, run_dir):
+    class Committed(sw.Callback):
+        def on_step_end(self, run):
+            if run.step > 2 and not heard:
+                time.sleep(0.1)
+
+        def on_checkpoint(self, run, checkpoint):
+            heard.append([run.step, *checkpoint, len(run.ranks.gather(run.rank))])
+
+    heard = []
+    callbacks = [sw.CheckpointSaver(save_interval=1000), Ask("save", 2), Committed()]
+    host.run(Job(steps=60, parallel=parallel), run_dir, callbacks=callbacks)
+    return heard
 
 
 def requests(host, parallel, run_dir):
@@ -120,7 +142,7 @@ if __name__ == "__main__":
     chosen = HOSTS[sys.argv[2]]
     scenarios = {
         f"{scenario.__name__}-{parallel}": partial(scenario, chosen, parallel)
-        for scenario in (parity, cost, requests)
+        for scenario in (parity, cost, requests, edits, commits)
         for parallel in ("ddp", "fsdp2")
     }
     scenarios |= guards.scenarios(chosen) | monitors.scenarios(chosen)

@@ -11,6 +11,8 @@ from tests.support.hosts import HOSTS, loop
 from tests.support.hosts.job import Job
 from tests.support.hosts.reference import assert_rows, expected_rows
 
+pytestmark = pytest.mark.slow
+
 parallel = pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
 
 
@@ -112,6 +114,25 @@ def test_the_slow_rank_is_named_with_its_cause(launch, parallel, cause):
 def test_each_ranks_local_values_are_those_of_one_process_on_its_data(launch, parallel, accumulate):
     name = f"state-{parallel}-{accumulate}"
     monitors.check(launch.folder / name, launch.results(name))
+
+
+@parallel
+def test_gradients_that_a_hook_enlarges_are_clipped(launch, parallel):
+    for applied in launch.results(f"edits-{parallel}"):
+        assert applied == pytest.approx([50.0] * 3, rel=1e-5)
+    # The norm of edited shards is unknown, so whether they were clipped is not logged.
+    clipped = toy.values(launch.folder / f"edits-{parallel}", "grad/clipped")
+    assert clipped == ([1, 1, 1] if parallel == "ddp" else [])
+
+
+@parallel
+def test_all_ranks_hear_of_a_commit_on_the_same_step_soon_after_it(launch, parallel):
+    first, second = launch.results(f"commits-{parallel}")
+    assert first == second
+    (heard_at, *checkpoint, ranks), last = first
+    location = launch.folder / f"commits-{parallel}" / "checkpoints" / "ep0-ba2"
+    assert (checkpoint, ranks, last[1]) == ([2, str(location), False, True], 2, 60)
+    assert heard_at < 60
 
 
 def test_keys_that_are_not_due_do_not_travel(launch):

@@ -10,6 +10,8 @@ from tests.support.hosts.job import Job
 from tests.support.hosts.reference import assert_rows, expected_rows
 from tests.support.processes import python, torchrun
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):

@@ -11,11 +11,9 @@ OWN_ENVIRONMENTS = ("composer", "mindspore")
 
 
 def params(*names):
-    """As parameters of a test, each with the marker of its environment."""
-    return [
-        pytest.param(name, marks=[getattr(pytest.mark, name)] if name in OWN_ENVIRONMENTS else [])
-        for name in names
-    ]
+    """As parameters of a test, with their markers. `make check` takes only the plain loop."""
+    marks = {"loop": (), **{name: getattr(pytest.mark, name) for name in OWN_ENVIRONMENTS}}
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
 
 
 class _Hosts(Mapping):

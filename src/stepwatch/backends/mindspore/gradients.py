@@ -10,13 +10,14 @@ from mindspore import nn, ops
 
 from stepwatch.api.host import Statistic
 from stepwatch.backends.mindspore.arrays import norms, statistic
-from stepwatch.hosts.mindspore import internals, support
 from stepwatch.utils.errors import ConfigError, unknown
 from stepwatch.utils.messages import warn
 from stepwatch.utils.patches import Patches
 
 _NAMES = ("grad_norm",)
 _NEVER_WRITTEN = -1.0
+_GRAPH_KEY = "_create_time"
+"""A cell's private attribute that is part of the key of its compiled graph."""
 
 
 class Probe(nn.Cell):  # type: ignore[misc, unused-ignore]
@@ -30,7 +31,7 @@ class Probe(nn.Cell):  # type: ignore[misc, unused-ignore]
         for name in ("local_norms", "reduced_norms"):
             blank = ops.full((count,), _NEVER_WRITTEN, dtype=ms.float32)
             parameter = ms.Parameter(blank, name=f"stepwatch_{name}", requires_grad=False)
-            internals.unregistered(self, name, parameter)
+            self.__dict__[name] = parameter  # Unregistered, so that no checkpoint holds it.
 
     def construct(self, gradients: Any) -> Any:
         if self.sees_local:
@@ -41,16 +42,17 @@ class Probe(nn.Cell):  # type: ignore[misc, unused-ignore]
     def put_into(self, cell: Any, patches: Patches) -> None:
         patches.set(cell, "grad_reducer", self)
         # A graph that was compiled before would run on without the probe.
-        patches.set(cell, internals.GRAPH_KEY, self.graph_key)
+        patches.set(cell, _GRAPH_KEY, self.graph_key)
 
 
 class MindSporeStatistics:
     """Reads what the probe has left, once the step is done."""
 
     pays_for_clipping = False
+    edited_norm = None
 
-    def __init__(self, cell: Any, probe: Probe) -> None:
-        self.clip_norm = math.inf if support.is_stock(cell) else None
+    def __init__(self, cell: Any, probe: Probe, *, may_clip: bool) -> None:
+        self.clip_norm = None if may_clip else math.inf
         self._probe = probe
         self._names = [each.name for each in cell.optimizer.parameters]
         # A cell with a dynamic scale has unscaled by then. This one leaves it to the optimizer.

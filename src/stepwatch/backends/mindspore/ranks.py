@@ -8,12 +8,13 @@ import numpy as np
 from mindspore import communication, ops
 
 from stepwatch.backends.mindspore.arrays import MindSporeArrays
+from stepwatch.engine.collectives import Collectives
 
 # Its collectives have no float64, so a number travels as this many float32 that add up to it.
 _PARTS = 3
 
 
-class MindSporeRanks:
+class MindSporeRanks(Collectives):
     """A number that only one rank gives arrives exactly. Other sums have float32's precision."""
 
     def __init__(self) -> None:

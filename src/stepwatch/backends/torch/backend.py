@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from stepwatch.api.host import Capability, Checkpoints, Host
+from stepwatch.api.host import Capability, Host
 from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.arrays import TorchArrays
 from stepwatch.backends.torch.device import TorchDevice
 from stepwatch.backends.torch.flops import TorchFlops
-from stepwatch.backends.torch.gradients import TorchStatistics
+from stepwatch.backends.torch.gradients import Gradients
 from stepwatch.backends.torch.inspection.activations import TorchActivationProbe
 from stepwatch.backends.torch.inspection.inspector import TorchInspector
 from stepwatch.backends.torch.layers import TorchLayers
@@ -22,13 +22,13 @@ from stepwatch.backends.torch.parameters import Cover, Parameters
 from stepwatch.backends.torch.precision import TorchPrecision
 from stepwatch.backends.torch.ranks import TorchRanks
 from stepwatch.backends.torch.snapshots import TorchSnapshots
-from stepwatch.backends.torch.update import TorchLearningRates
-from stepwatch.engine.collectives import gather_now
+from stepwatch.backends.torch.update import TorchLearningRates, TorchUpdate
+from stepwatch.engine.engine import Engine
 from stepwatch.utils.errors import UnsupportedError
 
 
-class TorchParts:
-    """The parts under their own types, for an adapter that drives them."""
+class TorchBackend:
+    """Builds the `Host` for a torch model, and the object that controls its updates."""
 
     def __init__(
         self,
@@ -52,8 +52,9 @@ class TorchParts:
         self.ranks = TorchRanks(
             model, self.device, data_parallel_size=data_parallel_size, local_rank=local_rank
         )
-        self.statistics = TorchStatistics(self.parameters, self.ranks.world_size)
-        self.learning_rates = TorchLearningRates(optimizers)
+        self._scaler = scaler
+        self._gradients = Gradients(self.parameters, self.ranks.world_size)
+        self._rates = TorchLearningRates(optimizers)
         self.precision = TorchPrecision(
             model, optimizers, self.device, scaler=scaler, autocast=autocast
         )
@@ -71,42 +72,47 @@ class TorchParts:
         name: str,
         *,
         lacks: Mapping[Capability, str],
-        trainer: Any = None,
-        checkpoints: Checkpoints | None = None,
         packages: Sequence[str] = (),
-        draws_progress: bool = False,
         extras: Mapping[str, Any] | None = None,
+        **fields: Any,
     ) -> Host:
-        """`extras` are further objects with a `state_dict`, which snapshots cover."""
+        """`extras` are further objects with a `state_dict`, which snapshots cover.
+
+        `fields` are those of `Host` that describe the trainer.
+        """
         if "statistics" not in lacks:
             self._check_same_model()
         snapshots = TorchSnapshots(self.parameters, self.optimizers, extras or {})
         return Host(
             name=name,
-            trainer=trainer,
             model=wrappers.unwrap(self.parameters.model),
             optimizers=self.optimizers,
             arrays=TorchArrays(),
             ranks=self.ranks,
             device=TorchDevice(self.device),
             own_time=self._own_time,
-            statistics=None if "statistics" in lacks else self.statistics,
+            statistics=None if "statistics" in lacks else self._gradients,
             inspector=None if "statistics" in lacks else self._inspector,
             activations=None if "activations" in lacks else self._activations,
-            learning_rates=None if "learning_rates" in lacks else self.learning_rates,
-            checkpoints=checkpoints,
+            learning_rates=None if "learning_rates" in lacks else self._rates,
             snapshots=None if "snapshots" in lacks else snapshots,
             precision=None if "precision" in lacks else self.precision,
             flops=None if "flops" in lacks else self.flops,
             layers=None if "layers" in lacks else self.layers,
             lacks=lacks,
             packages=("torch", *packages),
-            draws_progress=draws_progress,
             release=self._release,
+            **fields,
         )
 
+    def control_updates(self, engine: Engine) -> TorchUpdate | None:
+        """`None` in a set-up whose updates stepwatch can only watch."""
+        if "updates" in engine.run.host.lacks:
+            return None
+        return TorchUpdate(engine, self._gradients, self._rates, self.optimizers, self._scaler)
+
     def _release(self) -> None:
-        self.learning_rates.remove_factor()
+        self._rates.remove_factor()
         self.precision.release()
         self.flops.release()
         self._own_time.release()
@@ -115,7 +121,7 @@ class TorchParts:
 
     def _check_same_model(self) -> None:
         digest = zlib.crc32("\n".join(self.parameters.names).encode())
-        if len(set(gather_now(self.ranks, digest).values())) > 1:
+        if len(set(self.ranks.gather(digest).values())) > 1:
             raise UnsupportedError(
                 "the ranks hold different parameters, as in pipeline parallelism, "
                 "so stepwatch cannot give global gradient norms"

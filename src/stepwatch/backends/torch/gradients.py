@@ -1,4 +1,4 @@
-"""The step's one norm pass, and the clipping that shares it."""
+"""Gradient norms: one pass per step, shared by monitors, guards and clipping."""
 
 import math
 from collections import defaultdict
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwatch.api.health import Vitals
-from stepwatch.api.host import Statistic
-from stepwatch.backends.torch import weights, wrappers
+from stepwatch.api.host import Ranks, Statistic
+from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.parameters import Parameters
 from stepwatch.utils.errors import ConfigError, unknown
 
 _NAMES = ("grad_norm",)
+_LARGE = 1 << 16
+_FULL_PRECISION = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 class ShardedNorms:
@@ -66,42 +67,66 @@ class ShardedNorms:
         return Statistic(names, squared.sqrt(), squared.sum().sqrt())
 
 
-class TorchStatistics:
-    """Replicated gradients are measured when first asked for; sharded ones on every step."""
+class Gradients:
+    """Measures the gradients, and never changes them.
+
+    Replicated gradients are measured when first asked for, and sharded ones on every step.
+    """
 
     def __init__(self, parameters: Parameters, world_size: int) -> None:
         self.clip_norm: float | None = math.inf
-        self.host_takes_norm = False
-        """Whether the host will ask for `exact_total` instead of measuring for itself."""
-        self.loss_scale: Tensor | None = None
-        """What the gradients are still multiplied by, if the host has not unscaled them."""
+        self.edited_norm: Tensor | None = None
         self.parameters = parameters
+        self.fsdp1_shards = wrappers.fsdp1_shard_counts(parameters.model)
         self._world_size = world_size
-        self._fsdp1_shards = wrappers.fsdp1_shard_counts(parameters.model)
-        self._is_sharded = bool(self._fsdp1_shards) or any(
+        self._is_sharded = bool(self.fsdp1_shards) or any(
             wrappers.is_dtensor(tensor) for tensor in parameters.tensors
         )
         self._sharded: ShardedNorms | None = None
-        self._is_measured = False
-        self._is_exact = False
+        self._loss_scale: Tensor | None = None
+        self._is_shared = self._is_measured = self._is_exact = False
         self._norm: Statistic | None = None
+
+    def expect(
+        self, *, clip_norm: float | None, loss_scale: Tensor | None, is_shared: bool
+    ) -> None:
+        """Describe this step's gradients, before they are measured.
+
+        `loss_scale` is what they are still multiplied by. `is_shared` says that clipping will use
+        `exact_total` instead of measuring again.
+        """
+        self.clip_norm, self._loss_scale, self._is_shared = clip_norm, loss_scale, is_shared
 
     @property
     def pays_for_clipping(self) -> bool:
-        return self.host_takes_norm and self._is_exact
+        return self._is_shared and self._is_exact
 
     def begin(self) -> Tensor | None:
         self.parameters.refresh()
         self._is_measured = self._is_exact = False
+        self.edited_norm = None
         if self._is_sharded:
-            with torch.no_grad():
-                self._sharded = ShardedNorms(self.parameters, self._fsdp1_shards, self._world_size)
+            self._sharded = self._measure_shards()
             if self._world_size > 1:
                 return self._sharded.parts
             self.combine(self._sharded.parts.tolist())
-        elif self.host_takes_norm:
+        elif self._is_shared:
             self._measure(only_if_exact=True)
         return None
+
+    def before_clipping(self, max_norm: float, *, may_be_edited: bool) -> None:
+        """If a hook may have edited the gradients, the measurement so far cannot be trusted."""
+        self.clip_norm = max_norm
+        if not may_be_edited:
+            return
+        if self._sharded is None:
+            self._measure()
+            self.edited_norm = self._norm.total if self._norm else None
+        else:
+            # The new global norm would take a second collective, so it stays unknown.
+            before, now = self._sharded.parts, self._measure_shards().parts
+            if before.shape != now.shape or not torch.allclose(before, now, 0, 0, equal_nan=True):
+                self.clip_norm = None
 
     def combine(self, sums: Sequence[float]) -> None:
         assert self._sharded is not None
@@ -114,40 +139,20 @@ class TorchStatistics:
             self._measure()
         return self._norm
 
+    def current_norm(self, ranks: Ranks, *, is_stale: bool) -> Statistic | None:
+        """After `before_clipping`. For sharded gradients that are stale, by a collective."""
+        if is_stale and self._sharded:
+            self._sharded = self._measure_shards()
+            self.combine(ranks.sum([], [self._sharded.parts]))
+        return self.get("grad_norm")
+
     def exact_total(self) -> Tensor | None:
-        """The total norm, if it is bit for bit what `clip_grad_norm_` would compute."""
-        return self._norm.total if self._is_exact and self._norm else None
+        """The total norm, if clipping may use it: it is bit for bit that of `clip_grad_norm_`."""
+        return self._norm.total if self.pays_for_clipping and self._norm else None
 
-    def clip_by_shared_norm(self, max_norm: float, vitals: Vitals | None) -> bool:
-        """Clip to the very bits that torch would. False if that needs a norm of torch's own."""
-        total = self.exact_total()
-        if total is None:
-            return False
-        # Well under the limit, torch's pass over all gradients multiplies them by exactly 1.
-        if vitals and vitals.grad_norm is not None and vitals.grad_norm + 1e-6 < 0.999 * max_norm:
-            return True
-        grads = [grad for each in self.parameters.tensors if (grad := each.grad) is not None]
-        if grads:
-            with torch.no_grad():
-                torch._foreach_mul_(grads, (max_norm / (total + 1e-6)).clamp_(max=1.0))
-        return True
-
-    def clip(self, max_norm: float, vitals: Vitals | None) -> None:
-        """As torch would, and sensibly where torch cannot."""
-        if self.clip_by_shared_norm(max_norm, vitals):
-            return
-        tensors = self.parameters.tensors
-        fsdp1 = next(filter(wrappers.is_fsdp1, wrappers.layers(self.parameters.model)), None)
-        grads = [tensor.grad for tensor in tensors if tensor.grad is not None]
-        if fsdp1 is not None:
-            fsdp1.clip_grad_norm_(max_norm)
-        elif not self._fsdp1_shards and _torch_can_clip(grads):
-            torch.nn.utils.clip_grad_norm_(tensors, max_norm)
-        elif norm := self.get("grad_norm"):
-            factor = (max_norm / (norm.total + 1e-6)).clamp(max=1.0)
-            with torch.no_grad():
-                for grad in grads:
-                    _multiply(grad, factor)
+    @torch.no_grad()
+    def _measure_shards(self) -> ShardedNorms:
+        return ShardedNorms(self.parameters, self.fsdp1_shards, self._world_size)
 
     @torch.no_grad()
     def _measure(self, only_if_exact: bool = False) -> None:
@@ -155,7 +160,7 @@ class TorchStatistics:
         found = [tensor.grad for tensor in self.parameters.tensors]
         grads = [grad for grad in found if grad is not None]
         is_uniform = are_alike(grads)
-        self._is_exact = is_uniform and self.loss_scale is None
+        self._is_exact = is_uniform and self._loss_scale is None
         if only_if_exact and not self._is_exact:
             return
         if not grads:
@@ -167,30 +172,10 @@ class TorchStatistics:
         self._keep(Statistic(names, values, torch.linalg.vector_norm(values, 2.0)))
 
     def _keep(self, norm: Statistic | None) -> None:
-        if norm is not None and self.loss_scale is not None:
-            scale = self.loss_scale.to(norm.values.device)
+        if norm is not None and self._loss_scale is not None:
+            scale = self._loss_scale.to(norm.values.device)
             norm = Statistic(norm.names, norm.values / scale, norm.total / scale)
         self._norm, self._is_measured = norm, True
-
-
-def _torch_can_clip(grads: Sequence[Any]) -> bool:
-    meshes = {grad.device_mesh if wrappers.is_dtensor(grad) else None for grad in grads}
-    return len(meshes) == 1 and all(
-        grad.layout is torch.strided and grad.dtype.itemsize > 1 for grad in grads
-    )
-
-
-def _multiply(grad: Any, factor: Tensor) -> None:
-    local = weights.local(grad)
-    factor = factor.to(local.device)
-    if local.dtype.itemsize == 1:
-        local.copy_(local.float() * factor)
-    else:
-        (local._values() if local.is_sparse else elements(local)).mul_(factor)
-
-
-_LARGE = 1 << 16
-_FULL_PRECISION = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def are_alike(tensors: Sequence[Tensor]) -> bool:

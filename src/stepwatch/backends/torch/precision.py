@@ -156,7 +156,11 @@ def is_active(scaler: Any) -> bool:
     return scaler is not None and bool(scaler.is_enabled())
 
 
-def pending_scale(scaler: Any, optimizer: torch.optim.Optimizer) -> torch.Tensor | None:
+def has_gradients(optimizer: Optimizer) -> bool:
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+
+
+def pending_scale(scaler: Any, optimizer: Optimizer) -> torch.Tensor | None:
     """What the optimizer's gradients are still multiplied by. Reads the scaler's private state."""
     if not is_active(scaler):
         return None
@@ -166,29 +170,17 @@ def pending_scale(scaler: Any, optimizer: torch.optim.Optimizer) -> torch.Tensor
     return scale
 
 
-def will_hold_back(scaler: Any, optimizer: torch.optim.Optimizer) -> Any:
+def will_hold_back(scaler: Any, optimizer: Optimizer) -> Any:
     """1 if the scaler has seen an overflow, or has yet to look, and otherwise 0. No host read."""
     if pending_scale(scaler, optimizer) is not None:
-        return float(any(p.grad is not None for g in optimizer.param_groups for p in g["params"]))
+        return float(has_gradients(optimizer))
     state = scaler._per_optimizer_states.get(id(optimizer), {})
     flags = list(state.get("found_inf_per_device", {}).values())
     return torch.stack([each.to(flags[0].device) for each in flags]).max() if flags else 0.0
 
 
-def forget_overflow(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
+def forget_overflow(scaler: Any, optimizer: Optimizer) -> None:
     """So that the next `update` does not lower the scale. The gradients must not be applied."""
     state = scaler._per_optimizer_states.get(id(optimizer), {}) if is_active(scaler) else {}
     for flag in state.get("found_inf_per_device", {}).values():
         flag.zero_()
-
-
-def drop_gradients(scaler: Any, optimizer: torch.optim.Optimizer, *, spares_scale: bool) -> None:
-    """Make the optimizer's next step change nothing. Zeros would still move momentum and decay."""
-    if pending_scale(scaler, optimizer) is not None:
-        # A scaler refuses to step an optimizer whose gradients it has never checked.
-        scaler.unscale_(optimizer)
-    if spares_scale:
-        forget_overflow(scaler, optimizer)
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None

@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stepwatch.backends.torch import wrappers
+from stepwatch.engine.collectives import Collectives
 from stepwatch.utils.errors import ConfigError
 
 _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
-class TorchRanks:
+class TorchRanks(Collectives):
     """Resolved when a run starts, so a process group may be set up any time before."""
 
     def __init__(

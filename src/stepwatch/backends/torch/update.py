@@ -1,11 +1,16 @@
-"""Reads and scales the learning rates of torch optimizers."""
+"""The one place that changes a torch update: it unscales, clips, skips and scales the rate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from stepwatch.backends.torch import precision, weights, wrappers
+from stepwatch.backends.torch.gradients import Gradients, elements
+from stepwatch.engine.engine import Engine
 from stepwatch.utils.errors import ConfigError
 
 
@@ -45,3 +50,166 @@ class TorchLearningRates:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+
+class TorchUpdate:
+    """Owns the update of some optimizers, in a trainer that lets stepwatch control it.
+
+    An adapter calls these in order, wherever its trainer has the matching moment: `prepare`,
+    `clip` if the trainer clips, `before_optimizer` and `after_optimizer`. In a loop that leaves the
+    optimizers to us, `step_optimizers` stands for the last two. Where stepwatch can only read,
+    there is no such object, and the adapter calls `Engine.gradients_ready` alone.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        gradients: Gradients,
+        rates: TorchLearningRates,
+        optimizers: Sequence[Optimizer],
+        scaler: Any,
+    ) -> None:
+        self._engine = engine
+        self._gradients = gradients
+        self._rates = rates
+        self._optimizers = optimizers
+        self._scaler = scaler
+        self._may_be_edited = engine.hooks.may_edit_measured_gradients
+
+    def prepare(
+        self,
+        *,
+        clip_norm: float | None,
+        shares_norm: bool,
+        unscale: Callable[[], object] | None = None,
+        loss_divisor: int = 1,
+        ends_epoch: bool = False,
+    ) -> None:
+        """Unscale and measure the reduced gradients, and have the ranks agree to apply or skip.
+
+        Further calls in the same step do nothing.
+
+        Args:
+            clip_norm: What the trainer will clip to: infinite for no clipping, `None` if unknown.
+            shares_norm: Whether the trainer would call `clip_grad_norm_` on exactly the measured
+                parameters, with none of its own hooks before that.
+            unscale: The trainer's way to unscale. By default the scaler's own.
+            loss_divisor: As in `Engine.gradients_ready`.
+            ends_epoch: As in `Engine.gradients_ready`.
+        """
+        if self._engine.applies is not None:
+            return
+        scale = self._loss_scale()
+        if scale is not None:
+            (unscale or self.unscale)()
+            scale = self._loss_scale()
+        self._gradients.expect(clip_norm=clip_norm, loss_scale=scale, is_shared=shares_norm)
+        self._engine.gradients_ready(loss_divisor=loss_divisor, ends_epoch=ends_epoch)
+
+    def unscale(self) -> None:
+        for optimizer in self._scaled_optimizers():
+            if precision.pending_scale(self._scaler, optimizer) is not None:
+                self._scaler.unscale_(optimizer)
+
+    @property
+    def shared_norm(self) -> Tensor | None:
+        """The total norm, if a trainer that does not clip can log it instead of measuring."""
+        return None if self._may_be_edited else self._gradients.exact_total()
+
+    def clip(self, max_norm: float, trainers_clip: Callable[[], Any] | None = None) -> Any:
+        """Clip to the same bits as the unwatched run, and return the norm before clipping.
+
+        `trainers_clip` does the work where the shared norm would not give those bits.
+        """
+        self._gradients.before_clipping(max_norm, may_be_edited=self._may_be_edited)
+        total = self._gradients.exact_total()
+        if total is None:
+            return trainers_clip() if trainers_clip else self._clip_any_layout(max_norm)
+        vitals = None if self._may_be_edited else self._engine.run.update.vitals
+        known = vitals.grad_norm if vitals else None
+        # Well under the limit, torch would multiply every gradient by exactly 1.
+        if not (known is not None and known + 1e-6 < 0.999 * max_norm):
+            with torch.no_grad():
+                torch._foreach_mul_(self._grads(), (max_norm / (total + 1e-6)).clamp_(max=1.0))
+        return total
+
+    def before_optimizer(self) -> None:
+        """Carry out a skip, and put the learning rate factor into the optimizers."""
+        if not self._engine.applies:
+            self._drop_gradients()
+        self._rates.apply_factor()
+
+    def after_optimizer(self) -> None:
+        self._rates.remove_factor()
+        self._engine.updated()
+
+    def abandon_attempt(self) -> None:
+        """The trainer has caught an error in the update, and tries again."""
+        self._rates.remove_factor()
+
+    def step_optimizers(self) -> None:
+        scaled = self._scaled_optimizers()
+        self.before_optimizer()
+        if self._engine.applies and precision.is_active(self._scaler):
+            for optimizer in scaled:
+                self._scaler.step(optimizer)
+        elif self._engine.applies:
+            for optimizer in self._optimizers:
+                optimizer.step()
+        self.after_optimizer()
+        if scaled:
+            self._scaler.update()
+
+    def _scaled_optimizers(self) -> list[Optimizer]:
+        """Those with gradients, under an active scaler. It refuses to step any other."""
+        if not precision.is_active(self._scaler):
+            return []
+        return [each for each in self._optimizers if precision.has_gradients(each)]
+
+    def _loss_scale(self) -> Tensor | None:
+        scales = (precision.pending_scale(self._scaler, each) for each in self._scaled_optimizers())
+        return next((scale for scale in scales if scale is not None), None)
+
+    def _drop_gradients(self) -> None:
+        """Zeros would not do: momentum and weight decay would still move the weights."""
+        self.unscale()  # A scaler refuses to step an optimizer that it has not checked.
+        for optimizer in self._optimizers:
+            if self._engine.run.update.spares_loss_scale:
+                precision.forget_overflow(self._scaler, optimizer)
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+
+    def _grads(self) -> list[Tensor]:
+        tensors = self._gradients.parameters.tensors
+        return [grad for each in tensors if (grad := each.grad) is not None]
+
+    def _clip_any_layout(self, max_norm: float) -> None:
+        """As torch would, and by our own norm for the layouts that torch refuses."""
+        gradients, grads = self._gradients, self._grads()
+        model = gradients.parameters.model
+        if fsdp1 := list(filter(wrappers.is_fsdp1, wrappers.layers(model))):
+            fsdp1[0].clip_grad_norm_(max_norm)
+        elif not gradients.fsdp1_shards and _torch_can_clip(grads):
+            torch.nn.utils.clip_grad_norm_(gradients.parameters.tensors, max_norm)
+        elif norm := gradients.current_norm(self._engine.run.ranks, is_stale=self._may_be_edited):
+            factor = (max_norm / (norm.total + 1e-6)).clamp(max=1.0)
+            with torch.no_grad():
+                for grad in grads:
+                    _multiply(grad, factor)
+
+
+def _torch_can_clip(grads: Sequence[Any]) -> bool:
+    meshes = {grad.device_mesh if wrappers.is_dtensor(grad) else None for grad in grads}
+    return len(meshes) == 1 and all(
+        grad.layout is torch.strided and grad.dtype.itemsize > 1 for grad in grads
+    )
+
+
+def _multiply(grad: Any, factor: Tensor) -> None:
+    local = weights.local(grad)
+    factor = factor.to(local.device)
+    if local.dtype.itemsize == 1:
+        local.copy_(local.float() * factor)
+    else:
+        (local._values() if local.is_sparse else elements(local)).mul_(factor)

@@ -8,7 +8,7 @@ from typing import IO
 
 from stepwatch.checkpoint.storage.store import Store
 from stepwatch.run_folder.lock import FolderLock
-from stepwatch.utils.files import sync
+from stepwatch.utils.files import atomic_write, sync
 
 _STAGING, _TRASH, _REPLACED = ".stepwatch-staging-", ".stepwatch-trash-", ".stepwatch-replaced-"
 
@@ -39,10 +39,8 @@ class LocalStore(Store):
         return (self.root / name / path).open("rb")
 
     def put(self, path: str, data: bytes) -> None:
-        staged = self.root / f"{_STAGING}file"
-        staged.write_bytes(data)
-        sync(staged)
-        staged.replace(self.root / path)
+        with atomic_write(self.root / path, durable=True) as staged:
+            staged.write_bytes(data)
 
     def lock(self) -> Callable[[], None]:
         self.root.mkdir(parents=True, exist_ok=True)
@@ -75,18 +73,17 @@ class LocalStore(Store):
         return target
 
     def point(self, pointer: str, name: str | None) -> None:
-        link, staged = self.root / pointer, self.root / f"{_STAGING}link"
+        link = self.root / pointer
         if name is None:
             link.unlink(missing_ok=True)
             return
         link.parent.mkdir(parents=True, exist_ok=True)
         target = os.path.relpath(self.root / name, link.parent)
-        staged.unlink(missing_ok=True)
-        try:
-            staged.symlink_to(target, target_is_directory=True)
-        except OSError:  # A file system without links.
-            staged.write_text(target)
-        staged.replace(link)
+        with atomic_write(link) as staged:
+            try:
+                staged.symlink_to(target, target_is_directory=True)
+            except OSError:  # A file system without links.
+                staged.write_text(target)
 
     def delete(self, name: str) -> None:
         # Renamed first, or a kill would leave something that looks like a damaged checkpoint.

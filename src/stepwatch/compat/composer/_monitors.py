@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from stepwatch.api.callback import read_only
 from stepwatch.api.run import Run
 from stepwatch.compat._old_keys import renamed, with_old_keys
 from stepwatch.monitors import grad, lr, memory, speed
@@ -26,6 +27,7 @@ class GradMonitor(grad.GradMonitor):
 
 
 class LRMonitor(lr.LRMonitor):
+    @read_only
     def on_before_update(self, run: Run) -> None:
         seen: Counter[str] = Counter()
         old_keys = []

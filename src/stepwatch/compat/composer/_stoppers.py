@@ -39,6 +39,10 @@ class _Labelled(stoppers.Stopper):
     def __init__(self, *args: Any, hears_every_step: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._hears_every_step = hears_every_step
+        self._given: dict[str, Any] = {}
+
+    def config_arguments(self) -> dict[str, Any]:
+        return self._given
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)

@@ -65,7 +65,7 @@ class OutputDistillationModifier(Modifier):
     student: str = ""
     """The part of the model that the teacher corresponds to, if not the whole."""
 
-    _offered_teacher: Any = None
+    _given_teacher: Any = None
 
     def on_initialize(self, run: Run) -> None:
         from stepwatch.compression.distillation.pair import LOGITS, Pair
@@ -84,11 +84,11 @@ class OutputDistillationModifier(Modifier):
 
     def on_start(self, run: Run) -> None:
         self._pair.switch(True)
-        run.health.expect_jump()
+        run.announce_model_change()
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
         self._batch = batch
-        if not run.hears_of_batches_late:
+        if not run.step_starts_after_forward:
             self._pair.clear()
 
     def on_loss(self, run: Run, loss: Array) -> Array:
@@ -110,7 +110,7 @@ class OutputDistillationModifier(Modifier):
 
     def on_end(self, run: Run) -> None:
         self._pair.switch(False)
-        run.health.expect_jump()
+        run.announce_model_change()
 
     def on_restore(self, run: Run, is_on: bool) -> None:
         self._pair.switch(is_on)
@@ -120,9 +120,14 @@ class OutputDistillationModifier(Modifier):
         if pair := vars(self).pop("_pair", None):
             pair.close()
 
-    @property
-    def _given_teacher(self) -> Any:
-        return self._offered_teacher if self.teacher is None else self.teacher
+    def offer_teacher(self, teacher: Any) -> Any:
+        """Use a teacher unless this modifier has its own, and return the one that it will use.
+
+        Args:
+            teacher: The `teacher` of `Compression`.
+        """
+        self._given_teacher = teacher if self.teacher is None else self.teacher
+        return self._given_teacher
 
     def _load_teacher(self) -> Any:
         teacher = self._given_teacher

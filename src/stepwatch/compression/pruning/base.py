@@ -67,7 +67,7 @@ class Pruning(Modifier):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restored = state["masks"]
 
-    def _on_save(self, run: Run) -> None:
+    def on_save(self, run: Run) -> None:
         self._masks.agree_on_state()
 
     def _lose_masks(self, run: Run, name: str) -> None:

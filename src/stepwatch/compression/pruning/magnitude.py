@@ -85,8 +85,8 @@ class MagnitudePruningModifier(Pruning):
         super().load_state_dict(state)
         self._sparsity, self._announced = state["sparsity"], state["announced"]
 
-    def _times(self) -> Sequence[int | str]:
-        return [*super()._times(), *(time for time, _ in self._steps)]
+    def scheduled_times(self) -> Sequence[int | str]:
+        return [*super().scheduled_times(), *(time for time, _ in self._steps)]
 
     def _prune(self, run: Run, sparsity: float) -> None:
         if sparsity == self._sparsity:
@@ -95,7 +95,7 @@ class MagnitudePruningModifier(Pruning):
         self._masks.prune_smallest(sparsity, self._structure, globally=self.apply_globally)
         if sparsity - self._announced >= _JUMP * (1 - self._announced):
             self._announced = sparsity
-            run.health.expect_jump()
+            run.announce_model_change()
 
     def _lose_masks(self, run: Run, name: str) -> None:
         super()._lose_masks(run, name)

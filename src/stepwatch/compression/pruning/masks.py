@@ -15,7 +15,6 @@ from stepwatch.api.run import Run
 from stepwatch.compression.pruning.selection import Units, select, units_of
 from stepwatch.compression.pruning.structure import Structure
 from stepwatch.compression.targets import class_names, layers_of
-from stepwatch.engine.collectives import gather_now
 
 
 class Masks:
@@ -23,7 +22,7 @@ class Masks:
 
     def __init__(self, run: Run, weights: Mapping[str, Tensor]) -> None:
         self._layers = layers_of(run)
-        self._ranks = run.host.ranks
+        self._ranks = run.ranks
         self._weights = dict(weights)
         self._pruned: dict[str, Tensor] = {}
         self._counts: dict[str, int] = {}
@@ -98,7 +97,7 @@ class Masks:
             if self._layers.is_sharded(self._weights[name])
             and (difference := self._difference(name))
         }
-        by_rank = gather_now(self._ranks, own or None).values()
+        by_rank = self._ranks.gather(own or None).values()
         self._of_all_ranks = {
             name: sorted({each[name] for each in by_rank if name in each})
             for name in {name for each in by_rank for name in each}
@@ -119,7 +118,7 @@ class Masks:
         for name in (name for name in self._weights if name in state):
             weight, differences = self._weights[name], state[name]["differences"]
             if self._layers.is_sharded(weight):  # A snapshot has only this rank's.
-                by_rank = gather_now(self._ranks, differences or None).values()
+                by_rank = self._ranks.gather(differences or None).values()
                 differences = {each for own in by_rank for each in own}
             pruned = self._layers.whole(weight) == 0
             if differences:

@@ -78,7 +78,7 @@ class QuantizationModifier(Modifier):
 
     def on_start(self, run: Run) -> None:
         self._switch(is_on=True)
-        run.health.expect_jump()
+        run.announce_model_change()
 
     def on_restore(self, run: Run, is_on: bool) -> None:
         self._switch(is_on=is_on)
@@ -107,7 +107,7 @@ class QuantizationModifier(Modifier):
                 "give QuantizationModifier in_place=False."
             )
         elif self.in_place:
-            path = run.outputs.artifacts.folder / FILE
+            path = run.artifacts.folder / FILE
             run.warn(f"the live model keeps its float weights, since {obstacle}. See {path}")
 
     def on_close(self, run: Run) -> None:
@@ -186,7 +186,7 @@ def write_quantized_model(run: Run, modifiers: Sequence[Modifier]) -> None:
     if run.rank:
         return
     try:
-        with run.outputs.artifacts.creating(FILE) as path, path.open("wb") as file:
+        with run.artifacts.creating(FILE) as path, path.open("wb") as file:
             torch.save(state, file)
     except (OSError, RuntimeError) as error:
         # Raising would keep the user's own saving code from running.

@@ -29,7 +29,7 @@ class MemoryObserver(Periodic):
     """Records the CUDA allocator's history, and dumps it when memory runs out or on a schedule."""
 
     needs = ("torch",)
-    _gathers_in = "history"
+    extra_arguments_field = "history"
 
     flamegraph: bool = True
     """Draw each snapshot as an SVG file."""
@@ -107,8 +107,8 @@ class MemoryObserver(Periodic):
     def _write(
         self, run: Run, snapshot: driver.Snapshot, moment: str, *, keeps_pickle: bool
     ) -> list[str]:
-        name, artifacts, files = f"memory/rank{run.rank}-{moment}", run.outputs.artifacts, []
-        with run.stopwatch.paused():
+        name, artifacts, files = f"memory/rank{run.rank}-{moment}", run.artifacts, []
+        with run.paused():
             if keeps_pickle:
                 files.append(artifacts.write(f"{name}.pickle", pickle.dumps(snapshot)))
             if self.flamegraph:
@@ -151,5 +151,5 @@ class MemoryObserver(Periodic):
         self._cycles += 1
         if self._cycles <= _MAX_CYCLES:
             name = f"memory/rank{run.rank}-step{run.step}-cycle{self._cycles}.html"
-            path = run.outputs.artifacts.write(name, page)
+            path = run.artifacts.write(name, page)
             run.warn_here(f"a reference cycle has held a CUDA tensor; see {path}")

@@ -13,7 +13,6 @@ import pydantic
 from stepwatch.api.host import Ranks
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
-from stepwatch.engine.collectives import gather_now
 from stepwatch.gpu import driver
 from stepwatch.gpu.nsys import command, restart
 from stepwatch.gpu.tool import Turns, Windowed, say_idle
@@ -29,7 +28,7 @@ class Nsys(Windowed):
     """Starts the program again under Nsight Systems, and writes a report for each window."""
 
     needs = ("torch",)
-    _gathers_in = "flags"
+    extra_arguments_field = "flags"
 
     ranks: list[Annotated[int, pydantic.Field(ge=0), WHOLE]] | None = None
     """The ranks to capture. By default all."""
@@ -57,7 +56,7 @@ class Nsys(Windowed):
         if problems:
             raise ArgumentError(problems, type(self).__name__)
 
-    def _before_start(self, ranks: Ranks) -> None:
+    def on_before_start(self, ranks: Ranks) -> None:
         is_chosen = self._is_chosen(ranks.rank)
         reason = None
         if self.schedule is None:
@@ -69,7 +68,7 @@ class Nsys(Windowed):
         is_ready = _HAS_RESTARTED in os.environ or command.SESSION_VARIABLE in os.environ
         if reason is None and not is_ready and (why := restart.why_impossible(ranks)):
             reason = f"{why} under nsys. Start it with `nsys launch`."
-        self._idle = next(iter(gather_now(ranks, reason).values()), None)
+        self._idle = next(iter(ranks.gather(reason).values()), None)
         if self._idle is None and not is_ready:
             self._restart(ranks, is_chosen)
 
@@ -92,7 +91,7 @@ class Nsys(Windowed):
             environment = command.open_session(launch_flags) if is_chosen else environment
         except (OSError, StepwatchError) as error:
             fault = str(error)
-        if faults := gather_now(ranks, fault):
+        if faults := ranks.gather(fault):
             self._idle = next(iter(faults.values()))
             return
         environment |= {_HAS_RESTARTED: "1", **restart.new_meeting_place(ranks)}
@@ -137,7 +136,7 @@ class Nsys(Windowed):
 
     def _keep(self, run: Run, report: Path, name: str) -> None:
         name += _SUFFIX + ".gz" * self.compress
-        path = run.outputs.artifacts.copy(report, f"nsys/{name}")
+        path = run.artifacts.copy(report, f"nsys/{name}")
         if self.output_path_prefix:
             self.output_path_prefix.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, self.output_path_prefix / name)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from stepwatch.api.host import Ranks
-from stepwatch.engine.collectives import gather_now, on_rank_zero
 
 CHILD_RANKS = "STEPWATCH_CHILD_RANKS"
 """The process ids of the ranks that this one launched."""
@@ -41,9 +40,9 @@ def new_meeting_place(ranks: Ranks) -> dict[str, str]:
             probe.bind(("", 0))
             return int(probe.getsockname()[1])
 
-    port = on_rank_zero(ranks, free_port)
+    port = ranks.on_rank_zero(free_port)
     ours = [socket.gethostname(), os.getpid()]
-    family = gather_now(ranks, [socket.gethostname(), os.getppid(), os.getpid()]).values()
+    family = ranks.gather([socket.gethostname(), os.getppid(), os.getpid()]).values()
     return {
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "False",

@@ -8,7 +8,6 @@ import pydantic
 
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
-from stepwatch.engine.collectives import gather_now
 from stepwatch.gpu import driver
 from stepwatch.gpu.tool import Periodic, Turns, say_idle
 from stepwatch.gpu.xid.actions import Actions, by_code
@@ -90,7 +89,7 @@ class Xid(Periodic):
 
     def _gpus_on_node(self, run: Run) -> dict[int, list[str]]:
         hostname = socket.gethostname()
-        gpus = gather_now(run.host.ranks, [hostname, _own_gpus(run)])
+        gpus = run.ranks.gather([hostname, _own_gpus(run)])
         return {rank: own for rank, (host, own) in gpus.items() if host == hostname}
 
     def _act(self, run: Run, turn: str, *, can_request: bool = True) -> None:

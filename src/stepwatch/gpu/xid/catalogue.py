@@ -3,7 +3,8 @@
 import re
 from typing import Literal, NamedTuple
 
-from stepwatch.gpu.xid.parsing import RECOVERY_CHANGED, XidError
+from stepwatch.gpu.driver import RECOVERY_CHANGED
+from stepwatch.gpu.xid.parsing import XidError
 
 
 class Entry(NamedTuple):

@@ -3,8 +3,7 @@
 import re
 from typing import NamedTuple
 
-FELL_OFF_THE_BUS = 79
-RECOVERY_CHANGED = 154
+from stepwatch.gpu.driver import FELL_OFF_THE_BUS
 
 _ADDRESS = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}"
 _XID = re.compile(rf"NVRM: Xid \((?:PCI:)?({_ADDRESS})[^)]*\): (\d{{1,9}})\b,?\s*(.*)")

@@ -78,9 +78,9 @@ class Link:
             for number, question, content in map(json.loads, questions):
                 answer: int | None = True
                 if question == sentinel.ANNOUNCE:
-                    self._run.outputs.announce(Incident(**content))
+                    self._run.forward_incident(Incident(**content))
                 else:
-                    ranks = self._run.host.ranks
+                    ranks = self._run.ranks
                     answer = ranks.collectives_begun() if ranks.is_connected else None
                 self._line.sendall(json.dumps([number, answer]).encode() + b"\n")
         if not self._is_closing:

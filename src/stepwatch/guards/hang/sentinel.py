@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from stepwatch.guards.hang import verdict
 from stepwatch.guards.hang.heartbeat import Beat, Heartbeat
-from stepwatch.utils.files import replacing
+from stepwatch.utils.files import atomic_write
 
 ASK_COLLECTIVES, ANNOUNCE = "collectives", "announce"
 
@@ -220,7 +220,7 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 def _put(path: Path, text: str) -> bool:
     try:
-        with replacing(path) as staged:
+        with atomic_write(path) as staged:
             staged.write_text(text)
     except OSError:
         return False

@@ -6,15 +6,13 @@ import uuid
 from pathlib import Path
 from typing import Literal
 
-from stepwatch.api.callback import Callback
+from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.clock import Phase
 from stepwatch.api.interval import Seconds, as_seconds
 from stepwatch.api.run import Run
-from stepwatch.engine.collectives import on_rank_zero
 from stepwatch.guards.hang.heartbeat import Beat
 from stepwatch.guards.hang.limits import Limits
 from stepwatch.guards.hang.link import Link
-from stepwatch.run_folder import layout
 from stepwatch.utils.errors import UnsupportedError
 
 
@@ -50,10 +48,10 @@ class HangWatchdog(Callback):
         )
         self._first_step = run.clock.step
         self._beat = Beat(0, run.clock.step, 0, "idle", 0.0, 0.0, True)
-        name = on_rank_zero(
-            run.host.ranks, lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        name = run.ranks.on_rank_zero(
+            lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         )
-        self._folder = run.folder / layout.ARTIFACTS / f"hang-{name}"
+        self._folder = run.artifacts.folder / f"hang-{name}"
         self._link = Link(run, self._folder, self._next(run, "idle"), aborts=self.action == "abort")
 
     def on_close(self, run: Run) -> None:
@@ -62,7 +60,8 @@ class HangWatchdog(Callback):
             link.close()
             Path(f"{self._folder}.busy").unlink(missing_ok=True)
 
-    def _on_phase(self, run: Run, phase: Phase) -> None:
+    @read_only
+    def on_phase(self, run: Run, phase: Phase) -> None:
         if self._link:
             self._link.heartbeat.write(self._next(run, phase))
 

@@ -3,24 +3,27 @@
 import itertools
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stepwatch.api.clock import Clock
-from stepwatch.api.host import Capability, Host, Scalar
+from stepwatch.api.host import Capability, Host, Ranks, Scalar
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.records import Row
+from stepwatch.checkpoint.manager import CheckpointManager, is_wanted
 from stepwatch.engine import saved_state
-from stepwatch.engine.collectives import gather_now
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.metrics import as_numbers
 from stepwatch.engine.plan import Plan
+from stepwatch.hosts.common.relay import Relay
 from stepwatch.run_folder import layout
 from stepwatch.run_folder.writer import FolderWriter
 from stepwatch.sinks.trainer_loggers import TrainerLoggers
 from stepwatch.utils.errors import RunFolderError, StepwatchError
 from stepwatch.utils.messages import warn
+from stepwatch.utils.patches import Patches
 
 State = dict[str, Any]
 
@@ -34,7 +37,7 @@ INSIDE_THE_UPDATE: tuple[Capability, ...] = (
 """What a host lacks in a set-up whose updates it cannot see into."""
 
 
-class Session:
+class Attachment:
     """Starts an engine for each `train`, `fit` or lone evaluation, and carries state between them.
 
     A start goes on with the run before it if the trainer does, and is a new run otherwise.
@@ -43,6 +46,10 @@ class Session:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.engine: Engine | None = None
+        self.manager: CheckpointManager | None = None
+        self.relay: Relay | None = None
+        self.patches = Patches()
+        """These four last for one launch."""
         self._untouched = saved_state.save_callbacks(plan.callbacks)
         self._last: State | None = None
         self._rank = 0
@@ -51,8 +58,25 @@ class Session:
         self._early_logs: list[tuple[Mapping[str, Scalar], Reduce]] = []
 
     @property
-    def feeds_loggers(self) -> bool:
-        return any(isinstance(sink, TrainerLoggers) for sink in self.plan.sinks)
+    def running(self) -> Engine:
+        assert self.engine is not None
+        return self.engine
+
+    def open_checkpoints(self, ranks: Ranks) -> CheckpointManager | None:
+        """`None` if no callback asks for stepwatch's checkpoints."""
+        self.manager = CheckpointManager(self.plan, ranks) if is_wanted(self.plan) else None
+        return self.manager
+
+    def feed_loggers(self, send: Callable[[int, dict[str, float]], None] | None) -> Relay:
+        """`send(step, metrics)` is `None` if the trainer has no logger."""
+        sink = next((each for each in self.plan.sinks if isinstance(each, TrainerLoggers)), None)
+        self.relay = Relay(self.running, sink, send)
+        return self.relay
+
+    def around_save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Wraps a save that the trainer makes by itself."""
+        with self.running.saving():
+            return save(*args, **kwargs)
 
     def check(self, host: str, lacks: Mapping[Capability, str]) -> None:
         self.plan = self.plan.served_by(host, lacks)
@@ -78,31 +102,41 @@ class Session:
 
     def start_evaluation(self, host: Host, trainer_step: int) -> Engine:
         """An evaluation outside training joins the run before it, and displaces no other's."""
-        host.trains = False
+        host = replace(host, trains=False)
         state = self._last or self._state_left_by_workers()
         folder, aside = self.plan.folder, None
         if state is None and host.ranks.rank == 0 and layout.holds_run(folder):
             aside = str(layout.next_numbered(folder / layout.EVALUATIONS))
             warn(f"{folder} holds another run, so this evaluation is recorded in {aside}")
-        aside = gather_now(host.ranks, aside).get(0)
+        aside = host.ranks.gather(aside).get(0)
         return self._start(host, Clock(), trainer_step, state, Path(aside) if aside else None)
 
     def state(self, trainer_step: int) -> State | None:
         """For a checkpoint. The trainer's count is kept too, since it need not be ours."""
-        if self.engine is None:
-            return self._last
-        return {**self.engine.state_dict(), "trainer_step": trainer_step}
+        return self._last if self.engine is None else self.running_state(trainer_step)
+
+    def running_state(self, trainer_step: int) -> State:
+        return {**self.running.state_dict(), "trainer_step": trainer_step}
 
     def close(self, trainer_step: int, error: BaseException | None) -> None:
-        if self.engine is None:
-            return
+        """End the launch, however far it has got."""
+        manager, relay, self.manager, self.relay = self.manager, self.relay, None, None
+        with ExitStack() as always:  # These run from the last to the first.
+            always.callback(self.patches.undo)
+            if manager:
+                always.callback(manager.close, error)
+            if self.engine:
+                always.callback(self._keep_state, trainer_step)
+                self.engine.close(error)
+        if relay:
+            relay.flush()
+
+    def _keep_state(self, trainer_step: int) -> None:
         try:
-            self.engine.close(error)
+            self._last = None if self._is_aside else self.state(trainer_step)
+        except Exception:
+            self._last = None  # A callback's fault must not hide the exception under way.
         finally:
-            try:
-                self._last = None if self._is_aside else self.state(trainer_step)
-            except Exception:
-                self._last = None  # A callback's fault must not hide the exception under way.
             self.engine = None
 
     def log(self, metrics: Mapping[str, Scalar], reduce: Reduce) -> None:
@@ -134,29 +168,25 @@ class Session:
         aside: Path | None = None,
     ) -> Engine:
         self.check(host.name, host.lacks)
-        if state is None:
-            clock.begin_at(trainer_step)
-            if self._last is not None:
-                saved_state.load_callbacks(self.plan.callbacks, self._untouched)
+        if state is None and self._last is not None:
+            saved_state.load_callbacks(self.plan.callbacks, self._untouched)
         self._rank = host.ranks.rank
         self._is_aside = aside is not None
-        self.engine = Engine(
-            replace(self.plan, folder=aside or self.plan.folder), host, clock, state
-        )
+        plan = replace(self.plan, folder=aside or self.plan.folder)
+        self.engine = Engine(plan, host, clock, state, trainer_step)
         while self._early_logs:
             self.engine.log(*self._early_logs.pop(0))
         return self.engine
 
     def _state_left_by_workers(self) -> State | None:
-        """Spawned workers train on copies of this session, and only the folder tells of them."""
+        """Spawned workers train on copies of this attachment, and only the folder tells of them."""
         try:
             manifest = layout.read_manifest(self.plan.folder)
         except RunFolderError:
             return None
         if manifest is None or manifest["starts"][-1].get("launch_id") != self.plan.launch_id:
             return None
-        clock = Clock()
-        clock.step = manifest["starts"][-1].get("end_step", 0)
+        clock = Clock(step=manifest["starts"][-1].get("end_step", 0))
         return {
             "format_version": saved_state.STATE_VERSION,
             "run_id": manifest["run_id"],
@@ -175,23 +205,23 @@ def unused_name(run_dir: Path, clock: Clock, suffix: str) -> Path:
 class Handle:
     """stepwatch's attachment to one trainer."""
 
-    def __init__(self, session: Session, remove: Callable[[], None]) -> None:
-        self._session = session
+    def __init__(self, attachment: Attachment, remove: Callable[[], None]) -> None:
+        self._attachment = attachment
         self._remove: Callable[[], None] | None = remove
 
     @property
     def run_dir(self) -> Path:
-        return self._session.plan.folder
+        return self._attachment.plan.folder
 
     def log(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
         """Record numbers or one-element tensors, for the step in progress or just completed."""
         if self._remove is None:
             raise StepwatchError("this handle is detached")
-        self._session.log(metrics, reduce)
+        self._attachment.log(metrics, reduce)
 
     def detach(self) -> None:
         """Leave the trainer as it was before `attach`."""
-        if self._session.engine is not None:
+        if self._attachment.engine is not None:
             raise StepwatchError("cannot detach while the trainer is running")
         remove, self._remove = self._remove, None
         if remove:

@@ -1,45 +1,115 @@
-"""A trainer's own checkpoint as the payload of ours."""
+"""What the checkpoint code of all torch trainers shares."""
 
+import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import torch
 from torch import nn
 
 from stepwatch.api.host import Ranks
 from stepwatch.backends.torch import weights
-from stepwatch.backends.torch.state import plain_data
+from stepwatch.backends.torch.state import plain_data, rng
 from stepwatch.checkpoint.manifest import rank_file
 from stepwatch.checkpoint.resume import Resume
+from stepwatch.checkpoint.save_job import Payload
+from stepwatch.engine.engine import Engine
 from stepwatch.utils.messages import INEXACT, warn
 
+NO_POSITION: dict[str, Any] = {"marks": {}, "generators": [], "loaders": None}
 
-class TrainerPayload:
-    """Written during the pause, since the trainer reads its live state."""
 
-    is_copy = False
+@dataclasses.dataclass(kw_only=True)
+class RankState:
+    """The content of a rank's own file in a checkpoint. Each trainer adds fields in a subclass.
 
-    def __init__(
-        self,
-        model: nn.Module,
-        save: Callable[[Path, str], None],
-        *,
-        host: str,
-        entry: str,
-        rank: int,
-        rank_state: Mapping[str, Any],
-    ) -> None:
-        weights.reshard(model)
-        self.about: Mapping[str, Any] = {"host": host, "entry": entry, **weights.about(model)}
-        self._is_healthy = weights.are_finite(model)
-        self._save = save
-        self._rank_file = rank_file(rank)
-        self._rank_state = plain_data.to_bytes(plain_data.pack(rank_state))
+    The names of the fields are the keys in the file, and so part of the checkpoint format.
+    """
+
+    run: dict[str, Any]
+    """The engine's state: the clock and the callbacks."""
+    data: dict[str, Any]
+    """The position in the training data."""
+    rng: dict[str, Any] | None = None
+    """The random generators, unless the trainer saves them itself."""
+    buffers: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    """This rank's own running statistics, where the shared files have only rank 0's."""
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        given = {name: stored[name] for name in names if name in stored}
+        return cls(**{**given, "data": stored["data"] or NO_POSITION})
+
+    @classmethod
+    def read(cls, resume: Resume, ranks: Ranks) -> Self:
+        """A rank that the saved run did not have takes rank 0's state, but not its generators."""
+        saved_ranks = resume.manifest.world_size
+        is_new = ranks.rank >= saved_ranks
+        path = resume.folder / rank_file(0 if is_new else ranks.rank)
+        state = cls.from_dict(plain_data.unpack(plain_data.read(path)))
+        if saved_ranks != ranks.world_size:
+            if ranks.rank == 0:
+                warn(f"{INEXACT}: it goes from {saved_ranks} to {ranks.world_size} ranks")
+            state.data, state.buffers = {**state.data, "loaders": None}, {}
+        if is_new:
+            state.rng = None
+        return state
+
+    def to_bytes(self) -> bytes:
+        return plain_data.to_bytes(plain_data.pack(vars(self)))
+
+
+class TorchSaving(ABC):
+    """The base of each torch trainer's side of checkpointing. See `checkpoint.save_job.Source`."""
+
+    def __init__(self, engine: Engine, device: torch.device) -> None:
+        self._engine = engine
+        self._model: nn.Module = engine.run.model
+        self._device = device
+
+    @abstractmethod
+    def rank_state(self) -> RankState: ...
+
+    @abstractmethod
+    def capture(self, *, weights_only: bool) -> Payload: ...
+
+    def weights_mark(self) -> object:
+        return weights.mark(self._model)
+
+    def pinned_steps(self) -> Sequence[int]:
+        return ()
+
+    def restore_rng(self, state: RankState) -> None:
+        if state.rng:
+            rng.restore(state.rng, self._device)
+
+    def _written_by_trainer(self, entry: str, save: Callable[[Path, str], None]) -> Payload:
+        """`save(folder, location)` makes the trainer write `entry` into the folder."""
+        run = self._engine.run
+        weights.reshard(self._model)
+        about = {"host": run.host.name, "entry": entry, **weights.about(self._model)}
+        own = {rank_file(run.rank): self.rank_state().to_bytes()}
+        return _TrainerPayload(about, save, own, weights.are_finite(self._model))
+
+
+@dataclasses.dataclass
+class _TrainerPayload:
+    """It is written during the pause, since the trainer reads its live state."""
+
+    about: Mapping[str, Any]
+    save: Callable[[Path, str], None]
+    files: Mapping[str, bytes]
+    is_finite: bool
+    is_copy: bool = False
 
     def write(self, folder: Path, location: str) -> dict[str, Any]:
-        self._save(folder, location)
-        (folder / self._rank_file).write_bytes(self._rank_state)
-        return {"healthy": self._is_healthy, "files": [self._rank_file]}
+        self.save(folder, location)
+        for name, data in self.files.items():
+            (folder / name).write_bytes(data)
+        return {"healthy": self.is_finite, "files": list(self.files)}
 
     def finish(self, folder: Path, notes: Sequence[Mapping[str, Any]]) -> None:
         if not (folder / self.about["entry"]).exists():
@@ -52,22 +122,3 @@ def check_before_loading(resume: Resume, host: str, model: nn.Module) -> None:
         from stepwatch.backends.torch.state.safe_dcp import check_metadata_under
 
         check_metadata_under(resume.folder)
-
-
-NO_POSITION: dict[str, Any] = {"marks": {}, "generators": [], "loaders": None}
-
-
-def read_rank_state(resume: Resume, ranks: Ranks) -> dict[str, Any]:
-    """On another number of ranks, a new rank takes rank 0's state but not its generators."""
-    saved_ranks = resume.manifest.world_size
-    is_new = ranks.rank >= saved_ranks
-    state: dict[str, Any] = plain_data.unpack(
-        plain_data.read(resume.folder / rank_file(0 if is_new else ranks.rank))
-    )
-    if saved_ranks != ranks.world_size:
-        if ranks.rank == 0:
-            warn(f"{INEXACT}: it goes from {saved_ranks} to {ranks.world_size} ranks")
-        state |= {"data": {**(state.get("data") or NO_POSITION), "loaders": None}, "buffers": {}}
-    if is_new:
-        state["rng"] = None
-    return state

@@ -11,7 +11,7 @@ from stepwatch.backends.torch.state import plain_data, safe_dcp
 from stepwatch.checkpoint.inspection import latest_weights
 from stepwatch.checkpoint.storage.locations import locate
 from stepwatch.utils.errors import CheckpointError
-from stepwatch.utils.files import replacing
+from stepwatch.utils.files import atomic_write
 
 # Where a distributed checkpoint has the model: in ours, Lightning's, Hugging Face's, Composer's.
 _MODEL_PREFIXES = ("model/", "state_dict.", "model.", "state.model.")
@@ -70,7 +70,7 @@ def _write(tensors: dict[str, Tensor], out: Path) -> None:
             tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
         seen.add(tensor.untyped_storage().data_ptr())
     try:
-        with replacing(out) as staged:
+        with atomic_write(out) as staged:
             save_file(tensors, staged, metadata={"format": "pt"})
     except Exception as error:
         raise CheckpointError(f"cannot write {out}: {error}") from None

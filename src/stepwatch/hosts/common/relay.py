@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from stepwatch.api.records import Row
+from stepwatch.api.sink import Sink
 from stepwatch.engine.engine import Engine
 from stepwatch.utils.errors import describe
 from stepwatch.utils.messages import warn
@@ -19,16 +20,20 @@ class Relay:
     """
 
     def __init__(
-        self, engine: Engine, send: Callable[[int, dict[str, float]], None] | None
+        self,
+        engine: Engine,
+        sink: Sink | None,
+        send: Callable[[int, dict[str, float]], None] | None,
     ) -> None:
         self.logged_by_trainer: set[str] = set()
         self._engine = engine
-        self._send = send if engine.run.rank == 0 else None
+        self._sink = sink
+        self._send = send if sink and engine.run.rank == 0 else None
         self._step = 0
         self._held: dict[str, float] = {}
         self._has_failed = False
         if self._send:
-            engine.metrics.taps.append(self._receive)
+            engine.metrics.relay = self._receive
 
     def catch_up(self) -> None:
         """Send what is due for all steps but the latest."""
@@ -54,8 +59,9 @@ class Relay:
         left_out = set(self.logged_by_trainer)
         if engine.run.world_size > 1:
             left_out.update(engine.metrics.buffer.partial_keys())
-        charted = engine.outputs.charted(row).metrics
-        metrics = {key: value for key, value in charted.items() if key not in left_out}
+        assert self._sink is not None
+        wanted = engine.outputs.row_for(self._sink, row).metrics
+        metrics = {key: value for key, value in wanted.items() if key not in left_out}
         if row.step == self._step:
             self._held |= metrics
         else:

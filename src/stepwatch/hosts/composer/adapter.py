@@ -13,12 +13,11 @@ from composer.loggers import ProgressBarLogger
 
 from stepwatch.api.clock import Clock, Stage
 from stepwatch.api.host import Checkpoints, Host, NativeCheckpoints
-from stepwatch.backends.torch.backend import TorchParts
+from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.ranks import TorchRanks
-from stepwatch.checkpoint.manager import Checkpointer, is_wanted
 from stepwatch.engine.engine import Engine
-from stepwatch.hosts.common.adapter import Adapter, calling_method
-from stepwatch.hosts.common.attachment import Session, State
+from stepwatch.hosts.common.adapter import Adapter, adapter_for, calling_trainer, check_once
+from stepwatch.hosts.common.attachment import Attachment, State
 from stepwatch.hosts.common.relay import Relay
 from stepwatch.hosts.composer import checkpoint, internals, support
 from stepwatch.hosts.composer.checkpoint import Fits, Saving, load_newest
@@ -29,14 +28,14 @@ from stepwatch.utils.patches import Patches
 
 
 class Running:
-    def __init__(self, trainer: Any, session: Session, fits: Fits) -> None:
+    """One `fit`, `eval` or `predict`, from its start to its close."""
+
+    def __init__(self, trainer: Any, attachment: Attachment, fits: Fits) -> None:
         self._fits = fits
         self._trainer = trainer
         self._state = trainer.state
-        self._session = session
-        self._patches = Patches()
-        self._checkpointer: Checkpointer | None = None
-        self._relay: Relay | None = None
+        self._attachment = attachment
+        self._patches = attachment.patches
 
     @property
     def trainer_step(self) -> int:
@@ -46,64 +45,53 @@ class Running:
         self._events = Events(self._trainer, self._patches)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            self._session.close(self.trainer_step, error)
-        finally:
-            if self._checkpointer:
-                self._checkpointer.close(error)
-            self._patches.undo()
-        if self._relay:
-            self._relay.flush()
+        self._attachment.close(self.trainer_step, error)
 
     def train(self, train: Callable[[], None], restored: State | None, state_key: str) -> None:
         """`restored` is what Composer has given our callback, which it files under `state_key`."""
-        trainer, session, events, clock = self._trainer, self._session, self._events, Clock()
+        trainer, attachment, events = self._trainer, self._attachment, self._events
         if self._fits.was_preempted:
             warn("this run has been preempted, so it trains no further until the next attach")
             return
-        session.check(support.NAME, support.lacks(self._state))
+        attachment.check(support.NAME, support.lacks(self._state))
         own, entered = None, self._state.timestamp.copy()
-        if is_wanted(session.plan):
-            ranks = TorchRanks(self._state.model, internals.device_of(self._state))
-            self._checkpointer = Checkpointer(session.plan, ranks)
+        ranks = TorchRanks(self._state.model, internals.device_of(self._state))
+        if manager := attachment.open_checkpoints(ranks):
             own = load_newest(
-                trainer, self._checkpointer, ranks, self._fits, has_trained=session.has_trained
+                trainer, manager, ranks, self._fits, has_trained=attachment.has_trained
             )
-        has_duration = calling_method(Trainer, "fit")["duration"] is not None
-        if self._fits.begin(self._state, entered, own["fits"] if own else [], has_duration):
+        if self._fits.begin(self._state, entered, own.fits if own else []):
             return
         if own:
-            restored = own["run"]
-        elif restored is None and not session.has_trained:
+            restored = own.run
+        elif restored is None and not attachment.has_trained:
             restored = checkpoint.stored_state(self._state, state_key)
 
-        clock.epoch = int(self._state.timestamp.epoch)
-        save = functools.partial(checkpoint.save_natively, trainer, session.plan.folder, clock)
-        parts, host = self._host(self._checkpointer or NativeCheckpoints(save))
-        engine = session.start_training(host, clock, self.trainer_step, restored)
+        clock = Clock(epoch=int(self._state.timestamp.epoch))
+        save = functools.partial(checkpoint.save_natively, trainer, attachment.plan.folder, clock)
+        backend, host = self._host(manager or NativeCheckpoints(save))
+        engine = attachment.start_training(host, clock, self.trainer_step, restored)
         relay = self._listen(engine)
-        steps = Steps(trainer, engine, parts, events, self._patches)
+        steps = Steps(trainer, engine, backend, events, self._patches)
         events.after(Event.FIT_START, lambda: engine.start_stage("train"))
         events.after(Event.BATCH_END, relay.flush)
         events.before(Event.BATCH_CHECKPOINT, self._stop_with_a_save)
         events.before(Event.EPOCH_CHECKPOINT, self._stop_with_a_save)
-        if self._checkpointer:
-            Saving(
-                trainer, session, self._checkpointer, steps, events, self._patches, own, self._fits
-            )
+        if manager:
+            Saving(trainer, attachment, manager, steps, events, own, self._fits)
         for event in (Event.FIT_START, Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT):
             events.after(event, self._stop)
-        self._patches.wrap(trainer, "save_checkpoint", self._around_save)
+        self._patches.wrap(trainer, "save_checkpoint", attachment.around_save)
         for each in self._state.callbacks:
             if isinstance(each, CheckpointSaver):
-                self._patches.wrap(each, internals.SAVE, self._around_save)
+                self._patches.wrap(each, internals.SAVE, attachment.around_save)
         train()
         self._fits.was_preempted = engine.is_preempted
 
     def evaluate(self, stage: Stage, evaluate: Callable[[], Any]) -> Any:
-        engine = self._session.engine
+        engine = self._attachment.engine
         if engine is None:
-            engine = self._session.start_evaluation(self._host(None)[1], self.trainer_step)
+            engine = self._attachment.start_evaluation(self._host(None)[1], self.trainer_step)
             self._listen(engine)
         with engine.stage(stage):
             return evaluate()
@@ -111,32 +99,25 @@ class Running:
     def _listen(self, engine: Engine) -> Relay:
         destinations = self._trainer.logger.destinations
         self._loggers = [each for each in destinations if not isinstance(each, ProgressBarLogger)]
-        feeds = self._session.feeds_loggers and self._loggers
-        self._relay = Relay(engine, self._send if feeds else None)
+        self._relay = self._attachment.feed_loggers(self._send if self._loggers else None)
         Evaluations(self._trainer, engine, self._relay, self._events, self._patches)
         return self._relay
 
     def _send(self, step: int, metrics: dict[str, float]) -> None:
-        assert self._relay is not None
         for logger in self._loggers:
             try:
                 logger.log_metrics(dict(metrics), step)
             except Exception as error:
                 self._relay.report(error)
 
-    def _around_save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        assert self._session.engine is not None
-        with self._session.engine.saving():
-            return save(*args, **kwargs)
-
     def _stop_with_a_save(self) -> None:
         """Composer's saver takes a stop for the end of training. A preemption saves only once."""
-        if self._session.engine and not self._session.engine.is_preempted:
+        if self._attachment.engine and not self._attachment.engine.is_preempted:
             self._stop()
 
     def _stop(self) -> None:
         """For this `fit` only. After an epoch's last batch, once the epoch has ended too."""
-        engine, state = self._session.engine, self._state
+        engine, state = self._attachment.engine, self._state
         is_due = engine is not None and engine.should_stop and not is_after_last_batch(state)
         if engine and is_due and state.timestamp < state.max_duration:
             self._patches.set(state, "max_duration", state.max_duration)
@@ -144,10 +125,10 @@ class Running:
             if engine.is_preempted:
                 self._patches.set(state, "evaluators", [])
 
-    def _host(self, saves: Checkpoints | None) -> tuple[TorchParts, Host]:
+    def _host(self, saves: Checkpoints | None) -> tuple[TorchBackend, Host]:
         """A run that only evaluates has no `saves`."""
         state, lacks = self._state, support.lacks(self._state)
-        parts = TorchParts(
+        backend = TorchBackend(
             state.model,
             state.optimizers if saves and not lacks else [],
             scaler=state.scaler if state.precision == Precision.AMP_FP16 else None,
@@ -156,7 +137,8 @@ class Running:
             device=internals.device_of(state),
             accumulates=True,
         )
-        host = parts.host(
+        data = internals.train_data(self._trainer) if saves else None
+        host = backend.host(
             support.NAME,
             trainer=self._trainer,
             lacks=lacks,
@@ -164,13 +146,11 @@ class Running:
             packages=("mosaicml",),
             draws_progress=any(isinstance(each, ProgressBarLogger) for each in state.callbacks),
             extras={f"average{n}": a for n, a in enumerate(state.algorithms) if isinstance(a, EMA)},
+            evaluates_between_starts=True,
+            count_samples=data and data.get_num_samples_in_batch,
+            count_tokens=data and internals.users_token_count(data),
         )
-        host.evaluates_between_starts = True
-        if saves:
-            data = internals.train_data(self._trainer)
-            host.count_samples = data.get_num_samples_in_batch
-            host.count_tokens = internals.users_token_count(data)
-        return parts, host
+        return backend, host
 
 
 class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
@@ -180,41 +160,28 @@ class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
     _running: Running | None
 
     def init(self, state: Any, logger: Any) -> None:
-        self._check_alone(state.callbacks)
-        self._wrap(calling_method(Trainer, "__init__")["self"])
+        check_once(state.callbacks)
+        self._wrap(calling_trainer(Trainer))
 
     def after_load(self, state: Any, logger: Any) -> None:
         """By now the model is sharded, and algorithms have had their say about the optimizer."""
-        self._session.check(support.NAME, support.lacks(state))
+        self._attachment.check(support.NAME, support.lacks(state))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._session.state(self._running.trainer_step if self._running else 0) or {}
+        return self._attachment.state(self._running.trainer_step if self._running else 0) or {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restored = state or None
 
-    @classmethod
-    def _attach(cls, trainer: Any, session: Session) -> Callable[[], None]:
-        adapter, callbacks = cls._of(session), trainer.state.callbacks
-        adapter._check_alone(callbacks)
-        adapter.after_load(trainer.state, trainer.logger)
-        patches = adapter._wrap(trainer)
-        callbacks.append(adapter)
-
-        def detach() -> None:
-            patches.undo()
-            callbacks.remove(adapter)
-
-        return detach
-
-    def _bind(self, session: Session) -> None:
-        super()._bind(session)
+    def _bind(self, attachment: Attachment) -> None:
+        super()._bind(attachment)
         self._restored = self._running = None
         self._fits = Fits()
 
     def _wrap(self, trainer: Any) -> Patches:
         """Only the trainer holds these: Composer keeps its callbacks until the process exits."""
         patches = Patches()
+        patches.wrap(trainer, "fit", functools.partial(self._fits.around_fit, trainer.state))
         for name, work in (
             (internals.TRAIN_LOOP, self._train),
             ("eval", lambda running, call: running.evaluate("validation", call)),
@@ -238,7 +205,7 @@ class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
         call = functools.partial(original, *args, **kwargs)
         if self._running is not None:  # A callback evaluates in the middle of training.
             return work(self._running, call)
-        self._running = Running(trainer, self._session, self._fits)
+        self._running = Running(trainer, self._attachment, self._fits)
         try:
             with self._running:
                 return work(self._running, call)
@@ -246,7 +213,18 @@ class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
             self._running = None
 
 
-attach_to = ComposerCallback._attach
-
-
 _AUTOCAST = {Precision.AMP_FP16: torch.float16, Precision.AMP_BF16: torch.bfloat16}
+
+
+def attach_to(trainer: Any, attachment: Attachment) -> Callable[[], None]:
+    adapter, callbacks = adapter_for(attachment, ComposerCallback), trainer.state.callbacks
+    check_once([*callbacks, adapter])
+    adapter.after_load(trainer.state, trainer.logger)
+    patches = adapter._wrap(trainer)
+    callbacks.append(adapter)
+
+    def detach() -> None:
+        patches.undo()
+        callbacks.remove(adapter)
+
+    return detach

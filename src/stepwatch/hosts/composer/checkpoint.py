@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,32 @@ from composer.utils import dist
 
 from stepwatch.api.clock import Clock
 from stepwatch.api.host import Ranks
-from stepwatch.backends.torch import weights, wrappers
 from stepwatch.backends.torch.state import rng
 from stepwatch.backends.torch.state.data_position import DataPosition
-from stepwatch.checkpoint.manager import Checkpointer
-from stepwatch.hosts.common.attachment import Session, unused_name
-from stepwatch.hosts.common.checkpoint import TrainerPayload, check_before_loading, read_rank_state
+from stepwatch.checkpoint.manager import CheckpointManager
+from stepwatch.checkpoint.save_job import Payload
+from stepwatch.hosts.common.attachment import Attachment, unused_name
+from stepwatch.hosts.common.checkpoint import RankState, TorchSaving, check_before_loading
 from stepwatch.hosts.composer import internals, support
 from stepwatch.hosts.composer.events import Events
 from stepwatch.hosts.composer.steps import Steps, is_after_last_batch
 from stepwatch.utils.errors import CheckpointError
-from stepwatch.utils.patches import Patches
 
+_RATIO = "scale_schedule_ratio"
 _CHECKPOINT_AFTER = {
     Event.BATCH_END: Event.BATCH_CHECKPOINT,
     Event.EPOCH_END: Event.EPOCH_CHECKPOINT,
 }
+
+
+@dataclass(kw_only=True)
+class ComposerState(RankState):
+    previous: dict[str, int]
+    """The trainer's previous timestamp. Evaluators are due by what has changed since."""
+    fits: list[dict[str, int]]
+    """`Fits.starts`."""
+    owes_evaluation: str | None
+    """The event whose evaluators were cut short, and must run again after a resume."""
 
 
 class Fits:
@@ -40,10 +51,16 @@ class Fits:
         self.has_loaded = False
         """Whether the trainer's time is that of a checkpoint which we have found."""
         self._calls = 0
+        self._duration_before: Any = None
+        self._only_scales = False
 
-    def begin(
-        self, state: Any, entered: Any, saved: list[dict[str, int]], has_duration: bool
-    ) -> bool:
+    def around_fit(self, state: Any, fit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """`fit` replaces `max_duration` if it is given a duration, perhaps by a subclass."""
+        self._duration_before = state.max_duration
+        self._only_scales = kwargs.get("duration") is None and kwargs.get(_RATIO, 1) != 1
+        return fit(*args, **kwargs)
+
+    def begin(self, state: Any, entered: Any, saved: list[dict[str, int]]) -> bool:
         """Returns whether this call had ended before the checkpoint was saved.
 
         `entered` is the trainer's time before any load, and `saved` a checkpoint's `starts`.
@@ -52,7 +69,7 @@ class Fits:
         self.starts = saved or self.starts
         if index >= len(self.starts):
             self.starts.append(counters(entered))
-        elif has_duration:
+        elif state.max_duration is not self._duration_before and not self._only_scales:
             total, unit = state.max_duration.value, state.max_duration.unit
             moved = entered.get(unit).value - Timestamp(**self.starts[index]).get(unit).value
             state.max_duration = Time(total - moved, unit)
@@ -63,23 +80,23 @@ class Fits:
 
 
 def load_newest(
-    trainer: Any, checkpointer: Checkpointer, ranks: Ranks, fits: Fits, *, has_trained: bool
-) -> dict[str, Any] | None:
+    trainer: Any, manager: CheckpointManager, ranks: Ranks, fits: Fits, *, has_trained: bool
+) -> ComposerState | None:
     """Returns this rank's own state, if the trainer goes on from a checkpoint of ours."""
     state, step = trainer.state, int(trainer.state.timestamp.batch)
     # Weights alone leave the step at 0, and are where the run began.
     given = state.load_path if step and not (has_trained or fits.has_loaded) else None
     is_searched = not step or _is_autoresumed(trainer) or fits.has_loaded
-    found = checkpointer.find_resume(searches=not has_trained) if is_searched else None
+    found = manager.find_resume(searches=not has_trained) if is_searched else None
     if found and found.manifest.step >= step:
         check_before_loading(found, support.NAME, state.model)
         check_runs_no_code(found.entry)
         internals.load_checkpoint(trainer, found.entry)
         fits.has_loaded = True
     elif step:
-        found = checkpointer.find_resume(given, searches=False)
-    checkpointer.check_room(int(state.timestamp.batch))
-    return read_rank_state(found, ranks) if found else None
+        found = manager.find_resume(given, searches=False)
+    manager.check_room(int(state.timestamp.batch))
+    return ComposerState.read(found, ranks) if found else None
 
 
 def _is_autoresumed(trainer: Any) -> bool:
@@ -91,7 +108,7 @@ def _is_autoresumed(trainer: Any) -> bool:
     return latest.resolve() == Path(state.load_path).resolve()
 
 
-class Saving:
+class Saving(TorchSaving):
     """Saves at Composer's checkpoint events, which follow its evaluations.
 
     Composer's own resume draws a shuffled epoch's order from other generators than the first run
@@ -101,26 +118,25 @@ class Saving:
     def __init__(
         self,
         trainer: Any,
-        session: Session,
-        checkpointer: Checkpointer,
+        attachment: Attachment,
+        manager: CheckpointManager,
         steps: Steps,
         events: Events,
-        patches: Patches,
-        resumed: dict[str, Any] | None,
+        resumed: ComposerState | None,
         fits: Fits,
     ) -> None:
-        assert session.engine is not None
+        super().__init__(attachment.running, internals.device_of(trainer.state))
         self._trainer = trainer
         self._state = trainer.state
-        self._session = session
-        self._engine = session.engine
-        self._checkpointer = checkpointer
+        self._attachment = attachment
+        self._manager = manager
         self._fits = fits
-        self._device = internals.device_of(trainer.state)
+        patches = attachment.patches
         self._position = DataPosition([trainer.state.dataloader], self._engine.run.warn)
         self._rest_of_epoch: Iterator[Any] | None = None
-        self._owed: dict[str, Any] = {}
-        """While evaluators run: what a run that is preempted there needs to run them again."""
+        self._evaluating_at: str | None = None
+        self._rng_before_evaluation: dict[str, Any] | None = None
+        """A run that is preempted while evaluators run needs these two to run them again."""
 
         steps.iterate = self._iterate
         patches.wrap(trainer, internals.RUN_EVALUATORS, self._around_evaluators)
@@ -131,35 +147,26 @@ class Saving:
             internals.forget_generators(trainer)
             patches.set(trainer, "spin_dataloaders", False)
             events.after(Event.FIT_START, lambda: self._take_up(resumed))
-        checkpointer.start(self._engine, self)
+        manager.start(self._engine, self)
 
-    def capture(self, *, weights_only: bool) -> TrainerPayload:
-        state, previous = self._state, self._state.previous_timestamp or Timestamp()
-        own = {
-            "run": self._session.state(int(state.timestamp.batch)),
-            "rng": rng.capture(self._device),
-            "data": self._position.state_dict(),
-            # Evaluators are due by what has changed since.
-            "previous": counters(previous),
-            "fits": self._fits.starts,
-            "owes_evaluation": None,
-            **self._owed,
-        }
-        entry = "composer" if state.fsdp_sharded_state_dict_enabled else "composer.pt"
-
-        def save(folder: Path, location: str) -> None:
-            internals.write_checkpoint(state, folder / entry, weights_only=weights_only)
-
-        model, rank = wrappers.unwrap(state.model), self._engine.run.rank
-        return TrainerPayload(
-            model, save, host=support.NAME, entry=entry, rank=rank, rank_state=own
+    def rank_state(self) -> ComposerState:
+        state = self._state
+        return ComposerState(
+            run=self._attachment.running_state(int(state.timestamp.batch)),
+            rng=self._rng_before_evaluation or rng.capture(self._device),
+            data=self._position.state_dict(),
+            previous=counters(state.previous_timestamp or Timestamp()),
+            fits=self._fits.starts,
+            owes_evaluation=self._evaluating_at,
         )
 
-    def weights_mark(self) -> object:
-        return weights.mark(self._state.model)
+    def capture(self, *, weights_only: bool) -> Payload:
+        entry = "composer" if self._state.fsdp_sharded_state_dict_enabled else "composer.pt"
 
-    def pinned_steps(self) -> Sequence[int]:
-        return ()
+        def save(folder: Path, location: str) -> None:
+            internals.write_checkpoint(self._state, folder / entry, weights_only=weights_only)
+
+        return self._written_by_trainer(entry, save)
 
     def _iterate(self, loader: Any) -> Iterator[Any]:
         rest, self._rest_of_epoch = self._rest_of_epoch, None
@@ -170,20 +177,19 @@ class Saving:
         self._position.mark("first")
         return batches
 
-    def _take_up(self, resumed: dict[str, Any]) -> None:
+    def _take_up(self, resumed: ComposerState) -> None:
         state, engine = self._state, self._engine
         with engine.stopwatch.paused():
             loaders = [each.dataloader.dataloader for each in state.evaluators]
             DataPosition(loaders, engine.run.warn).start_persistent_workers()
             if state.timestamp.batch_in_epoch.value:
-                self._rest_of_epoch = self._find_place(resumed["data"])
+                self._rest_of_epoch = self._find_place(resumed.data)
             else:
-                self._position.between_epochs(resumed["data"], exhausts=False)
-        if resumed["rng"]:
-            rng.restore(resumed["rng"], self._device)
-        state.previous_timestamp = Timestamp(**resumed["previous"])
-        if resumed["owes_evaluation"]:
-            event = Event(resumed["owes_evaluation"])
+                self._position.between_epochs(resumed.data, exhausts=False)
+        self.restore_rng(resumed)
+        state.previous_timestamp = Timestamp(**resumed.previous)
+        if resumed.owes_evaluation:
+            event = Event(resumed.owes_evaluation)
             getattr(self._trainer, internals.RUN_EVALUATORS)(event)
             if event in _CHECKPOINT_AFTER:
                 self._trainer.engine.run_event(_CHECKPOINT_AFTER[event])
@@ -202,19 +208,19 @@ class Saving:
         return itertools.islice(rest, None if length is None else max(0, int(length) - done))
 
     def _around_evaluators(self, run_evaluators: Callable[[Event], None], event: Event) -> None:
-        self._owed = {"owes_evaluation": event.value}
+        self._evaluating_at, self._rng_before_evaluation = event.value, None
         run_evaluators(event)
-        self._owed = {}
+        self._evaluating_at = self._rng_before_evaluation = None
 
     def _keep_generators(self) -> None:
-        self._owed["rng"] = rng.capture(self._device)
+        self._rng_before_evaluation = rng.capture(self._device)
 
     def _after_batch(self) -> None:
         if not is_after_last_batch(self._state):
             self._save_point()
 
     def _save_point(self) -> None:
-        self._checkpointer.save_point(final=self._state.timestamp >= self._state.max_duration)
+        self._manager.save_point(final=self._state.timestamp >= self._state.max_duration)
 
 
 # What Composer's own state holds beside tensors. Building one of these runs nothing else.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from composer import Event, TimeUnit
@@ -9,12 +10,9 @@ from composer.algorithms import GradientClipping
 from composer.core import Precision, TrainerMode
 from composer.utils import ensure_tuple
 
-from stepwatch.api.clock import Clock
-from stepwatch.api.host import Ranks
 from stepwatch.api.metrics import is_number, trainers_key
-from stepwatch.backends.torch import precision
-from stepwatch.backends.torch.backend import TorchParts
-from stepwatch.engine.collectives import gather_now
+from stepwatch.backends.torch.backend import TorchBackend
+from stepwatch.backends.torch.update import TorchUpdate
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.relay import Relay
 from stepwatch.hosts.composer import internals
@@ -28,7 +26,7 @@ class Steps:
     """A batch of Composer's is one update. It may be tried again, in smaller micro-batches."""
 
     def __init__(
-        self, trainer: Any, engine: Engine, parts: TorchParts, events: Events, patches: Patches
+        self, trainer: Any, engine: Engine, backend: TorchBackend, events: Events, patches: Patches
     ) -> None:
         self.iterate: Callable[[Any], Iterator[Any]] = iter
         """Begins a pass over the training data."""
@@ -36,14 +34,12 @@ class Steps:
         self._state = state = trainer.state
         self._data = internals.train_data(trainer)
         self._engine = engine
-        self._parts = parts
-        self._sees_updates = "updates" not in engine.run.host.lacks
-        self._in_epoch = False
+        self._backend = backend
+        self._update = update = backend.control_updates(engine)
+        self._in_epoch = self._only_clips = False
         self._most_microbatches = 1
-        self._applies: bool | None = None
-        """The decision on this batch, once it is made."""
 
-        parts.precision.when_switched_off(lambda: patches.set(state, "precision", Precision.FP32))
+        backend.precision.when_switched_off(lambda: patches.set(state, "precision", Precision.FP32))
         patches.wrap(trainer, internals.BATCHES, self._around_batches)
         patches.wrap(trainer, internals.TRAIN_BATCH, self._around_batch)
         events.before(Event.BATCH_START, self._start_step)
@@ -51,16 +47,16 @@ class Steps:
         events.before(Event.EPOCH_END, lambda: engine.stopwatch.enter("idle"))
         # After the epoch's evaluation, as in every host.
         events.before(Event.EPOCH_CHECKPOINT, self._end_epoch)
-        if not self._sees_updates:
+        if update is None:
             return
-        patches.wrap(trainer, internals.MICROBATCHES, self._around_attempt)
+        patches.wrap(trainer, internals.MICROBATCHES, partial(self._around_attempt, update))
         patches.wrap(trainer, internals.MICROBATCH, self._around_microbatch)
         events.after(Event.BEFORE_BACKWARD, self._before_backward)
-        passes = [*trainer.engine.algorithm_passes, self._before_algorithms]
+        passes = [*trainer.engine.algorithm_passes, partial(self._before_algorithms, update)]
         patches.set(trainer.engine, "algorithm_passes", passes)
-        events.after(Event.AFTER_TRAIN_BATCH, self._before_optimizer)
+        events.after(Event.AFTER_TRAIN_BATCH, update.before_optimizer)
         for algorithm in filter(_clips_by_norm, state.algorithms):
-            patches.wrap(algorithm, "apply", self._around_clip)
+            patches.wrap(algorithm, "apply", partial(self._around_clip, update, algorithm))
 
     def _around_batches(self, batches: Callable[[Any], Iterator[Any]], mode: Any) -> Iterator[Any]:
         if mode == TrainerMode.TRAIN:
@@ -73,8 +69,8 @@ class Steps:
             yield batch
 
     def _start_step(self) -> None:
-        engine, self._applies = self._engine, None
-        set_totals(engine.clock, self._state, self._data, engine.run.host.ranks)
+        engine = self._engine
+        set_totals(engine, self._state, self._data)
         self._place_clock(self._most_microbatches)
         if not self._in_epoch:
             # Not at `EPOCH_START`, which a run resumed mid-epoch does not get.
@@ -88,19 +84,18 @@ class Steps:
 
     def _place_clock(self, microbatches: int) -> None:
         """The clock counts micro-batches. A batch with fewer begins further into its share."""
-        clock, now, length = self._engine.clock, self._state.timestamp, self._state.dataloader_len
+        engine, now, length = self._engine, self._state.timestamp, self._state.dataloader_len
         most = self._most_microbatches = max(self._most_microbatches, microbatches)
         index = now.batch_in_epoch.value
-        clock.epoch, clock.batch_in_epoch = now.epoch.value, (index + 1) * most - microbatches
-        clock.batches_per_epoch = None if length is None else length.value * most
+        engine.seek(epoch=now.epoch.value, batch_in_epoch=(index + 1) * most - microbatches)
+        engine.set_epoch_length(None if length is None else length.value * most)
         self._ends_epoch = length is not None and index + 1 == length.value
 
     def _around_batch(self, train: Callable[..., Mapping[str, Any]], *args: Any) -> Any:
         engine = self._engine
-        if self._sees_updates:
+        if self._update:
             losses = train(*args)
-            self._parts.learning_rates.remove_factor()
-            engine.updated()
+            self._update.after_optimizer()
             return losses
         engine.start_batch(self._state.batch)
         losses = train(*args)
@@ -110,11 +105,16 @@ class Steps:
         return losses
 
     def _around_attempt(
-        self, train: Callable[..., Any], microbatches: Sequence[Any], *args: Any, **kwargs: Any
+        self,
+        update: TorchUpdate,
+        train: Callable[..., Any],
+        microbatches: Sequence[Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """An attempt after the gradients were ready has the same ones, and goes uncounted."""
-        self._parts.learning_rates.remove_factor()
-        if self._applies is None:
+        update.abandon_attempt()
+        if self._engine.applies is None:
             self._engine.forget_batches()
             self._place_clock(len(microbatches))
             self._share = 0.0
@@ -124,14 +124,14 @@ class Steps:
         self, train: Callable[..., Mapping[str, Any]], scales: bool, mean_size: float, is_last: bool
     ) -> Any:
         engine, batch = self._engine, self._state.batch
-        if self._applies is not None:
+        if engine.applies is not None:
             return train(scales, mean_size, is_last)
         engine.start_batch(batch)
         if engine.run.update.micro_batches == 1:
             engine.mark("zero_grad")
         if engine.run.world_size > 1:
             self._share += self._size_of(batch) / mean_size
-            engine.run.update.local_weight = self._share or 1.0
+            engine.weigh_loss(self._share or 1.0)
         losses = train(scales, mean_size, is_last)
         engine.add_loss(losses["total"])
         engine.end_batch()
@@ -151,33 +151,32 @@ class Steps:
                 self._state.loss = {**losses, "total": adjusted.clone()}
         self._engine.stopwatch.enter("backward")
 
-    def _before_algorithms(self, algorithms: Sequence[Any], event: Event) -> Sequence[Any]:
+    def _before_algorithms(
+        self, update: TorchUpdate, algorithms: Sequence[Any], event: Event
+    ) -> Sequence[Any]:
         """The gradients are unscaled by now, and only an algorithm would clip them."""
-        if event is Event.AFTER_TRAIN_BATCH and self._applies is None:
-            statistics = self._parts.statistics
-            only_clips = len(algorithms) == 1 and _clips_by_norm(algorithms[0])
-            statistics.host_takes_norm = only_clips
-            statistics.clip_norm = math.inf if not algorithms else None
-            if only_clips:
-                statistics.clip_norm = algorithms[0].clipping_threshold
-            self._applies = self._engine.gradients_ready(ends_epoch=self._ends_epoch)
+        if event is Event.AFTER_TRAIN_BATCH:
+            self._only_clips = len(algorithms) == 1 and _clips_by_norm(algorithms[0])
+            limit = None if algorithms else math.inf
+            update.prepare(
+                clip_norm=algorithms[0].clipping_threshold if self._only_clips else limit,
+                shares_norm=self._only_clips and self._backend.parameters.are_the_models,
+                ends_epoch=self._ends_epoch,
+            )
         return algorithms
 
-    def _around_clip(self, apply: Callable[..., Any], event: Event, *args: Any) -> Any:
-        statistics, vitals = self._parts.statistics, self._engine.run.update.vitals
-        can_share = statistics.host_takes_norm and self._parts.parameters.are_the_models
-        limit = statistics.clip_norm if can_share and event is Event.AFTER_TRAIN_BATCH else None
-        if limit is None or not statistics.clip_by_shared_norm(limit, vitals):
-            return apply(event, *args)
-        return None
-
-    def _before_optimizer(self) -> None:
-        if not self._applies:
-            spares_scale = self._engine.run.update.spares_loss_scale
-            loss_scaler = self._state.scaler if self._parts.precision.scales_loss else None
-            for optimizer in self._state.optimizers:
-                precision.drop_gradients(loss_scaler, optimizer, spares_scale=spares_scale)
-        self._parts.learning_rates.apply_factor()
+    def _around_clip(
+        self,
+        update: TorchUpdate,
+        algorithm: Any,
+        apply: Callable[..., Any],
+        event: Event,
+        *args: Any,
+    ) -> None:
+        if event is Event.AFTER_TRAIN_BATCH and self._only_clips:
+            update.clip(algorithm.clipping_threshold, partial(apply, event, *args))
+        else:
+            apply(event, *args)
 
 
 def _clips_by_norm(algorithm: Any) -> bool:
@@ -200,14 +199,15 @@ def is_after_last_batch(state: Any) -> bool:
     return length is not None and length.value == state.timestamp.batch_in_epoch.value
 
 
-def set_totals(clock: Clock, state: Any, data: Any, ranks: Ranks) -> None:
+def set_totals(engine: Engine, state: Any, data: Any) -> None:
     """On all ranks, once a batch is loaded. Samples and tokens become steps at the rate so far."""
+    step, ranks = engine.clock.step, engine.run.ranks
     unit, total = state.max_duration.unit, state.max_duration.value
     if unit is TimeUnit.EPOCH:
-        clock.total_epochs = total
+        engine.set_totals(steps=None, epochs=total)
         return
     if unit is TimeUnit.BATCH:
-        clock.total_steps = clock.step + total - state.timestamp.batch.value
+        engine.set_totals(steps=step + total - state.timestamp.batch.value, epochs=None)
         return
     done = state.timestamp.get(unit).value
     if done:
@@ -215,9 +215,9 @@ def set_totals(clock: Clock, state: Any, data: Any, ranks: Ranks) -> None:
     else:
         is_samples = unit == TimeUnit.SAMPLE
         count = data.get_num_samples_in_batch if is_samples else data.get_num_tokens_in_batch
-        per_step = sum(gather_now(ranks, count(state.batch)).values())
+        per_step = sum(ranks.gather(count(state.batch)).values())
     if per_step:
-        clock.total_steps = clock.step + math.ceil((total - done) / per_step)
+        engine.set_totals(steps=step + math.ceil((total - done) / per_step), epochs=None)
 
 
 class Evaluations:

@@ -14,15 +14,14 @@ from transformers.trainer_utils import has_length
 from stepwatch.api.clock import Clock, Stage
 from stepwatch.api.host import Host, NativeCheckpoints
 from stepwatch.backends.torch import precision
-from stepwatch.backends.torch.backend import TorchParts
+from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.parameters import Parameters
 from stepwatch.backends.torch.ranks import TorchRanks
-from stepwatch.checkpoint.manager import Checkpointer, is_wanted
 from stepwatch.engine.engine import Engine
-from stepwatch.hosts.common.attachment import Session
-from stepwatch.hosts.common.checkpoint import check_before_loading, read_rank_state
+from stepwatch.hosts.common.attachment import Attachment
+from stepwatch.hosts.common.checkpoint import check_before_loading
 from stepwatch.hosts.huggingface import checkpoint, internals, support
-from stepwatch.hosts.huggingface.checkpoint import Saving, save_quantized
+from stepwatch.hosts.huggingface.checkpoint import HuggingFaceState, Saving, save_quantized
 from stepwatch.hosts.huggingface.loggers import Loggers, prints
 from stepwatch.hosts.huggingface.steps import Steps
 from stepwatch.utils.errors import ConfigError
@@ -32,25 +31,23 @@ from stepwatch.utils.patches import Patches
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def attach_to(trainer: Any, session: Session) -> Callable[[], None]:
+def attach_to(trainer: Any, attachment: Attachment) -> Callable[[], None]:
     if any(isinstance(each, StepwatchCallback) for each in trainer.callback_handler.callbacks):
         raise ConfigError("stepwatch is already attached to this trainer; detach() that first")
-    session.check(support.NAME, support.lacks(trainer))
-    return StepwatchCallback(trainer, session).detach
+    attachment.check(support.NAME, support.lacks(trainer))
+    return StepwatchCallback(trainer, attachment).detach
 
 
 class StepwatchCallback(TrainerCallback):
     """The trainer has no hook for an exception, so its entry points are wrapped as well."""
 
-    def __init__(self, trainer: Any, session: Session) -> None:
+    def __init__(self, trainer: Any, attachment: Attachment) -> None:
         self._trainer = trainer
-        self._session = session
-        self._attached, self._running = Patches(), Patches()
+        self._attachment = attachment
+        self._attached, self._running = Patches(), attachment.patches
         self._steps: Steps | None = None
-        self._loggers: Loggers | None = None
         self._wants_save = False
         self._has_begun = False
-        self._checkpointer: Checkpointer | None = None
         self._saving: Saving | None = None
         self._attached.wrap(trainer, "train", self._around_train)
         self._attached.wrap(trainer, "evaluate", self._around_evaluate)
@@ -70,39 +67,39 @@ class StepwatchCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._has_begun:  # As `auto_find_batch_size` does after running out of memory.
-            resumed = self._checkpointer and self._checkpointer.resumed
+            resumed = self._attachment.manager and self._attachment.manager.resumed
             self._close(SystemExit("the trainer began again"))
             self._choose_checkpoint(resumed.folder if resumed else False)
         self._has_begun = True
         loader = kwargs.get("train_dataloader")
-        clock = Clock()
-        clock.total_steps = state.max_steps
-        clock.batches_per_epoch = len(loader) if loader is not None and has_length(loader) else None
+        length = len(loader) if loader is not None and has_length(loader) else None
+        place = _place_in_epoch(state.global_step, length, args)
+        clock = Clock(total_steps=state.max_steps, batches_per_epoch=length, **place)
         stored = state.stateful_callbacks.pop(checkpoint.KEY, None)
         restored = stored and checkpoint.decode(stored)
-        parts, host = self._host(is_training=True)
-        checkpointer, own = self._checkpointer, None
-        if checkpointer:
-            checkpointer.check_room(state.global_step)
-            if checkpointer.resumed:
-                own = read_rank_state(checkpointer.resumed, host.ranks)
-                restored = own["run"]
-        _place_in_epoch(clock, state.global_step, args)
-        engine = self._session.start_training(host, clock, state.global_step, restored)
-        _place_in_epoch(clock, clock.step, args)  # A saved place may be from another batch size.
+        backend, host = self._host(is_training=True)
+        manager, own = self._attachment.manager, None
+        if manager:
+            manager.check_room(state.global_step)
+            if manager.resumed:
+                own = HuggingFaceState.read(manager.resumed, host.ranks)
+                restored = own.run
+        engine = self._attachment.start_training(host, clock, state.global_step, restored)
+        if length:  # A saved position may be from another batch size.
+            engine.seek(**_place_in_epoch(clock.step, length, args))
 
-        self._steps = Steps(self._trainer, engine, parts, self._running)
-        self._watch_logs_and_evaluation(engine)
+        self._steps = Steps(self._trainer, engine, backend, self._running)
+        self._watch_logs_and_evaluation()
         self._running.wrap(self._trainer.callback_handler, "on_step_end", self._around_step_end)
-        if checkpointer:
-            self._saving = Saving(self._trainer, self._session, checkpointer, self._running, own)
+        if manager:
+            self._saving = Saving(self._trainer, self._attachment, manager, own)
         else:
             self._running.wrap(self._trainer, internals.SAVE, self._around_save)
             self._running.wrap(self._trainer, internals.IS_NEW_BEST, self._around_is_new_best)
         engine.start_stage("train")
         is_over = engine.should_stop
         if self._saving and own:
-            if own["in_evaluation"]:
+            if own.in_evaluation:
                 self._saving.repeat_cut_evaluation()
             if self._saving.has_stopped_early:
                 engine.run.warn("this run was ended by early stopping, so it takes no step")
@@ -173,7 +170,7 @@ class StepwatchCallback(TrainerCallback):
         return on_step_end(*args, **kwargs)
 
     def _around_evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._session.engine and self._engine.is_evaluating:
+        if self._attachment.engine and self._engine.is_evaluating:
             return evaluate(*args, **kwargs)  # One of several evaluation sets.
         is_test = kwargs.get("metric_key_prefix") == "test"
         with self._stage("test" if is_test else "validation"):
@@ -202,7 +199,7 @@ class StepwatchCallback(TrainerCallback):
         self._wants_save = False
         with (
             self._engine.saving(),
-            checkpoint.placed_in(state, self._session.state(state.global_step)),
+            checkpoint.placed_in(state, self._attachment.state(state.global_step)),
         ):
             return save(*args, **kwargs)
 
@@ -215,8 +212,7 @@ class StepwatchCallback(TrainerCallback):
 
     @property
     def _engine(self) -> Engine:
-        assert self._session.engine is not None
-        return self._session.engine
+        return self._attachment.running
 
     @property
     def _training(self) -> Steps:
@@ -225,12 +221,12 @@ class StepwatchCallback(TrainerCallback):
 
     def _choose_checkpoint(self, given: Any) -> Any:
         """What to give the trainer as `resume_from_checkpoint`."""
-        trainer, plan = self._trainer, self._session.plan
-        if not is_wanted(plan):
+        trainer = self._trainer
+        manager = self._attachment.open_checkpoints(TorchRanks(trainer.model, trainer.args.device))
+        if manager is None:
             return given
-        self._checkpointer = Checkpointer(plan, TorchRanks(trainer.model, trainer.args.device))
         path = None if isinstance(given, bool) else given
-        found = self._checkpointer.find_resume(path, searches=given is not False)
+        found = manager.find_resume(path, searches=given is not False)
         if found is None:
             return given
         check_before_loading(found, support.NAME, trainer.model)
@@ -238,11 +234,11 @@ class StepwatchCallback(TrainerCallback):
 
     @contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:
-        if self._session.engine is None:
+        if self._attachment.engine is None:
             with self._closing():
                 step = self._trainer.state.global_step
-                engine = self._session.start_evaluation(self._host(is_training=False)[1], step)
-                self._watch_logs_and_evaluation(engine)
+                engine = self._attachment.start_evaluation(self._host(is_training=False)[1], step)
+                self._watch_logs_and_evaluation()
                 with engine.stage(stage):
                     yield
         else:
@@ -260,18 +256,10 @@ class StepwatchCallback(TrainerCallback):
         self._close(None)
 
     def _close(self, error: BaseException | None) -> None:
-        loggers, self._loggers, self._steps, self._wants_save = self._loggers, None, None, False
-        self._running.undo()
-        checkpointer, self._checkpointer, self._saving = self._checkpointer, None, None
-        try:
-            self._session.close(self._trainer.state.global_step, error)
-        finally:
-            if checkpointer:
-                checkpointer.close(error)
-        if loggers:
-            loggers.relay.flush()
+        self._steps, self._saving, self._wants_save = None, None, False
+        self._attachment.close(self._trainer.state.global_step, error)
 
-    def _host(self, *, is_training: bool) -> tuple[TorchParts, Host]:
+    def _host(self, *, is_training: bool) -> tuple[TorchBackend, Host]:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         optimizer = trainer.optimizer if is_training else None
         while type(optimizer).__module__.startswith("accelerate."):
@@ -281,7 +269,7 @@ class StepwatchCallback(TrainerCallback):
         scales_loss = precision.is_active(accelerator.scaler)
         # The scaler never unscales the gradient of a parameter that the optimizer does not hold.
         strays = Parameters(trainer.model, optimizers, "model").unoptimized if scales_loss else []
-        parts = TorchParts(
+        backend = TorchBackend(
             trainer.model,
             optimizers,
             scaler=accelerator.scaler,
@@ -296,19 +284,19 @@ class StepwatchCallback(TrainerCallback):
             wrapped=trainer.model_wrapped,
         )
         native = NativeCheckpoints(self._ask_trainer_to_save)
-        host = parts.host(
+        host = backend.host(
             support.NAME,
             trainer=trainer,
             lacks=lacks,
-            checkpoints=(self._checkpointer or native) if is_training else None,
+            checkpoints=(self._attachment.manager or native) if is_training else None,
             packages=("transformers", "accelerate"),
             draws_progress=any(map(prints, trainer.callback_handler.callbacks)),
         )
-        return parts, host
+        return backend, host
 
-    def _watch_logs_and_evaluation(self, engine: Engine) -> None:
-        self._loggers = Loggers(self._trainer, engine, enabled=self._session.feeds_loggers)
-        self._running.wrap(self._trainer.callback_handler, "on_log", self._loggers.around_on_log)
+    def _watch_logs_and_evaluation(self) -> None:
+        loggers = Loggers(self._trainer, self._attachment)
+        self._running.wrap(self._trainer.callback_handler, "on_log", loggers.around_on_log)
         self._running.wrap(self._trainer, "evaluation_loop", self._around_evaluation_loop)
         self._running.wrap(self._trainer, "prediction_step", self._around_prediction_step)
 
@@ -318,8 +306,8 @@ class StepwatchCallback(TrainerCallback):
             for name, value in (metrics or {}).items()
             if isinstance(value, Real) and name not in ("epoch", "num_input_tokens_seen")
         }
-        if self._loggers:
-            self._loggers.relay.logged_by_trainer.update(scores)
+        if self._attachment.relay:
+            self._attachment.relay.logged_by_trainer.update(scores)
         self._engine.run.log(scores)
 
     def _pass_on_requests(self, control: Any) -> None:
@@ -327,8 +315,12 @@ class StepwatchCallback(TrainerCallback):
         control.should_training_stop |= self._engine.should_stop
 
 
-def _place_in_epoch(clock: Clock, step: int, args: Any) -> None:
-    if clock.batches_per_epoch:
-        accumulation = args.gradient_accumulation_steps
-        clock.epoch, updates = divmod(step, math.ceil(clock.batches_per_epoch / accumulation))
-        clock.batch_in_epoch = 0 if args.ignore_data_skip else updates * accumulation
+def _place_in_epoch(step: int, batches_per_epoch: int | None, args: Any) -> dict[str, Any]:
+    if not batches_per_epoch:
+        return {}
+    accumulation = args.gradient_accumulation_steps
+    epoch, updates = divmod(step, math.ceil(batches_per_epoch / accumulation))
+    return {
+        "epoch": epoch,
+        "batch_in_epoch": 0 if args.ignore_data_skip else updates * accumulation,
+    }

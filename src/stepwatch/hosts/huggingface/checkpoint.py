@@ -6,6 +6,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,36 +14,44 @@ import torch
 from transformers import EarlyStoppingCallback
 from transformers.utils import WEIGHTS_NAME
 
-from stepwatch.backends.torch import weights, wrappers
+from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.state import rng
 from stepwatch.backends.torch.state.data_position import DataPosition
-from stepwatch.checkpoint.manager import Checkpointer
+from stepwatch.checkpoint.manager import CheckpointManager
+from stepwatch.checkpoint.save_job import Payload
 from stepwatch.compression.quantization.recognition import is_torchao_tensor
-from stepwatch.engine.engine import Engine
 from stepwatch.engine.saved_state import check_version
-from stepwatch.hosts.common.attachment import Session
-from stepwatch.hosts.common.checkpoint import TrainerPayload
-from stepwatch.hosts.huggingface import internals, support
+from stepwatch.hosts.common.attachment import Attachment
+from stepwatch.hosts.common.checkpoint import RankState, TorchSaving
+from stepwatch.hosts.huggingface import internals
 from stepwatch.utils.messages import INEXACT
 from stepwatch.utils.patches import Patches
 
 
-class Saving:
+@dataclass(kw_only=True)
+class HuggingFaceState(RankState):
+    draws: bool
+    """Whether the dataset draws from the global random generator."""
+    patience_used: list[int]
+    """Of each `EarlyStoppingCallback`."""
+    in_evaluation: bool
+
+
+class Saving(TorchSaving):
     """The trainer's own saves become requests, so each step is saved once and rotated by us."""
 
     def __init__(
         self,
         trainer: Any,
-        session: Session,
-        checkpointer: Checkpointer,
-        patches: Patches,
-        resumed: dict[str, Any] | None,
+        attachment: Attachment,
+        manager: CheckpointManager,
+        resumed: HuggingFaceState | None,
     ) -> None:
-        assert session.engine is not None
+        super().__init__(attachment.running, trainer.args.device)
         self._trainer = trainer
-        self._session = session
-        self._engine: Engine = session.engine
-        self._checkpointer = checkpointer
+        self._attachment = attachment
+        self._manager = manager
+        patches = attachment.patches
         self._save = getattr(trainer, internals.SAVE)
         self._on_save = trainer.callback_handler.on_save
         self._has_saved = self._is_epoch_over = self._draws_from_global_rng = False
@@ -52,14 +61,14 @@ class Saving:
         self._position.has_state = False  # The trainer skips batches whatever the loader can do.
         self._replay = self._prepare_resume(resumed, patches) if resumed else None
 
-        patches.wrap(trainer, internals.SAVE, lambda *_, **__: checkpointer.save())
+        patches.wrap(trainer, internals.SAVE, lambda *_, **__: manager.save())
         patches.wrap(trainer.callback_handler, "on_save", lambda _, args, state, control: control)
         patches.wrap(trainer, internals.AFTER_STEP, self._around_log_save_evaluate)
         patches.wrap(trainer, internals.LOAD_BEST, self._around_load_best)
         patches.wrap(trainer, "get_batch_samples", self._around_fetch)
-        checkpointer.start(self._engine, self)
+        manager.start(self._engine, self)
         if trainer.args.save_total_limit:
-            checkpointer.limit_unless_set(trainer.args.save_total_limit)
+            manager.limit_unless_set(trainer.args.save_total_limit)
         self._find_best()
 
     def repeat_cut_evaluation(self) -> None:
@@ -68,7 +77,7 @@ class Saving:
         metrics = getattr(trainer, internals.EVALUATE)(None, None)
         getattr(trainer, internals.IS_NEW_BEST)(metrics=metrics, trial=None)
         self._find_best()
-        self._checkpointer.save_point()
+        self._manager.save_point()
 
     @property
     def has_stopped_early(self) -> bool:
@@ -84,7 +93,7 @@ class Saving:
     def _find_best(self) -> None:
         state = self._trainer.state
         if step := state.best_global_step:
-            state.best_model_checkpoint = self._checkpointer.best_for_trainer(step, local=False)
+            state.best_model_checkpoint = self._manager.best_for_trainer(step, local=False)
 
     def epoch_begins(self) -> None:
         self._is_epoch_over, self._fetches = False, 0
@@ -92,38 +101,27 @@ class Saving:
     def epoch_ends(self) -> None:
         self._is_epoch_over = True
 
-    def capture(self, *, weights_only: bool) -> TrainerPayload:
-        trainer, self._has_saved = self._trainer, True
-        ours = self._session.state(trainer.state.global_step)
-        own = {
-            "run": ours,
-            "data": self._position.state_dict(),
-            "draws": self._draws_from_global_rng,
-            "patience_used": [
-                each.early_stopping_patience_counter for each in self._early_stoppers()
-            ],
-            "in_evaluation": self._engine.is_evaluating,
-        }
-
-        def save(folder: Path, location: str) -> None:
-            if weights_only:
-                internals.save_weights(trainer, str(folder))
-            else:
-                self._save_into(folder, location, ours)
-
-        rank = self._engine.run.rank
-        return TrainerPayload(
-            trainer.model, save, host=support.NAME, entry="", rank=rank, rank_state=own
+    def rank_state(self) -> HuggingFaceState:
+        return HuggingFaceState(
+            run=self._attachment.running_state(self._trainer.state.global_step),
+            data=self._position.state_dict(),
+            draws=self._draws_from_global_rng,
+            patience_used=[each.early_stopping_patience_counter for each in self._early_stoppers()],
+            in_evaluation=self._engine.is_evaluating,
         )
 
-    def weights_mark(self) -> object:
-        return weights.mark(self._trainer.model)
+    def capture(self, *, weights_only: bool) -> Payload:
+        self._has_saved = True
+        return self._written_by_trainer("", self._save_weights if weights_only else self._save_into)
 
     def pinned_steps(self) -> Sequence[int]:
         best = self._trainer.state.best_global_step
         return [best] if best else []
 
-    def _save_into(self, folder: Path, location: str, ours: Any) -> None:
+    def _save_weights(self, folder: Path, location: str) -> None:
+        internals.save_weights(self._trainer, str(folder))
+
+    def _save_into(self, folder: Path, location: str) -> None:
         trainer, state = self._trainer, self._trainer.state
         best = (
             location if state.best_global_step == state.global_step else state.best_model_checkpoint
@@ -143,7 +141,7 @@ class Saving:
             (parent / f"checkpoint-{state.global_step}").symlink_to(
                 folder, target_is_directory=True
             )
-            with placed_in(state, ours):
+            with placed_in(state, self._attachment.state(state.global_step)):
                 self._save(trainer.model_wrapped, None)
         finally:
             patches.undo()
@@ -159,7 +157,7 @@ class Saving:
         # After an epoch's last step may come its evaluation, which moves the random generators.
         if engine.in_step or not (engine.clock.batch_in_epoch or self._is_epoch_over):
             return
-        self._checkpointer.save_point(final=trainer.control.should_training_stop)
+        self._manager.save_point(final=trainer.control.should_training_stop)
         if self._has_saved:
             self._has_saved = False
             trainer.control = self._on_save(trainer.args, trainer.state, trainer.control)
@@ -168,24 +166,24 @@ class Saving:
         state = self._trainer.state
         lasting = state.best_model_checkpoint
         state.best_model_checkpoint = (
-            self._checkpointer.best_for_trainer(state.best_global_step, local=True) or lasting
+            self._manager.best_for_trainer(state.best_global_step, local=True) or lasting
         )
         load()
         state.best_model_checkpoint = lasting
 
-    def _prepare_resume(self, resumed: dict[str, Any], patches: Patches) -> dict[str, Any] | None:
+    def _prepare_resume(self, resumed: HuggingFaceState, patches: Patches) -> dict[str, Any] | None:
         """Returns the position to replay to, where the trainer's skipping would not be exact."""
         trainer, clock, warn = self._trainer, self._engine.clock, self._engine.run.warn
         args, behind = trainer.args, clock.batch_in_epoch
         is_stream = clock.batches_per_epoch is None
-        for callback, count in zip(self._early_stoppers(), resumed["patience_used"], strict=False):
+        for callback, count in zip(self._early_stoppers(), resumed.patience_used, strict=False):
             callback.early_stopping_patience_counter = count
         for applies, cause in [
-            (resumed["in_evaluation"], "an evaluation was cut short, and may draw random numbers"),
+            (resumed.in_evaluation, "an evaluation was cut short, and may draw random numbers"),
             (is_stream and clock.epoch, "the trainer takes a stream's later pass for its first"),
             (args.ignore_data_skip, "ignore_data_skip starts the epoch again"),
             (args.save_only_model, "save_only_model left the optimizer out"),
-            (resumed["draws"] and behind, "the dataset draws from the global random generator"),
+            (resumed.draws and behind, "the dataset draws from the global random generator"),
         ]:
             if applies:
                 warn(f"{INEXACT}: {cause}")
@@ -203,7 +201,7 @@ class Saving:
             return loader if replays else skip(loader, behind)
 
         patches.wrap(trainer, "get_resumed_dataloader", skipping)
-        return resumed["data"] if replays else None
+        return resumed.data if replays else None
 
     def _around_fetch(
         self, fetch: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any

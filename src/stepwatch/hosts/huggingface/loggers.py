@@ -4,8 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from stepwatch.engine.engine import Engine
-from stepwatch.hosts.common.relay import Relay
+from stepwatch.hosts.common.attachment import Attachment
 
 # These print, and what the trainer prints should stay as it is.
 _PRINTERS = {"PrinterCallback", "ProgressCallback", "NotebookProgressCallback"}
@@ -28,10 +27,10 @@ class Loggers:
     `Trainer.log`: that would use the current step and cancel the trainer's own log.
     """
 
-    def __init__(self, trainer: Any, engine: Engine, *, enabled: bool) -> None:
+    def __init__(self, trainer: Any, attachment: Attachment) -> None:
         self._trainer = trainer
-        self._engine = engine
-        self.relay = Relay(engine, self._send if enabled else None)
+        self._engine = attachment.running
+        self.relay = attachment.feed_loggers(self._send)
 
     def around_on_log(
         self, on_log: Callable[..., Any], args: Any, state: Any, control: Any, logs: dict[str, Any]

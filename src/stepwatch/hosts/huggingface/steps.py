@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from transformers import Trainer
 
-from stepwatch.backends.torch import precision, wrappers
-from stepwatch.backends.torch.backend import TorchParts
+from stepwatch.backends.torch import wrappers
+from stepwatch.backends.torch.backend import TorchBackend
+from stepwatch.backends.torch.update import TorchUpdate
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.huggingface import internals
 from stepwatch.utils.patches import Patches
@@ -19,54 +21,42 @@ _END = object()
 class Steps:
     """Wraps the trainer where it has no hook: for batch, loss, and gradients before clipping."""
 
-    def __init__(self, trainer: Any, engine: Engine, parts: TorchParts, patches: Patches) -> None:
+    def __init__(
+        self, trainer: Any, engine: Engine, backend: TorchBackend, patches: Patches
+    ) -> None:
         self._trainer = trainer
         self._engine = engine
-        self._parts = parts
-        self._sees_updates = "updates" not in engine.run.host.lacks
+        self._backend = backend
+        self._update = backend.control_updates(engine)
         self._micro_batches = 1
         self._local_weight: Tensor | float = 1.0
         self._losses: list[Tensor] = []
         self._was_replaced = False
-        self._applies: bool | None = None
-        """`None` until this step's gradients are ready."""
 
         patches.wrap(trainer, "get_batch_samples", self._around_fetch)
         patches.wrap(trainer, "training_step", self._around_training_step)
-        if self._sees_updates:
+        if update := self._update:
             patches.wrap(trainer.accelerator, "backward", self._around_backward)
             patches.wrap(trainer.accelerator, "unscale_gradients", self._around_unscale)
-            patches.wrap(trainer, internals.CLIP, self._around_clip)
-            patches.wrap(trainer, internals.MEASURE, self._around_measure)
-        parts.precision.when_switched_off(lambda: _unwrap_autocast(trainer.model, patches))
-        self._takes_norm_as_usual = all(
+            patches.wrap(trainer, internals.CLIP, partial(self._around_clip, update))
+            patches.wrap(trainer, internals.MEASURE, partial(self._around_measure, update))
+        backend.precision.when_switched_off(lambda: _unwrap_autocast(trainer.model, patches))
+        self._clips_as_usual = all(
             getattr(type(trainer), name) is getattr(Trainer, name)
             for name in (internals.CLIP, internals.MEASURE)
         ) and "clip_grad_norm_" not in vars(trainer.accelerator)
 
-    @property
-    def _can_share_norm(self) -> bool:
-        return self._takes_norm_as_usual and self._parts.parameters.are_the_models
-
     def before_optimizer(self) -> None:
         self._gradients_ready()
-        if not self._sees_updates:
-            return
-        if not self._applies:
-            precision.drop_gradients(
-                self._trainer.accelerator.scaler,
-                self._parts.optimizers[0],
-                spares_scale=self._engine.run.update.spares_loss_scale,
-            )
-        self._parts.learning_rates.apply_factor()
+        if self._update:
+            self._update.before_optimizer()
 
     def after_optimizer(self) -> None:
-        self._parts.learning_rates.remove_factor()
-        self._engine.updated()
+        if self._update:
+            self._update.after_optimizer()
 
     def end(self) -> None:
         self._gradients_ready()
-        self._applies = None
         self._engine.mark("zero_grad")
         self._engine.end_step()
 
@@ -101,9 +91,9 @@ class Steps:
         engine = self._engine
         self._losses, self._was_replaced = [], False
         engine.start_batch(inputs)
-        engine.run.update.local_weight = self._local_weight
+        engine.weigh_loss(self._local_weight)
         returned = training_step(model, inputs, *args, **kwargs)
-        if self._sees_updates and not self._losses and engine.hooks.listens("on_loss"):
+        if self._update and not self._losses and engine.hooks.listens("on_loss"):
             engine.run.warn("on_loss is not called: training_step bypasses accelerator.backward")
         for loss in self._losses or [returned]:
             engine.add_loss(loss)
@@ -124,39 +114,36 @@ class Steps:
 
     def _around_unscale(self, unscale: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """We unscale before the trainer does, and a scaler refuses a second time."""
-        if self._applies is None:
+        if self._engine.applies is None:
             unscale(*args, **kwargs)
 
-    def _around_clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        total = self._gradients_ready()
-        if total is None:
+    def _around_clip(
+        self, update: TorchUpdate, clip: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        self._gradients_ready()
+        if not self._clips_as_usual:
             return clip(*args, **kwargs)
-        limit = self._trainer.args.max_grad_norm
-        self._parts.statistics.clip_by_shared_norm(limit, self._engine.run.update.vitals)
-        return total
+        return update.clip(self._trainer.args.max_grad_norm, partial(clip, *args, **kwargs))
 
     def _around_measure(
-        self, measure: Callable[..., Any], model: Any, grad_norm: Any = None
+        self, update: TorchUpdate, measure: Callable[..., Any], model: Any, grad_norm: Any = None
     ) -> Any:
-        total = self._gradients_ready()
-        return measure(model, grad_norm=total if grad_norm is None else grad_norm)
+        self._gradients_ready()
+        return measure(model, grad_norm=update.shared_norm if grad_norm is None else grad_norm)
 
-    def _gradients_ready(self) -> Tensor | None:
-        """Tell the engine, once a step. Returns the total norm if the trainer can use ours."""
-        trainer, statistics, clock = self._trainer, self._parts.statistics, self._engine.clock
-        if self._applies is None:
-            if self._sees_updates:
-                optimizer, loss_scaler = self._parts.optimizers[0], trainer.accelerator.scaler
-                if precision.pending_scale(loss_scaler, optimizer) is not None:
-                    trainer.accelerator.unscale_gradients()
-                statistics.loss_scale = precision.pending_scale(loss_scaler, optimizer)
-                statistics.host_takes_norm = self._can_share_norm
-                limit = trainer.args.max_grad_norm
-                is_known = self._takes_norm_as_usual and statistics.loss_scale is None
-                statistics.clip_norm = math.inf if limit <= 0 else limit if is_known else None
-            ends_epoch = clock.batch_in_epoch == clock.batches_per_epoch
-            self._applies = self._engine.gradients_ready(ends_epoch=ends_epoch)
-        return statistics.exact_total() if self._can_share_norm else None
+    def _gradients_ready(self) -> None:
+        """Whichever wrapper comes first in a step calls this."""
+        clock, limit = self._engine.clock, self._trainer.args.max_grad_norm
+        ends_epoch = clock.batch_in_epoch == clock.batches_per_epoch
+        if self._update is None:
+            self._engine.gradients_ready(ends_epoch=ends_epoch)
+            return
+        self._update.prepare(
+            clip_norm=math.inf if limit <= 0 else limit if self._clips_as_usual else None,
+            shares_norm=self._clips_as_usual and self._backend.parameters.are_the_models,
+            unscale=self._trainer.accelerator.unscale_gradients,
+            ends_epoch=ends_epoch,
+        )
 
 
 def _unwrap_autocast(model: Any, patches: Patches) -> None:

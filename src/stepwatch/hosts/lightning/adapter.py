@@ -9,42 +9,28 @@ import torch
 from stepwatch.api.clock import Clock, Stage
 from stepwatch.api.host import Checkpoints, Host, NativeCheckpoints
 from stepwatch.api.metrics import evaluation_key
-from stepwatch.backends.torch.backend import TorchParts
+from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.ranks import TorchRanks
-from stepwatch.checkpoint.manager import Checkpointer, is_wanted
+from stepwatch.checkpoint.manager import is_wanted
 from stepwatch.engine.engine import Engine
-from stepwatch.hosts.common.adapter import Adapter
-from stepwatch.hosts.common.attachment import Session
-from stepwatch.hosts.common.checkpoint import check_before_loading, read_rank_state
+from stepwatch.hosts.common.adapter import Adapter, adapter_for, check_once
+from stepwatch.hosts.common.attachment import Attachment
+from stepwatch.hosts.common.checkpoint import check_before_loading
 from stepwatch.hosts.lightning import internals, support
-from stepwatch.hosts.lightning.checkpoint import Saving, save_natively
+from stepwatch.hosts.lightning.checkpoint import LightningState, Saving, save_natively
 from stepwatch.hosts.lightning.children import adopt_children
 from stepwatch.hosts.lightning.loggers import Loggers
 from stepwatch.hosts.lightning.steps import Steps
-from stepwatch.utils.patches import Patches
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class Hooks(Adapter):
-    @classmethod
-    def _attach(cls, trainer: Any, session: Session) -> Callable[[], None]:
-        adapter = cls._of(session)
-        adapter._check_alone(trainer.callbacks)
-        session.check(support.NAME, support.lacks(trainer, trainer.lightning_module))
-        # Last but for the checkpoint callbacks, so that a save comes after all have had the step.
-        savers = trainer.checkpoint_callbacks
-        place = trainer.callbacks.index(savers[0]) if savers else len(trainer.callbacks)
-        trainer.callbacks.insert(place, adapter)
-        return functools.partial(_detach, trainer)
-
-    def _bind(self, session: Session) -> None:
-        super()._bind(session)
-        self._patches = Patches()
+    def _bind(self, attachment: Attachment) -> None:
+        super()._bind(attachment)
         self._restored: dict[str, Any] | None = None
         self._trainer: Any = None
         self._steps: Steps | None = None
-        self._checkpointer: Checkpointer | None = None
         self._loggers: Loggers | None = None
 
     @property
@@ -52,7 +38,7 @@ class Hooks(Adapter):
         return "stepwatch"
 
     def state_dict(self) -> dict[str, Any]:
-        return self._session.state(self._trainer.global_step if self._trainer else 0) or {}
+        return self._attachment.state(self._trainer.global_step if self._trainer else 0) or {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored = state_dict
@@ -60,19 +46,19 @@ class Hooks(Adapter):
     # A run
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._check_alone(trainer.callbacks)
-        self._session.check(support.NAME, support.lacks(trainer, pl_module))
+        check_once(trainer.callbacks)
+        self._attachment.check(support.NAME, support.lacks(trainer, pl_module))
         self._trainer = trainer
         adopt_children(trainer)
-        self._patches.wrap(trainer, internals.RUN_STAGE, self._around_run)
-        if stage == "fit" and is_wanted(self._session.plan):
-            self._patches.wrap(
+        self._attachment.patches.wrap(trainer, internals.RUN_STAGE, self._around_run)
+        if stage == "fit" and is_wanted(self._attachment.plan):
+            self._attachment.patches.wrap(
                 internals.checkpoint_connector(trainer), "resume_start", self._around_resume
             )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._session.engine:
-            self._session.engine.start_stage("train")
+        if self._attachment.engine:
+            self._attachment.engine.start_stage("train")
             self._pass_on_stop()
 
     def on_train_batch_start(
@@ -83,8 +69,8 @@ class Hooks(Adapter):
             self._steps.start_batch(batch, batch_idx)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        if self._session.engine:
-            self._session.engine.stopwatch.enter("backward")
+        if self._attachment.engine:
+            self._attachment.engine.stopwatch.enter("backward")
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         if self._steps:
@@ -158,18 +144,20 @@ class Hooks(Adapter):
     # The parts
 
     def _mark(self, name: str, topic: str | None = None) -> None:
-        if self._session.engine:
-            self._session.engine.mark(name, topic)
+        if self._attachment.engine:
+            self._attachment.engine.mark(name, topic)
 
     def _evaluating(self) -> Engine | None:
-        engine = self._session.engine
+        engine = self._attachment.engine
         return engine if engine is not None and engine.is_evaluating else None
 
     def _start_stage(self, stage: Stage) -> None:
-        engine = self._session.engine
+        engine = self._attachment.engine
         if engine is None:
-            engine = self._session.start_evaluation(self._host(None)[1], self._trainer.global_step)
-            self._loggers = Loggers(self._trainer, engine, enabled=self._session.feeds_loggers)
+            engine = self._attachment.start_evaluation(
+                self._host(None)[1], self._trainer.global_step
+            )
+            self._loggers = Loggers(self._trainer, self._attachment)
         engine.start_stage(stage)
         if stage == "validation":
             engine.expect_evaluation_batches(sum(self._trainer.num_val_batches))
@@ -179,9 +167,10 @@ class Hooks(Adapter):
     ) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         ranks = TorchRanks(module, trainer.strategy.root_device)
-        self._checkpointer = Checkpointer(self._session.plan, ranks)
+        manager = self._attachment.open_checkpoints(ranks)
+        assert manager is not None
         # A second `fit` goes on from the weights that the trainer has.
-        if found := self._checkpointer.find_resume(path, searches=not trainer.global_step):
+        if found := manager.find_resume(path, searches=not trainer.global_step):
             check_before_loading(found, support.NAME, module)
         resume_start(found.entry if found else path, *args, **kwargs)
         if found:
@@ -189,24 +178,24 @@ class Hooks(Adapter):
 
     def _start_training(self) -> None:
         """Before the sanity check and the first loader workers, which signals must not kill."""
-        trainer, checkpointer, clock = self._trainer, self._checkpointer, Clock()
-        clock.total_steps = trainer.max_steps if trainer.max_steps > 0 else None
-        clock.total_epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
-        clock.epoch = trainer.current_epoch
-        parts, host = self._host(clock)
+        trainer, attachment, manager = self._trainer, self._attachment, self._attachment.manager
+        clock = Clock(
+            epoch=trainer.current_epoch,
+            total_steps=trainer.max_steps if trainer.max_steps > 0 else None,
+            total_epochs=trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None,
+        )
+        backend, host = self._host(clock)
         own = None
-        if checkpointer:
-            checkpointer.check_room(trainer.global_step)
-            own = (
-                read_rank_state(checkpointer.resumed, host.ranks) if checkpointer.resumed else None
-            )
-        restored, self._restored = own["run"] if own else self._restored, None
-        engine = self._session.start_training(host, clock, trainer.global_step, restored)
-        self._steps = Steps(trainer, engine, parts, self._patches)
-        self._loggers = Loggers(trainer, engine, enabled=self._session.feeds_loggers)
-        self._patches.wrap(trainer, "save_checkpoint", self._around_save)
-        if checkpointer:
-            Saving(trainer, self._session, checkpointer, self._patches, own, self._pass_on_stop)
+        if manager:
+            manager.check_room(trainer.global_step)
+            own = LightningState.read(manager.resumed, host.ranks) if manager.resumed else None
+        restored, self._restored = own.run if own else self._restored, None
+        engine = attachment.start_training(host, clock, trainer.global_step, restored)
+        self._steps = Steps(trainer, engine, backend, attachment.patches)
+        self._loggers = Loggers(trainer, attachment)
+        attachment.patches.wrap(trainer, "save_checkpoint", attachment.around_save)
+        if manager:
+            Saving(trainer, attachment, manager, own, self._pass_on_stop)
 
     def _around_run(self, run: Callable[[], Any]) -> Any:
         try:
@@ -219,45 +208,34 @@ class Hooks(Adapter):
         self._close(None)
         return result
 
-    def _around_save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        assert self._session.engine is not None
-        with self._session.engine.saving():
-            return save(*args, **kwargs)
-
     def _pass_on_stop_without_saver(self) -> None:
-        if self._checkpointer is None:
+        if self._attachment.manager is None:
             self._pass_on_stop()
 
     def _pass_on_stop(self) -> None:
-        trainer, engine = self._trainer, self._session.engine
+        trainer, engine = self._trainer, self._attachment.engine
         if self._steps and engine and engine.should_stop:
             trainer.should_stop = True
             # Lightning would put the stop off until these are reached.
-            self._patches.set(trainer.fit_loop, "min_epochs", None)
-            self._patches.set(trainer.fit_loop.epoch_loop, "min_steps", None)
+            self._attachment.patches.set(trainer.fit_loop, "min_epochs", None)
+            self._attachment.patches.set(trainer.fit_loop.epoch_loop, "min_steps", None)
 
     def _close(self, error: BaseException | None) -> None:
-        loggers = self._loggers
         try:
-            self._session.close(self._trainer.global_step if self._trainer else 0, error)
+            self._attachment.close(self._trainer.global_step if self._trainer else 0, error)
         finally:
-            if self._checkpointer:
-                self._checkpointer.close(error)
-            self._patches.undo()
-            self._bind(self._session)
-        if loggers:
-            loggers.relay.flush()
+            self._bind(self._attachment)
 
-    def _host(self, clock: Clock | None) -> tuple[TorchParts, Host]:
+    def _host(self, clock: Clock | None) -> tuple[TorchBackend, Host]:
         """`clock` is that of a training run."""
         trainer, plugin = self._trainer, self._trainer.precision_plugin
         lacks = support.lacks(trainer, trainer.lightning_module)
         checkpoints: Checkpoints | None = None
         if clock is not None:
-            save = functools.partial(save_natively, trainer, self._session.plan.folder, clock)
-            checkpoints = self._checkpointer or NativeCheckpoints(save)
+            save = functools.partial(save_natively, trainer, self._attachment.plan.folder, clock)
+            checkpoints = self._attachment.manager or NativeCheckpoints(save)
         sees_updates = clock is not None and not lacks
-        parts = TorchParts(
+        backend = TorchBackend(
             trainer.strategy.model,
             trainer.optimizers if sees_updates else [],
             scaler=getattr(plugin, "scaler", None),
@@ -267,7 +245,7 @@ class Hooks(Adapter):
             local_rank=trainer.local_rank,
             accumulates=trainer.accumulate_grad_batches > 1,
         )
-        host = parts.host(
+        host = backend.host(
             support.NAME,
             trainer=trainer,
             lacks=lacks,
@@ -276,8 +254,19 @@ class Hooks(Adapter):
             draws_progress=trainer.progress_bar_callback is not None,
             extras=internals.averaged_models(trainer),
         )
-        return parts, host
+        return backend, host
 
 
 def _detach(trainer: Any) -> None:
     trainer.callbacks[:] = [each for each in trainer.callbacks if not isinstance(each, Adapter)]
+
+
+def attach_to(cls: type[Hooks], trainer: Any, attachment: Attachment) -> Callable[[], None]:
+    adapter = adapter_for(attachment, cls)
+    check_once([*trainer.callbacks, adapter])
+    attachment.check(support.NAME, support.lacks(trainer, trainer.lightning_module))
+    # Last but for the checkpoint callbacks, so that a save comes after all have had the step.
+    savers = trainer.checkpoint_callbacks
+    place = trainer.callbacks.index(savers[0]) if savers else len(trainer.callbacks)
+    trainer.callbacks.insert(place, adapter)
+    return functools.partial(_detach, trainer)

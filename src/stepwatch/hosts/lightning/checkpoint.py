@@ -1,25 +1,33 @@
 """Puts Lightning's checkpoints through our commit, and makes a resume from them exact."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stepwatch.api.clock import Clock
-from stepwatch.backends.torch import weights
 from stepwatch.backends.torch.state import rng
 from stepwatch.backends.torch.state.data_position import DataPosition
-from stepwatch.checkpoint.manager import Checkpointer
-from stepwatch.engine.engine import Engine
-from stepwatch.hosts.common.attachment import Session, unused_name
-from stepwatch.hosts.common.checkpoint import TrainerPayload
-from stepwatch.hosts.lightning import epoch_metrics, internals, support
+from stepwatch.checkpoint.manager import CheckpointManager
+from stepwatch.checkpoint.save_job import Payload
+from stepwatch.hosts.common.attachment import Attachment, unused_name
+from stepwatch.hosts.common.checkpoint import RankState, TorchSaving
+from stepwatch.hosts.lightning import epoch_metrics, internals
 from stepwatch.utils.messages import INEXACT
-from stepwatch.utils.patches import Patches
 
 _ENTRY = "lightning.ckpt"
 
 
-class Saving:
+@dataclass(kw_only=True)
+class LightningState(RankState):
+    epoch_metrics: dict[str, Any]
+    stopped_early: bool
+    is_between_epochs: bool
+    owes_validation: bool
+    """Whether it was saved in the middle of a validation, which a resume must run again."""
+
+
+class Saving(TorchSaving):
     """Saves just before the next batch is fetched: after validation, and after an epoch's end.
 
     Lightning keeps no generator and no data position, and its own restart logic repeats or drops
@@ -29,20 +37,18 @@ class Saving:
     def __init__(
         self,
         trainer: Any,
-        session: Session,
-        checkpointer: Checkpointer,
-        patches: Patches,
-        resumed: dict[str, Any] | None,
+        attachment: Attachment,
+        manager: CheckpointManager,
+        resumed: LightningState | None,
         pass_on_stop: Callable[[], None],
     ) -> None:
-        assert session.engine is not None
+        super().__init__(attachment.running, trainer.strategy.root_device)
         self._trainer = trainer
-        self._session = session
-        self._engine: Engine = session.engine
-        self._checkpointer = checkpointer
+        self._attachment = attachment
+        self._manager = manager
         self._resumed = resumed
         self._pass_on_stop = pass_on_stop
-        self._device = trainer.strategy.root_device
+        patches = attachment.patches
         self._position = DataPosition([], self._engine.run.warn)
         self._is_first_fetch = self._is_between_epochs = self._has_ended = False
         self._rng_before_validation: dict[str, Any] | None = None
@@ -55,46 +61,39 @@ class Saving:
         patches.wrap(epoch_loop, internals.BEFORE_FETCH, self._before_fetch)
         patches.wrap(epoch_loop, "on_advance_end", self._around_batch_end)
         patches.wrap(epoch_loop.val_loop, "run", self._around_validation)
-        checkpointer.start(self._engine, self)
+        manager.start(self._engine, self)
         self._partial_metrics: dict[str, Any] = {}
         if resumed:
-            metrics = resumed["epoch_metrics"]
+            metrics = resumed.epoch_metrics
             self._partial_metrics = metrics["partial"]
             trainer.callback_metrics.update(metrics["known"])
             if not metrics["is_whole"]:
                 self._engine.run.warn(f"{INEXACT}: logged Metric objects miss this epoch's start")
-            if resumed["stopped_early"]:
+            if resumed.stopped_early:
                 self._engine.run.warn("this run was ended by early stopping, so it takes no step")
                 patches.wrap(fit_loop, "run", lambda _: None)
 
-    def capture(self, *, weights_only: bool) -> TrainerPayload:
+    def rank_state(self) -> LightningState:
         trainer = self._trainer
-        own = {
-            "run": self._session.state(trainer.global_step),
-            "rng": self._rng_before_validation or rng.capture(self._device),
-            "data": self._position.state_dict(),
-            "epoch_metrics": epoch_metrics.capture(trainer),
-            "stopped_early": any(
+        return LightningState(
+            run=self._attachment.running_state(trainer.global_step),
+            rng=self._rng_before_validation or rng.capture(self._device),
+            data=self._position.state_dict(),
+            epoch_metrics=epoch_metrics.capture(trainer),
+            stopped_early=any(
                 each.wait_count >= each.patience and trainer.should_stop
                 for each in trainer.early_stopping_callbacks
             ),
-            "is_between_epochs": self._is_between_epochs,
-            "owes_validation": self._rng_before_validation is not None,
-        }
-
-        def save(folder: Path, location: str) -> None:
-            internals.save_without_barrier(trainer, folder / _ENTRY, weights_only=weights_only)
-
-        module, rank = trainer.lightning_module, self._engine.run.rank
-        return TrainerPayload(
-            module, save, host=support.NAME, entry=_ENTRY, rank=rank, rank_state=own
+            is_between_epochs=self._is_between_epochs,
+            owes_validation=self._rng_before_validation is not None,
         )
 
-    def weights_mark(self) -> object:
-        return weights.mark(self._trainer.lightning_module)
+    def capture(self, *, weights_only: bool) -> Payload:
+        def save(folder: Path, location: str) -> None:
+            path = folder / _ENTRY
+            internals.save_without_barrier(self._trainer, path, weights_only=weights_only)
 
-    def pinned_steps(self) -> Sequence[int]:
-        return ()
+        return self._written_by_trainer(_ENTRY, save)
 
     def _around_new_loaders(self, original: Callable[[], None]) -> None:
         if not self._resumed:  # Lightning would give every rank the loader state of rank 0.
@@ -117,17 +116,17 @@ class Saving:
         if resumed:
             loaders = internals.validation_loaders(self._trainer)
             DataPosition(loaders, self._engine.run.warn).start_persistent_workers()
-        if resumed and resumed["is_between_epochs"]:
-            self._position.between_epochs(resumed["data"], exhausts=False)
-            self._restore_rng(resumed)
+        if resumed and resumed.is_between_epochs:
+            self._position.between_epochs(resumed.data, exhausts=False)
+            self.restore_rng(resumed)
         original()
 
     def _around_iteration_start(self, original: Callable[[Any], None], fetcher: Any) -> None:
         resumed, self._resumed = self._resumed, None
         trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
         if resumed:
-            internals.forget_restart(trainer, starts_epoch=resumed["is_between_epochs"])
-        if not resumed or resumed["is_between_epochs"]:
+            internals.forget_restart(trainer, starts_epoch=resumed.is_between_epochs)
+        if not resumed or resumed.is_between_epochs:
             if trainer.current_epoch:
                 self._mark_iter()
             original(fetcher)
@@ -142,17 +141,13 @@ class Saving:
         with self._engine.stopwatch.paused():
             original(fetcher)
             self._position.within_epoch(
-                resumed["data"], start, batches=batches, epoch=trainer.current_epoch
+                resumed.data, start, batches=batches, epoch=trainer.current_epoch
             )
             internals.set_fetched(fetcher, batches)
         self._engine.waited_for_data(None)
-        self._restore_rng(resumed)
-        if resumed["owes_validation"]:
+        self.restore_rng(resumed)
+        if resumed.owes_validation:
             epoch_loop.on_advance_end(fetcher)
-
-    def _restore_rng(self, resumed: dict[str, Any]) -> None:
-        if resumed["rng"]:
-            rng.restore(resumed["rng"], self._device)
 
     def _around_validation(self, validate: Callable[[], Any]) -> Any:
         """A run that is preempted in here validates again, from these generators."""
@@ -177,7 +172,7 @@ class Saving:
     def _save_point(self, is_done: bool) -> None:
         # A stop is passed on only here: earlier, Lightning would add a validation of its own.
         self._has_ended = is_done or self._engine.should_stop
-        self._checkpointer.save_point(final=is_done)
+        self._manager.save_point(final=is_done)
         self._pass_on_stop()
 
 

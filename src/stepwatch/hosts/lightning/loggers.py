@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from stepwatch.engine.engine import Engine
-from stepwatch.hosts.common.relay import Relay
+from stepwatch.hosts.common.attachment import Attachment
 
 
 class Loggers:
@@ -13,12 +12,12 @@ class Loggers:
     for an update goes out after all of Lightning's for it, as the next batch starts.
     """
 
-    def __init__(self, trainer: Any, engine: Engine, *, enabled: bool) -> None:
+    def __init__(self, trainer: Any, attachment: Attachment) -> None:
         self._trainer = trainer
-        self._engine = engine
+        self._engine = attachment.running
         self._is_due = False
-        enabled = enabled and bool(trainer.loggers and trainer.log_every_n_steps)
-        self.relay = Relay(engine, self._send if enabled else None)
+        logs = trainer.loggers and trainer.log_every_n_steps
+        self.relay = attachment.feed_loggers(self._send if logs else None)
 
     def step_ended(self) -> None:
         every = self._trainer.log_every_n_steps

@@ -4,12 +4,13 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
-from stepwatch.backends.torch import precision
-from stepwatch.backends.torch.backend import TorchParts
+from stepwatch.backends.torch.backend import TorchBackend
+from stepwatch.backends.torch.update import TorchUpdate
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.lightning import internals
 from stepwatch.utils.patches import Patches
@@ -18,13 +19,14 @@ from stepwatch.utils.patches import Patches
 class Steps:
     """Lightning's hooks see the loss only once it is scaled, and gradients in no fixed order."""
 
-    def __init__(self, trainer: Any, engine: Engine, parts: TorchParts, patches: Patches) -> None:
+    def __init__(
+        self, trainer: Any, engine: Engine, backend: TorchBackend, patches: Patches
+    ) -> None:
         self._trainer = trainer
         self._engine = engine
-        self._parts = parts
-        self._sees_updates = "updates" not in engine.run.host.lacks
+        self._update = backend.control_updates(engine)
         self._losses = 0
-        self._in_epoch = self._in_batch = self._is_ready = self._ends_epoch = False
+        self._in_epoch = self._in_batch = self._ends_epoch = False
         self._trainer_step = trainer.global_step
         self._fetch_started = 0.0
 
@@ -36,13 +38,15 @@ class Steps:
         if module.automatic_optimization:
             patches.wrap(trainer.strategy, "training_step", self._around_training_step)
         if hasattr(plugin, "autocast_context_manager"):
-            parts.precision.when_switched_off(
+            backend.precision.when_switched_off(
                 lambda: patches.wrap(
                     plugin, "autocast_context_manager", lambda _: contextlib.nullcontext()
                 )
             )
         if internals.trains_in_workers(trainer):
-            parts.layers.why_not_replaceable = "Lightning copies the weights back from its workers"
+            backend.layers.why_not_replaceable = (
+                "Lightning copies the weights back from its workers"
+            )
         self._clips_as_usual = not _overrides(module, "configure_gradient_clipping")
         self._can_share_norm = (
             self._clips_as_usual
@@ -55,16 +59,20 @@ class Steps:
                 for name in ("clip_grad_by_norm", "main_params")
             )
         )
-        if self._sees_updates:
-            patches.wrap(plugin, internals.AFTER_CLOSURE, self._around_hooks_and_clipping)
-            patches.wrap(plugin, "clip_grad_by_norm", self._around_clip)
-            patches.wrap(trainer.strategy, "optimizer_step", self._around_optimizer_step)
+        if update := self._update:
+            for owner, name, around in (
+                (plugin, internals.AFTER_CLOSURE, self._around_hooks_and_clipping),
+                (plugin, "clip_grad_by_norm", self._around_clip),
+                (trainer.strategy, "optimizer_step", self._around_optimizer_step),
+            ):
+                patches.wrap(owner, name, partial(around, update))
 
     def start_batch(self, batch: Any, index: int) -> None:
-        trainer, clock = self._trainer, self._engine.clock
+        trainer = self._trainer
         total = trainer.num_training_batches
-        clock.epoch, clock.batch_in_epoch = trainer.current_epoch, index
-        clock.batches_per_epoch = clock.batches_per_epoch if math.isinf(total) else total
+        self._engine.seek(epoch=trainer.current_epoch, batch_in_epoch=index)
+        if not math.isinf(total):
+            self._engine.set_epoch_length(total)
         self._ends_epoch = index + 1 == total or trainer.is_last_batch
         if not self._in_epoch:
             # Not in `on_train_epoch_start`, which a run resumed mid-epoch does not get.
@@ -74,7 +82,7 @@ class Steps:
         self._engine.start_batch(batch)
 
     def end_backward(self) -> None:
-        if self._in_batch and self._sees_updates:
+        if self._in_batch and self._update:
             self._in_batch = False
             self._engine.end_batch()
 
@@ -86,9 +94,8 @@ class Steps:
         if self._trainer.global_step == self._trainer_step:
             return False
         self._trainer_step = self._trainer.global_step
-        if not self._is_ready:
-            self._gradients_ready()
-        self._is_ready = False
+        self._engine.gradients_ready(loss_divisor=self._losses or 1, ends_epoch=self._ends_epoch)
+        self._losses = 0
         self._engine.end_step()
         return True
 
@@ -128,48 +135,33 @@ class Steps:
         return {**output, "loss": adjusted} if isinstance(output, Mapping) else adjusted
 
     def _around_hooks_and_clipping(
-        self, original: Callable[..., None], module: Any, optimizer: Any
+        self, update: TorchUpdate, original: Callable[..., None], module: Any, optimizer: Any
     ) -> None:
         self.end_backward()
-        trainer, statistics = self._trainer, self._parts.statistics
-        loss_scaler = getattr(trainer.precision_plugin, "scaler", None)
-        # A fused optimizer unscales inside its kernel. Doing it here can change the last bits,
-        # so it is done only for a callback that looks at the gradients themselves.
-        is_scaled = precision.pending_scale(loss_scaler, optimizer) is not None
-        if is_scaled and self._engine.hooks.listens("on_gradients"):
-            loss_scaler.unscale_(optimizer)  # type: ignore[union-attr]
-        statistics.loss_scale = precision.pending_scale(loss_scaler, optimizer)
-        clips = bool(trainer.gradient_clip_val)
-        statistics.clip_norm = math.inf if self._clips_as_usual and not clips else None
-        statistics.host_takes_norm = clips and self._can_share_norm
-
-        applies = self._gradients_ready()
-        original(module, optimizer)
-        if not applies:
-            precision.drop_gradients(
-                loss_scaler, optimizer, spares_scale=self._engine.run.update.spares_loss_scale
-            )
-        self._parts.learning_rates.apply_factor()
-
-    def _around_clip(self, clip: Callable[..., None], optimizer: Any, clip_val: float) -> None:
-        statistics = self._parts.statistics
-        statistics.clip_norm = clip_val
-        vitals = self._engine.run.update.vitals
-        if not (self._can_share_norm and statistics.clip_by_shared_norm(clip_val, vitals)):
-            clip(optimizer, clip_val)
-
-    def _around_optimizer_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = step(*args, **kwargs)
-        self._parts.learning_rates.remove_factor()
-        if self._is_ready:
-            self._engine.updated()
-        return result
-
-    def _gradients_ready(self) -> bool:
-        losses, self._losses, self._is_ready = self._losses, 0, True
-        return self._engine.gradients_ready(
-            loss_divisor=max(losses, 1), ends_epoch=self._ends_epoch
+        clips = bool(self._trainer.gradient_clip_val)
+        update.prepare(
+            clip_norm=math.inf if self._clips_as_usual and not clips else None,
+            shares_norm=clips and self._can_share_norm,
+            # A fused optimizer unscales inside its kernel. Doing it here can change the last bits,
+            # so it is done only for a callback that looks at the gradients themselves.
+            unscale=None if self._engine.hooks.listens("on_gradients") else lambda: None,
+            loss_divisor=self._losses or 1,
+            ends_epoch=self._ends_epoch,
         )
+        original(module, optimizer)
+        update.before_optimizer()
+
+    def _around_clip(
+        self, update: TorchUpdate, clip: Callable[..., None], optimizer: Any, clip_val: float
+    ) -> None:
+        update.clip(clip_val, partial(clip, optimizer, clip_val))
+
+    def _around_optimizer_step(
+        self, update: TorchUpdate, step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        result = step(*args, **kwargs)
+        update.after_optimizer()
+        return result
 
 
 def _overrides(instance: Any, method: str, *bases: str) -> bool:

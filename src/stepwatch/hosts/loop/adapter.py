@@ -1,4 +1,4 @@
-"""A `Watch` that has started: its engine, its stepper and its checkpoints."""
+"""A `Watch` that has started: its engine, its steps and its checkpoints."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -7,18 +7,14 @@ from typing import Any
 import torch
 
 from stepwatch.api.clock import Clock, Stage
-from stepwatch.api.host import Capability
-from stepwatch.backends.torch import weights, wrappers
-from stepwatch.backends.torch.backend import TorchParts
-from stepwatch.backends.torch.state import rng
-from stepwatch.backends.torch.state.data_position import CUT_EVALUATION, DataPosition
-from stepwatch.checkpoint.manager import Checkpointer
+from stepwatch.backends.torch.backend import TorchBackend
+from stepwatch.backends.torch.state.data_position import CUT_EVALUATION
+from stepwatch.checkpoint.manager import CheckpointManager
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
-from stepwatch.hosts.common.checkpoint import read_rank_state
-from stepwatch.hosts.loop.checkpoint import HOST, LoopSource
-from stepwatch.hosts.loop.steps import Stepper
-from stepwatch.hosts.loop.support import Setup
+from stepwatch.hosts.loop.checkpoint import LoopSaving, LoopState, load
+from stepwatch.hosts.loop.steps import Steps
+from stepwatch.hosts.loop.support import NAME, Setup, lacks
 from stepwatch.utils.messages import INEXACT
 
 OWN_COUNTERS = (
@@ -27,16 +23,7 @@ OWN_COUNTERS = (
 )
 
 
-def lacks(setup: Setup) -> dict[Capability, str]:
-    if any(map(wrappers.is_fsdp1, setup.model.modules())):
-        return {
-            "checkpoints": "stepwatch cannot save a model under FSDP1; use fully_shard",
-            "layers": "FSDP1 flattens the layers' weights; use fully_shard",
-        }
-    return {}
-
-
-class Running:
+class LoopRun:
     """Building it resumes, from the user's `loaded` state or else from the newest checkpoint."""
 
     def __init__(
@@ -49,7 +36,7 @@ class Running:
         data_parallel_size: int | None,
     ) -> None:
         self._setup = setup
-        self._parts = parts = TorchParts(
+        self._backend = backend = TorchBackend(
             setup.model,
             setup.optimizers,
             scaler=setup.scaler,
@@ -57,76 +44,58 @@ class Running:
             accumulates=setup.accumulate > 1,
             data_parallel_size=data_parallel_size,
         )
-        self.position: DataPosition | None = None
         self.saves_in_batches = False
-        self._checkpointer = None if lacks(setup) else Checkpointer(plan, parts.ranks)
-        host = parts.host(
-            HOST, lacks=lacks(setup), checkpoints=self._checkpointer, extras=setup.state
-        )
+        self._manager = None if lacks(setup) else CheckpointManager(plan, backend.ranks)
+        host = backend.host(NAME, lacks=lacks(setup), checkpoints=self._manager, extras=setup.state)
         with ExitStack() as on_failure:
-            if self._checkpointer:
-                on_failure.callback(self._checkpointer.close)
+            if self._manager:
+                on_failure.callback(self._manager.close)
             self.resumed = self._own_part(loaded) if loaded else None
             """This rank's saved state, until `batches()` has gone back to its place in the data."""
-            if self._checkpointer:
-                self._resume(self._checkpointer)
-            self.engine = Engine(plan, host, clock, self.resumed and self.resumed["run"])
+            if self._manager:
+                self._resume(self._manager)
+            self.engine = Engine(plan, host, clock, self.resumed.run if self.resumed else None)
             on_failure.push(lambda kind, error, traceback: self.engine.close(error))
-            self.stepper = Stepper(self.engine, setup, parts)
-            if self._checkpointer:
-                self._checkpointer.start(
-                    self.engine, LoopSource(setup, parts.ranks, self.rank_state)
-                )
+            self.steps = Steps(self.engine, setup, backend)
+            self.saving = LoopSaving(self.engine, setup, backend.device)
+            if self._manager:
+                self._manager.start(self.engine, self.saving)
             if self.resumed:
                 self.engine.mark("checkpoint load", "checkpoint")
             self.engine.start_stage("train")
             if self.resumed:
-                self.restore_rng(self.resumed)
-                if self.resumed["in_evaluation"]:
+                self.saving.restore_rng(self.resumed)
+                if self.resumed.in_evaluation:
                     self.engine.run.warn(f"{INEXACT}: {CUT_EVALUATION}")
             on_failure.pop_all()
 
-    def rank_state(self) -> dict[str, Any]:
-        return {
-            "run": self.engine.state_dict(),
-            "rank": self.engine.run.rank,
-            "in_evaluation": self.engine.is_evaluating,
-            "rng": rng.capture(self._parts.device),
-            "data": self.position.state_dict() if self.position else None,
-            "length": self.engine.clock.batches_per_epoch,
-        }
-
-    def restore_rng(self, state: Mapping[str, Any]) -> None:
-        if state["rng"]:
-            rng.restore(state["rng"], self._parts.device)
-
     def step(self) -> None:
-        self.stepper.step()
-        checkpointer = self._checkpointer
-        if checkpointer is None or self.engine.in_step:
+        self.steps.step()
+        manager = self._manager
+        if manager is None or self.engine.in_step:
             return
         if not self.saves_in_batches:
-            if self.resumed is not None and checkpointer.resumed:
+            if self.resumed is not None and manager.resumed:
                 self.engine.run.warn(OWN_COUNTERS)
             total = self.engine.clock.total_steps
             self.save_point(final=total is not None and self.engine.clock.step >= total)
-        elif checkpointer.note_due():
-            checkpointer.mark_weights()
+        elif manager.note_due():
+            manager.mark_weights()
 
     def save_point(self, *, final: bool = False) -> None:
-        if self._checkpointer and not self.engine.in_step:
-            self._checkpointer.save_point(final=final)
+        if self._manager and not self.engine.in_step:
+            self._manager.save_point(final=final)
 
     def tidy_after_break(self) -> None:
-        if self.stepper.has_left_loop:
+        if self.steps.has_left_loop:
             self.saves_in_batches = False
-            self.stepper.tidy_after_break()
+            self.steps.tidy_after_break()
 
     @contextmanager
     def evaluating(self, stage: Stage) -> Iterator[None]:
         with self.engine.stage(stage), ExitStack() as hooks:
             is_alone = self.engine.run.world_size == 1
-            if is_alone and self._checkpointer and self._checkpointer.interrupts_evaluation:
+            if is_alone and self._manager and self._manager.interrupts_evaluation:
                 hooks.enter_context(self._setup.model.register_forward_hook(self._after_forward))
             yield
         if not self.saves_in_batches:
@@ -134,15 +103,15 @@ class Running:
 
     def close(self, error: BaseException | None) -> None:
         try:
-            if error is None and not self.engine.closed and self._parts.ranks.is_connected:
+            if error is None and not self.engine.closed and self._backend.ranks.is_connected:
                 self.tidy_after_break()
-                if self._checkpointer:
-                    self._checkpointer.save_point(final=True)
+                if self._manager:
+                    self._manager.save_point(final=True)
         except BaseException as failure:
             error = failure
             raise
         finally:
-            self.stepper.reduction.hold(False)
+            self.steps.reduction.hold(False)
             self.engine.close(error)
 
     def _after_forward(self, *_: Any) -> None:
@@ -151,27 +120,14 @@ class Running:
             self.engine.start_batch(None)
             self.engine.end_batch()
 
-    def _own_part(self, loaded: Mapping[str, Any]) -> dict[str, Any]:
+    def _own_part(self, loaded: Mapping[str, Any]) -> LoopState:
         """A state that one rank saved for all must not give them all its generators."""
-        if loaded["rank"] == self._parts.ranks.rank:
-            return dict(loaded)
-        return {
-            **loaded,
-            "rng": None,
-            "data": loaded["data"] and {**loaded["data"], "loaders": None},
-        }
+        state = LoopState.from_dict(loaded)
+        if state.rank != self._backend.ranks.rank:
+            state.rng, state.data = None, {**state.data, "loaders": None}
+        return state
 
-    def _resume(self, checkpointer: Checkpointer) -> None:
-        found = checkpointer.find_resume(searches=self.resumed is None)
-        if found:
-            from stepwatch.hosts.loop import saved_objects
-
-            model = self._setup.model
-            found.check_model(HOST, weights.shapes(model))
-            self.resumed = read_rank_state(found, self._parts.ranks)
-            saved_objects.restore(self._setup, found.folder)
-            buffers = self.resumed.get("buffers", {})
-            for name, buffer in model.named_buffers():
-                if name in buffers and buffers[name].shape == weights.local(buffer).shape:
-                    weights.local(buffer).copy_(buffers[name])
-        checkpointer.check_room(self.resumed["run"]["clock"]["step"] if self.resumed else 0)
+    def _resume(self, manager: CheckpointManager) -> None:
+        if found := manager.find_resume(searches=self.resumed is None):
+            self.resumed = load(found, self._setup, self._backend.ranks)
+        manager.check_room(self.resumed.run["clock"]["step"] if self.resumed else 0)

@@ -9,8 +9,7 @@ from torch.utils.data import IterableDataset
 
 from stepwatch.backends.torch.state.data_position import DataPosition
 from stepwatch.engine.engine import Engine
-from stepwatch.hosts.common.checkpoint import NO_POSITION
-from stepwatch.hosts.loop.adapter import OWN_COUNTERS, Running
+from stepwatch.hosts.loop.adapter import OWN_COUNTERS, LoopRun
 from stepwatch.utils.errors import StepwatchError
 
 T = TypeVar("T")
@@ -31,20 +30,19 @@ def evaluation_batches(engine: Engine, loader: Iterable[T], steps: int | None) -
 class TrainingBatches:
     """Passes over one loader, until a total is reached or the ranks agree to stop."""
 
-    def __init__(self, running: Running, loader: Iterable[Any], *, steps: int | None) -> None:
+    def __init__(self, running: LoopRun, loader: Iterable[Any], *, steps: int | None) -> None:
         self._running = running
         self._engine = running.engine
-        self._stepper = running.stepper
+        self._steps = running.steps
         self._loader = loader
-        self._steps = steps
+        self._total = steps
         self._length = _exact_length(loader)
         self._position = DataPosition([loader], self._engine.run.warn)
 
     def passes(self, epochs: int | None, total_steps: int | None) -> Iterator[Any]:
         engine, running, clock = self._engine, self._running, self._engine.clock
-        is_single_pass = epochs is None and self._steps is None
-        clock.total_epochs = epochs
-        clock.total_steps = total_steps if self._steps is None else self._steps
+        is_single_pass = epochs is None and self._total is None
+        engine.set_totals(steps=total_steps if self._total is None else self._total, epochs=epochs)
         if is_single_pass and running.resumed and clock.total_steps is None:
             engine.run.warn(OWN_COUNTERS)
         if clock.step and not engine.should_stop and self._is_done():
@@ -53,8 +51,8 @@ class TrainingBatches:
             )
         # What the last call left due: the code since then belongs to its last epoch.
         running.save_point()
-        running.position, running.saves_in_batches = self._position, True
-        clock.batches_per_epoch = self._length
+        running.saving.position, running.saves_in_batches = self._position, True
+        engine.set_epoch_length(self._length)
         if clock.step == engine.first_step:
             engine.stopwatch.lap()
         while not self._is_done():
@@ -70,7 +68,7 @@ class TrainingBatches:
             is_stuck = clock.step == step_before and not (was_resumed or engine.in_step)
             if epochs is None and is_stuck and not self._is_done():
                 raise StepwatchError(
-                    f"an epoch passed without watch.step(), so step {self._steps} would never come"
+                    f"an epoch passed without watch.step(), so step {self._total} would never come"
                 )
 
     def _is_done(self) -> bool:
@@ -80,9 +78,9 @@ class TrainingBatches:
         return reached or self._engine.should_stop
 
     def _one_pass(self) -> Any:
-        engine, stepper = self._engine, self._stepper
+        engine, steps = self._engine, self._steps
         batches, position = self._begin_pass()
-        engine.clock.batch_in_epoch = position
+        engine.seek(epoch=engine.clock.epoch, batch_in_epoch=position)
         batch = self._fetch(batches)
         if batch is _END and not position:
             engine.stopwatch.enter("idle")
@@ -97,14 +95,14 @@ class TrainingBatches:
             position += 1
             ahead = [self._fetch(batches)] if self._must_look_ahead() else []
             is_last = position == self._length or any(each is _END for each in ahead)
-            stepper.start_batch(batch, ends_epoch=is_last)
+            steps.start_batch(batch, ends_epoch=is_last)
             try:
                 yield batch
             except GeneratorExit:
-                stepper.has_left_loop = True
+                steps.has_left_loop = True
                 engine.stopwatch.enter("idle")
                 raise
-            stepper.end_batch()
+            steps.end_batch()
             if is_last:
                 self._position.hold_states()
             else:
@@ -113,8 +111,8 @@ class TrainingBatches:
                 if self._is_done():
                     return True
             batch = ahead[0] if ahead else self._fetch(batches)
-        stepper.finish_epoch()
-        engine.clock.batches_per_epoch = position
+        steps.finish_epoch()
+        engine.set_epoch_length(position)
         engine.end_epoch()
         return True
 
@@ -123,9 +121,9 @@ class TrainingBatches:
         engine, running = self._engine, self._running
         resumed, running.resumed = running.resumed, None
         if resumed is not None:
-            saved, behind = resumed["data"] or NO_POSITION, engine.clock.batch_in_epoch
-            if self._length and resumed["length"]:  # It differs on another number of ranks.
-                behind = behind * self._length // resumed["length"]
+            saved, behind = resumed.data, engine.clock.batch_in_epoch
+            if self._length and resumed.length:  # It differs on another number of ranks.
+                behind = behind * self._length // resumed.length
             with engine.stopwatch.paused():
                 if behind:
                     batches = self._position.within_epoch(
@@ -133,7 +131,7 @@ class TrainingBatches:
                     )
                 elif engine.clock.epoch:
                     self._position.between_epochs(saved, exhausts=bool(self._length))
-            running.restore_rng(resumed)
+            running.saving.restore_rng(resumed)
             if behind:
                 return batches, behind
         started = time.perf_counter()
@@ -148,8 +146,8 @@ class TrainingBatches:
 
         Not done otherwise: a loader that draws random numbers would draw them in another order.
         """
-        stepper = self._stepper
-        return self._length is None and stepper.reduction.exists and not stepper.next_step_updates
+        steps = self._steps
+        return self._length is None and steps.reduction.exists and not steps.next_step_updates
 
     def _fetch(self, batches: Iterator[Any]) -> Any:
         return self._engine.fetch(batches, _END)

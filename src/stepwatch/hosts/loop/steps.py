@@ -2,37 +2,35 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
 
 from stepwatch.backends.torch import wrappers
-from stepwatch.backends.torch.backend import TorchParts
-from stepwatch.backends.torch.precision import forget_overflow
+from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.loop.support import Setup
 from stepwatch.utils.errors import StepwatchError
 
 
-class Stepper:
+class Steps:
     """Does what a careful hand-written loop does, and tells the engine on the way."""
 
-    def __init__(self, engine: Engine, setup: Setup, parts: TorchParts) -> None:
+    def __init__(self, engine: Engine, setup: Setup, backend: TorchBackend) -> None:
         self._engine = engine
         self._setup = setup
-        self._parts = parts
+        self._backend = backend
+        update = backend.control_updates(engine)
+        assert update is not None
+        self._update = update
         self.reduction = Reduction(setup.model)
         self.accumulated = 0
         """Calls of `step` since the last update."""
         self.in_batch = self._was_trained_on = self.has_left_loop = False
         self._ends_epoch = False
         self._has_unreduced_gradients = False
-        parts.statistics.clip_norm = setup.clip_norm or math.inf
-        parts.statistics.host_takes_norm = setup.clip_norm is not None
         self._prepare_next()
 
     @property
@@ -42,11 +40,10 @@ class Stepper:
     def start_batch(self, batch: Any, *, ends_epoch: bool = False, is_late: bool = False) -> None:
         """`is_late` says that its forward pass has run."""
         self.end_batch()
-        self._engine.run.hears_of_batches_late = is_late
         self.in_batch, self._was_trained_on = True, False
         self._ends_epoch = ends_epoch
         self._prepare_next()
-        self._engine.start_batch(batch)
+        self._engine.start_batch(batch, after_forward=is_late)
 
     def end_batch(self) -> None:
         if self.in_batch:
@@ -58,7 +55,8 @@ class Stepper:
         if self.has_left_loop:
             self.has_left_loop = False
             if self.in_batch and not self._was_trained_on:
-                self._engine.clock.batch_in_epoch -= 1
+                clock = self._engine.clock
+                self._engine.seek(epoch=clock.epoch, batch_in_epoch=clock.batch_in_epoch - 1)
             self.end_batch()
             self._engine.cancel_empty_step()
 
@@ -99,24 +97,26 @@ class Stepper:
                 "the gradients were never reduced across ranks, because the last micro-batch of "
                 "this update had no watch.backward(). With accumulate > 1, every batch needs one."
             )
-        scaled = self._unscale(setup.scaler) if setup.scaler else []
-        if engine.gradients_ready(loss_divisor=self.accumulated, ends_epoch=self._ends_epoch):
-            self._apply(scaled)
-            engine.updated()
+        self._update.prepare(
+            clip_norm=setup.clip_norm or math.inf,
+            shares_norm=setup.clip_norm is not None,
+            loss_divisor=self.accumulated,
+            ends_epoch=self._ends_epoch,
+        )
+        if engine.applies and setup.clip_norm is not None:
+            self._update.clip(setup.clip_norm)
+        self._update.step_optimizers()
+        if engine.applies:
             self._advance_schedulers()
         else:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 self._advance_schedulers()
-        for optimizer in scaled if engine.run.update.spares_loss_scale else ():
-            forget_overflow(setup.scaler, optimizer)
-        if setup.scaler and scaled:
-            setup.scaler.update()
         engine.mark("zero_grad")
         for optimizer in setup.optimizers:
             optimizer.zero_grad()
         if not engine.clock.step and any(
-            p.grad is not None for p in self._parts.parameters.unoptimized
+            p.grad is not None for p in self._backend.parameters.unoptimized
         ):
             engine.run.warn(
                 "some parameters have gradients but are in none of Watch's optimizers, "
@@ -128,30 +128,6 @@ class Stepper:
 
     def _prepare_next(self) -> None:
         self.reduction.hold(not self.next_step_updates)
-
-    def _unscale(self, scaler: GradScaler) -> Sequence[torch.optim.Optimizer]:
-        """Returns the optimizers that have gradients; the scaler refuses to step any other."""
-        scaled = [
-            optimizer
-            for optimizer in self._setup.optimizers
-            if any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
-        ]
-        for optimizer in scaled:
-            scaler.unscale_(optimizer)
-        return scaled
-
-    def _apply(self, scaled: Sequence[torch.optim.Optimizer]) -> None:
-        setup, parts = self._setup, self._parts
-        if setup.clip_norm is not None:
-            parts.statistics.clip(setup.clip_norm, self._engine.run.update.vitals)
-        parts.learning_rates.apply_factor()
-        if setup.scaler:
-            for optimizer in scaled:
-                setup.scaler.step(optimizer)
-        else:
-            for optimizer in setup.optimizers:
-                optimizer.step()
-        parts.learning_rates.remove_factor()
 
     def _advance_schedulers(self) -> None:
         for scheduler in self._setup.schedulers:

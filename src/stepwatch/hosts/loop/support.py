@@ -9,9 +9,13 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from stepwatch.api.host import Capability
+from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.precision import is_active
 from stepwatch.utils.errors import ConfigError, UnsupportedError
 from stepwatch.utils.imports import is_instance
+
+NAME = "the plain loop"
 
 # These bring a scaler, accumulation and a backward call of their own, which Watch cannot see.
 _PREPARED = (
@@ -117,3 +121,12 @@ def _required_arguments(stepped: Any) -> list[str]:
         and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         and parameter.name != "self"
     ]
+
+
+def lacks(setup: Setup) -> dict[Capability, str]:
+    if any(map(wrappers.is_fsdp1, setup.model.modules())):
+        return {
+            "checkpoints": "stepwatch cannot save a model under FSDP1; use fully_shard",
+            "layers": "FSDP1 flattens the layers' weights; use fully_shard",
+        }
+    return {}

@@ -19,10 +19,9 @@ from stepwatch.api.sink import Sink
 from stepwatch.config.loading import ConfigSource
 from stepwatch.config.planning import make_plan
 from stepwatch.engine import saved_state
-from stepwatch.hosts.loop.adapter import Running, lacks
+from stepwatch.hosts.loop.adapter import LoopRun
 from stepwatch.hosts.loop.batches import TrainingBatches, evaluation_batches
-from stepwatch.hosts.loop.checkpoint import HOST
-from stepwatch.hosts.loop.support import Setup, checked_count
+from stepwatch.hosts.loop.support import NAME, Setup, checked_count, lacks
 from stepwatch.utils.errors import ConfigError, StepwatchError, unknown
 
 T = TypeVar("T")
@@ -76,16 +75,16 @@ class Watch:
             run_dir=run_dir,
             run_name=run_name,
             resume=resume,
-        ).served_by(HOST, lacks(self._setup))
-        self.clock = Clock()
-        if total_steps is not None:
-            self.clock.total_steps = checked_count("total_steps", total_steps)
-        self._total_steps = self.clock.total_steps
+        ).served_by(NAME, lacks(self._setup))
+        self._total_steps = (
+            None if total_steps is None else checked_count("total_steps", total_steps)
+        )
+        self.clock = Clock(total_steps=self._total_steps)
         if data_parallel_size is not None:
             checked_count("data_parallel_size", data_parallel_size)
         self._data_parallel_size = data_parallel_size
         self._loaded: Mapping[str, Any] | None = None
-        self._started: Running | None = None
+        self._started: LoopRun | None = None
 
     def __enter__(self) -> Self:
         self._running()
@@ -132,16 +131,16 @@ class Watch:
 
         A loop that does without `batches()` passes `batch`, to have its samples and tokens counted.
         """
-        stepper = self._training("backward").stepper
+        steps = self._training("backward").steps
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ConfigError(f"watch.backward() takes a loss tensor of one element, got {got}")
-        starts_batch = not stepper.in_batch
+        starts_batch = not steps.in_batch
         if starts_batch:
-            stepper.start_batch(batch, is_late=True)
-        stepper.backward(loss, options)
+            steps.start_batch(batch, is_late=True)
+        steps.backward(loss, options)
         if starts_batch:
-            stepper.end_batch()
+            steps.end_batch()
 
     def step(self) -> None:
         """Unscale, clip, step the optimizers and schedulers, and clear the gradients.
@@ -172,7 +171,7 @@ class Watch:
         extras = {name: value.state_dict() for name, value in self._setup.state.items()}
         return {
             "format_version": saved_state.STATE_VERSION,
-            **self._started.rank_state(),
+            **vars(self._started.saving.rank_state()),
             "state": extras,
         }
 
@@ -186,21 +185,21 @@ class Watch:
                 raise StepwatchError(f"the saved state has no {name!r}, which state= names")
             value.load_state_dict(state["state"][name])
         self._loaded = state
-        self.clock.load_state_dict(state["run"]["clock"])
+        saved_state.load_clock(self.clock, state["run"])
 
     def close(self) -> None:
         """End the run. Leaving the `with` block does it too."""
         self.__exit__(None, None, None)
 
-    def _training(self, method: str) -> Running:
+    def _training(self, method: str) -> LoopRun:
         running = self._running()
         if running.engine.is_evaluating:
             raise StepwatchError(f"watch.{method}() cannot be called inside watch.evaluating()")
         return running
 
-    def _running(self) -> Running:
+    def _running(self) -> LoopRun:
         if self._started is None:
-            self._started = Running(
+            self._started = LoopRun(
                 self._plan,
                 self._setup,
                 self.clock,

@@ -1,6 +1,7 @@
 """The callback that stands for stepwatch in a MindSpore model."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,66 +10,54 @@ from mindspore.train import Callback, Model
 from stepwatch.api.metrics import evaluation_key, is_number
 from stepwatch.backends.mindspore.ranks import MindSporeRanks
 from stepwatch.engine.engine import Engine
-from stepwatch.hosts.common.adapter import ATTACHED_TWICE, Adapter, calling_method
-from stepwatch.hosts.common.attachment import Session
+from stepwatch.hosts.common.adapter import (
+    ATTACHED_TWICE,
+    Adapter,
+    adapter_for,
+    calling_trainer,
+    check_once,
+)
+from stepwatch.hosts.common.attachment import Attachment
 from stepwatch.hosts.mindspore import internals, support
 from stepwatch.hosts.mindspore.steps import Steps
 from stepwatch.hosts.mindspore.training import Memory, Training, make_host
-from stepwatch.utils.errors import ConfigError, UnsupportedError
+from stepwatch.utils.errors import ConfigError
 from stepwatch.utils.patches import Patches
 
 
 class MindSporeCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
     """For the `callbacks=` of `Model.train`, `fit` and `eval`, with the arguments of `attach`."""
 
-    @classmethod
-    def _attach(cls, model: Any, session: Session) -> Callable[[], None]:
-        if internals.TRAIN in vars(model):
-            raise ConfigError(ATTACHED_TWICE)
-        session.check(support.NAME, support.lacks(internals.training_network(model)))
-        adapter, patches = cls._of(session), Patches()
-        patches.wrap(model, internals.TRAIN, functools.partial(adapter._join, 2))
-        patches.wrap(model, "eval", functools.partial(adapter._join, 1))
-        return patches.undo
-
-    def _bind(self, session: Session) -> None:
-        super()._bind(session)
+    def _bind(self, attachment: Attachment) -> None:
+        super()._bind(attachment)
         self._memory = Memory()
         self._training: Training | None = None
+        self._model: Any = None
         self._depth = 0
 
-    def _join(self, place: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Last in the call's `callbacks`, which is its argument number `place`."""
-        given = args[place] if len(args) > place else kwargs.get("callbacks")
-        callbacks = [*(given if isinstance(given, list | tuple) else filter(None, [given])), self]
-        if len(args) > place:
-            return call(*args[:place], callbacks, *args[place + 1 :], **kwargs)
-        return call(*args, **{**kwargs, "callbacks": callbacks})
+    def _join(self, model: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Add this adapter to the end of the call's `callbacks`."""
+        bound = inspect.signature(call).bind(*args, **kwargs)
+        if bound.arguments.get("dataset_sink_mode"):
+            support.refuse_sink_mode()
+        given = bound.arguments.get("callbacks")
+        others = given if isinstance(given, list | tuple) else filter(None, [given])
+        bound.arguments["callbacks"], self._model = [*others, self], model
+        return call(*bound.args, **bound.kwargs)
 
     def __enter__(self) -> Self:
         """An evaluation within training enters again."""
-        call = calling_method(Model, internals.TRAIN, *internals.EVALUATE)
-        if call["dataset_sink_mode"] or (
-            call.get("valid_dataset") is not None and call.get("valid_dataset_sink_mode")
-        ):
-            raise UnsupportedError(support.NO_SINK_MODE)
-        self._check_alone(call["cb_params"].list_callback)
         if not self._depth:
-            self._model = call["self"]
-            if "train_dataset" in call:
-                self._training = Training(self._model, self._session, self._memory)
+            self._model = self._model or calling_trainer(Model)
+            self._training = Training(self._model, self._attachment, self._memory)
         self._depth += 1
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._depth -= 1
-        if self._depth:
-            return
-        training, self._training, self._model = self._training, None, None
-        if training:
+        if self._training and not self._depth:
+            training, self._training, self._model = self._training, None, None
             training.close(error)
-        elif engine := self._session.engine:
-            self._session.close(engine.clock.step, error)
 
     def on_train_begin(self, run_context: Any) -> None:
         self._steps.start(run_context)
@@ -84,8 +73,11 @@ class MindSporeCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
 
     def on_eval_begin(self, run_context: Any) -> None:
         arguments = run_context.original_args()
-        if self._session.engine is None:
-            self._session.start_evaluation(make_host(self._model, MindSporeRanks()), 0)
+        if arguments.dataset_sink_mode:
+            support.refuse_sink_mode()
+        check_once(arguments.list_callback)
+        if self._attachment.engine is None:
+            self._attachment.start_evaluation(make_host(self._model, MindSporeRanks()), 0)
         self._columns = arguments.valid_dataset.get_col_names()
         self._engine.start_stage("validation")
         self._engine.expect_evaluation_batches(arguments.batch_num)
@@ -106,8 +98,7 @@ class MindSporeCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
 
     @property
     def _engine(self) -> Engine:
-        assert self._session.engine is not None
-        return self._session.engine
+        return self._attachment.running
 
     @property
     def _steps(self) -> Steps:
@@ -115,4 +106,11 @@ class MindSporeCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
         return self._training.steps
 
 
-attach_to = MindSporeCallback._attach
+def attach_to(model: Any, attachment: Attachment) -> Callable[[], None]:
+    if internals.TRAIN in vars(model):
+        raise ConfigError(ATTACHED_TWICE)
+    attachment.check(support.NAME, support.lacks(internals.training_network(model)))
+    adapter, patches = adapter_for(attachment, MindSporeCallback), Patches()
+    for name in (internals.TRAIN, "eval"):
+        patches.wrap(model, name, functools.partial(adapter._join, model))
+    return patches.undo

@@ -12,7 +12,7 @@ from mindspore import ops
 
 from stepwatch.api.host import Ranks
 from stepwatch.checkpoint.resume import Resume
-from stepwatch.hosts.common.attachment import Session
+from stepwatch.hosts.common.attachment import Attachment
 from stepwatch.hosts.mindspore import support
 from stepwatch.utils.errors import CheckpointError
 
@@ -71,17 +71,16 @@ class _Payload:
 
 
 class Saving:
-    def __init__(self, cell: Any, network: Any, session: Session, rank: int) -> None:
+    def __init__(self, cell: Any, network: Any, attachment: Attachment, rank: int) -> None:
         self._cell = cell
         self._network = network
-        self._session = session
+        self._attachment = attachment
         self._rank = rank
 
     def capture(self, *, weights_only: bool) -> _Payload:
-        assert self._session.engine is not None
         kind, keys, *rest = np.random.get_state()
         own = {
-            "run": self._session.state(self._session.engine.clock.step),
+            "run": self._attachment.state(self._attachment.running.clock.step),
             "python": random.getstate(),
             "numpy": [kind, np.asarray(keys).tolist(), *rest],
             "mindspore": ms.get_rng_state().asnumpy().tolist(),

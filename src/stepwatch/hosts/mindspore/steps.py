@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepwatch.backends.mindspore.learning_rates import MindSporeLearningRates
-from stepwatch.checkpoint.manager import Checkpointer
+from stepwatch.checkpoint.manager import CheckpointManager
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.mindspore import support
 
@@ -31,11 +31,11 @@ class Steps:
     """A step is over when its hook comes, so its gradients are ready only after the update."""
 
     def __init__(
-        self, engine: Engine, checkpointer: Checkpointer | None, columns: list[str]
+        self, engine: Engine, manager: CheckpointManager | None, columns: list[str]
     ) -> None:
         self._columns = columns
         self._engine = engine
-        self._checkpointer = checkpointer
+        self._manager = manager
         self._in_epoch = self._ends_epoch = False
         self._counts_batches = not support.is_model_parallel()
 
@@ -79,9 +79,9 @@ class Steps:
 
     def _save_point(self) -> None:
         clock = self._engine.clock
-        if self._checkpointer:
+        if self._manager:
             is_final = clock.epoch == clock.total_epochs or self._context.get_stop_requested()
-            self._checkpointer.save_point(final=is_final)
+            self._manager.save_point(final=is_final)
         self._pass_on_stop()
 
     def _pass_on_stop(self) -> None:

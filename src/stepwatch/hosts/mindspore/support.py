@@ -1,17 +1,13 @@
 """What stepwatch can and cannot do in a MindSpore model."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from mindspore import get_auto_parallel_context, nn
 
 from stepwatch.api.host import Capability
+from stepwatch.utils.errors import UnsupportedError
 
 NAME = "MindSpore"
-
-NO_SINK_MODE = (
-    "stepwatch cannot watch dataset sink mode, in which many steps run between two callbacks. "
-    "Pass dataset_sink_mode=False."
-)
 
 _ONE_CALL = "MindSpore computes a whole step in one call"
 _ALWAYS: dict[Capability, str] = {
@@ -40,6 +36,13 @@ def lacks(cell: Any) -> dict[Capability, str]:
         reason = "stepwatch is not tested with MindSpore's automatic or hybrid parallelism"
         found["statistics"] = found["checkpoints"] = reason
     return found
+
+
+def refuse_sink_mode() -> NoReturn:
+    raise UnsupportedError(
+        "stepwatch cannot watch dataset sink mode, in which many steps run between two callbacks. "
+        "Pass dataset_sink_mode=False."
+    )
 
 
 def is_stock(cell: Any) -> bool:

@@ -14,12 +14,11 @@ import pydantic
 from stepwatch.api.callback import Callback
 from stepwatch.api.metrics import never_appeared
 from stepwatch.api.run import Run
-from stepwatch.engine.collectives import gather_now, on_rank_zero
 from stepwatch.monitors.mlperf.result_log import ResultLog
 from stepwatch.monitors.mlperf.system import AVAILABILITY, default_name, measured
 from stepwatch.utils.configurable import WHOLE, Count, UserPath
 from stepwatch.utils.errors import ConfigError, SubmissionExistsError, describe
-from stepwatch.utils.files import replacing
+from stepwatch.utils.files import atomic_write
 
 FileName = Annotated[str, pydantic.Field(pattern=r"^[^/\\.][^/\\]*$")]
 _LAST_WITH_RESNET = (4, 0, 0)
@@ -75,9 +74,9 @@ class MLPerfCallback(Callback):
             run.warn("a timed run cannot be resumed, so MLPerfCallback logs nothing")
             return
         self._name = self.system_name or default_name(run)
-        nodes = len(set(gather_now(run.host.ranks, socket.gethostname()).values()))
+        nodes = len(set(run.ranks.gather(socket.gethostname()).values()))
         self._clear_caches(run)
-        on_rank_zero(run.host.ranks, lambda: self._create_files(run, nodes))
+        run.ranks.on_rank_zero(lambda: self._create_files(run, nodes))
         self._is_on = True
         self._epoch: int | None = None
         self._block: int | None = None
@@ -99,7 +98,7 @@ class MLPerfCallback(Callback):
 
     def on_stage_start(self, run: Run) -> None:
         if self._is_on and run.stage == "train":
-            gather_now(run.host.ranks, None)  # The clock starts when every rank is ready.
+            run.ranks.barrier()  # The clock starts when every rank is ready.
             self._write("init_stop")
             self._write("run_start")
             self._is_timing = True
@@ -119,7 +118,7 @@ class MLPerfCallback(Callback):
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
         if self._is_timing and run.stage == "validation" and self._evaluated is not None:
-            samples = run._counter.count(batch).samples
+            samples = run.count(batch).samples
             self._evaluated = None if samples is None else self._evaluated + int(samples)
 
     def on_step_end(self, run: Run) -> None:
@@ -144,9 +143,9 @@ class MLPerfCallback(Callback):
     def on_stage_end(self, run: Run) -> None:
         if not (self._is_timing and run.stage == "validation"):
             return
-        counts = gather_now(run.host.ranks, [self._evaluated]).values()
+        counts = run.ranks.gather([self._evaluated]).values()
         if all(count for (count,) in counts):
-            replicas = run.world_size // run.host.ranks.data_parallel_size
+            replicas = run.world_size // run.ranks.data_parallel_size
             self._write_once("eval_samples", sum(count for (count,) in counts) // replicas)
         epoch = self._epoch_number(run)
         self._write("eval_stop", epoch_num=epoch)
@@ -169,7 +168,7 @@ class MLPerfCallback(Callback):
             run.warn(f"the MLPerf log has no {key}, which the compliance checker asks for")
         log, self._log, self._is_on = self._log, None, False
         for path in [log.path, self._system_file] if log else ():
-            run.outputs.offer_file(f"{run.name}/{path.relative_to(self._root).as_posix()}", path)
+            run.artifacts.upload(path, path.relative_to(self._root).as_posix())
 
     def _keys(self) -> list[str]:
         name, label = self.metric_name.lower(), self.metric_label.lower()
@@ -191,7 +190,7 @@ class MLPerfCallback(Callback):
                 subprocess.run(words, check=True)
             except (OSError, ValueError, IndexError, subprocess.CalledProcessError) as error:
                 fault = describe(error)
-        if faults := gather_now(run.host.ranks, fault):
+        if faults := run.ranks.gather(fault):
             raise ConfigError(f"cache_clear_cmd failed: {faults[min(faults)]}")
 
     def _create_files(self, run: Run, nodes: int) -> None:
@@ -215,7 +214,7 @@ class MLPerfCallback(Callback):
             "system_name": self._name,
             **self.system,
         }
-        with replacing(self._system_file, writer=f"{self.benchmark}-{self.index}") as staged:
+        with atomic_write(self._system_file, writer=f"{self.benchmark}-{self.index}") as staged:
             staged.write_text(json.dumps(description, indent=2) + "\n")
 
     def _end_block(self) -> None:

@@ -6,14 +6,18 @@ from typing import Annotated
 
 import pydantic
 
+from stepwatch.api.callback import read_only
 from stepwatch.api.host import Statistic
 from stepwatch.api.metrics import Reduce
+from stepwatch.api.records import Row
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.monitors.forward_watcher import ForwardWatcher, inspector_of
 from stepwatch.monitors.targets import choose
 from stepwatch.monitors.training_state.config import StateConfig, built_from_mapping
 from stepwatch.monitors.training_state.log_lines import LogLines
+from stepwatch.sinks.tensorboard import TensorBoard
+from stepwatch.sinks.trainer_loggers import TrainerLoggers
 from stepwatch.utils.configurable import WHOLE, Count
 
 _Whole = Annotated[int, pydantic.Field(ge=0), WHOLE]
@@ -53,8 +57,10 @@ class TrainingStateMonitor(ForwardWatcher):
             run.warn("TrainingStateMonitor measures nothing, since its config sets no *_format")
         charted = {group for group, where in outputs.items() if "tensorboard" in where}
         logged = {group for group, where in outputs.items() if "log" in where}
-        run.outputs.uncharted |= outputs.keys() - charted
-        if charted - logged and not run.outputs.has_tensorboard:
+        for sink in run.sinks:
+            if isinstance(sink, TensorBoard | TrainerLoggers):
+                run.withhold(outputs.keys() - charted, sink)
+        if charted - logged and not any(isinstance(sink, TensorBoard) for sink in run.sinks):
             run.warn("this run has no TensorBoard sink, so TrainingStateMonitor uses the log")
             logged |= charted
         self._lines = LogLines(
@@ -65,7 +71,9 @@ class TrainingStateMonitor(ForwardWatcher):
             initial_epoch=self.initial_epoch,
             initial_step=self.initial_step,
         )
-        run.outputs.listeners.append(self._lines.print)
+
+    def on_row(self, run: Run, row: Row) -> None:
+        self._lines.print(row)
 
     def on_stage_start(self, run: Run) -> None:
         if run.stage == "train" and self._config.print_struct:
@@ -74,6 +82,7 @@ class TrainingStateMonitor(ForwardWatcher):
             run.request_stop("print_struct has listed the trainable parameters", unanimous=True)
         super().on_stage_start(run)
 
+    @read_only
     def on_before_update(self, run: Run) -> None:
         if not self._is_due:
             return

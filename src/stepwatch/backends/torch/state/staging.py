@@ -15,7 +15,6 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from stepwatch.api.host import Ranks
 from stepwatch.backends.torch import weights
-from stepwatch.engine.collectives import gather_now
 
 
 class Staging(DefaultSavePlanner):
@@ -39,7 +38,7 @@ class Staging(DefaultSavePlanner):
             (key, each.shape, each.dtype, getattr(each, "placements", None))
             for key, each in tensors.items()
         ]
-        if gather_now(self._ranks, layout != self._layout or None):
+        if self._ranks.gather(layout != self._layout or None):
             self._plan(tensors)
             self._layout = layout
 

@@ -1,0 +1,80 @@
+"""What is known about one training step."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stepwatch.api.host import Scalar
+
+
+class Counts(NamedTuple):
+    """The size of a micro-batch. `None` means unknown."""
+
+    samples: Scalar | None = None
+    tokens: Scalar | None = None
+    """Without padding."""
+    positions: Scalar | None = None
+    """Tokens including padding."""
+
+
+class Vitals(NamedTuple):
+    """A step's loss and gradient norm as floats, the same on every rank. `None` means unknown.
+
+    Attributes:
+        loss: The mean over ranks.
+        grad_norm: The global norm before clipping. If the ranks disagree, the worst one.
+        losses: Each rank's own loss.
+        grad_norms: The norm that each rank measured after the reduction. Normally they are all
+            equal.
+        held_back: For each rank, how many optimizers the loss scaler will not step after an
+            overflow.
+    """
+
+    loss: float | None
+    grad_norm: float | None
+    losses: tuple[float | None, ...]
+    grad_norms: tuple[float | None, ...]
+    held_back: tuple[float, ...]
+
+
+@dataclass(slots=True)
+class Update:
+    """The step in progress, or between steps the last one completed. `None` means unknown.
+
+    Attributes:
+        micro_batches: How many micro-batches have started.
+        data_wait_s: How many seconds this rank waited for them.
+        loss: The mean loss over ranks, as a number or a tensor. This and the counts below are set
+            from `on_before_update` on.
+        local_loss: This rank's own loss.
+        local_weight: The factor by which the trainer weighted this rank's loss for its share of all
+            labels.
+        samples: The samples in this step, over all ranks.
+        tokens: The tokens in this step, over all ranks, without padding.
+        padded_tokens: The tokens including padding.
+        vitals: The loss and norm of each rank. Set if any callback has `"vitals"` in its `needs`.
+        skipped: Whether a callback skipped the update. Final from `on_step_end` on.
+        duration_s: This rank's time for the step, without evaluation and saving. Set from
+            `on_step_end` on.
+    """
+
+    micro_batches: int = 0
+    data_wait_s: float | None = None
+    loss: Scalar | None = None
+    local_loss: Scalar | None = None
+    local_weight: Scalar = 1.0
+    samples: int | None = None
+    tokens: int | None = None
+    padded_tokens: int | None = None
+    vitals: Vitals | None = None
+    skipped: bool = False
+    duration_s: float = 0.0
+
+    @property
+    def spares_loss_scale(self) -> bool:
+        """True for a skipped step with a non-finite loss, which must not lower the loss scale."""
+        return self.skipped and self.vitals is not None and is_nonfinite(self.vitals.loss)
+
+
+def is_nonfinite(value: float | None) -> bool:
+    return value is not None and not math.isfinite(value)
