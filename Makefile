@@ -13,7 +13,7 @@ BENCHMARKS := startup $(ON_A_DEVICE) report_scale
 NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin
 
-.PHONY: demo check test test-composer test-mindspore venvs lint bench dist nsys browser
+.PHONY: demo check test test-composer test-mindspore venvs docs lint bench dist nsys browser
 
 demo: .venv/.base
 	$(BIN)/stepwatch demo
@@ -30,6 +30,9 @@ test-composer test-mindspore: test-%: .venv/%/.done
 	.venv/$*/bin/$(PYTEST) --environment=$*
 
 venvs: .venv/.dev .venv/composer/.done .venv/mindspore/.done
+
+docs: .venv/.dev
+	$(BIN)/python -m scripts.reference
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -122,6 +122,7 @@ def test_its_state_is_plain_and_is_restored_into_a_new_instance(host, build, run
     assert list(toy.series(run_dir, "train/loss")) == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crash_at", [None, 1, 3])
 def test_it_closes_twice_and_leaves_nothing_behind(host, build, run_dir, crash_at, monkeypatch):
     host(run_dir, steps=1, defaults=False)  # Whatever the trainer itself installs for good.

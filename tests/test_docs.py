@@ -19,7 +19,7 @@ from tests.support.hosts.huggingface import trainer_for
 from tests.support.hosts.job import Job
 from tests.support.processes import ROOT, environment, free_port
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def samples(language):

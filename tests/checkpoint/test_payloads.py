@@ -39,6 +39,7 @@ class Notes:
         self.content = state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["totals", "outer loop", "no batches"])
 @pytest.mark.parametrize("stop", [3, 4])
 def test_the_plain_loop_saves_everything_that_its_body_changes(tmp_path, style, stop):

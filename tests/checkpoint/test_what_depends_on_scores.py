@@ -90,6 +90,7 @@ def test_hugging_face_goes_on_in_the_right_pass_of_a_stream(tmp_path, at):
     assert finish(run, at) == run([], "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", ["2", "4", "6"])
 def test_lightnings_epoch_metrics_best_checkpoint_and_patience_survive(tmp_path, at):
     import lightning.pytorch as pl

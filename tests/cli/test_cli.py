@@ -54,6 +54,7 @@ def test_the_demo_takes_any_text_that_is_long_enough():
     assert len(sw.read_metrics("runs/demo")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -98,6 +99,7 @@ def test_schema_prints_a_valid_json_schema():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["--help", "list", "schema"])
 def test_commands_that_do_not_train_do_not_import_torch(command):
     imports = python("-X", "importtime", "-m", "stepwatch", command).stderr

@@ -32,6 +32,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("comparison", "compiled"), [*((each, False) for each in EXPECTED), ("mse", True)]
 )

@@ -183,6 +183,7 @@ def test_a_callback_replaces_the_default_of_its_class(run_dir):
     assert len(toy.series(run_dir, "lr/group0")) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [

@@ -53,6 +53,7 @@ def test_what_is_normal_is_remembered_across_a_resume(run_dir):
     assert outline(run_dir) == [(61, "spike", "skip")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [

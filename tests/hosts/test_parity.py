@@ -9,7 +9,7 @@ import torch
 import stepwatch as sw
 from tests.support import toy
 from tests.support.callbacks import Ask, Due, Heard, Trace
-from tests.support.hosts import TRAINERS, loop, params
+from tests.support.hosts import TRAINERS, loop
 from tests.support.hosts.job import Job, TinyLM
 from tests.support.hosts.reference import assert_rows, comparable_rows, expected_rows
 
@@ -25,7 +25,7 @@ JOBS = {
 }
 
 
-@pytest.fixture(params=["huggingface", "lightning", *params("composer")])  # None is slow.
+@pytest.fixture(params=TRAINERS.params)
 def trainer(request):
     return TRAINERS[request.param]
 

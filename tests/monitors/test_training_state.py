@@ -251,6 +251,7 @@ def test_local_norms_in_further_set_ups_of_two_ranks(launch, name):
         assert [row["device_local_norm"] for row in rows] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_step_that_reduces_twice_is_left_out_and_the_next_ones_are_right(launch):
     rows = sw.read_metrics(launch.folder / "reduces twice", rank=1)
     expected = dict(enumerate(launch.results("reduces twice")[1], start=1))
@@ -258,6 +259,7 @@ def test_a_step_that_reduces_twice_is_left_out_and_the_next_ones_are_right(launc
     assert {row["step"]: row["device_local_norm"] for row in rows} == pytest.approx(expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_each_rank_has_its_own_tensorboard_run(launch):
     folder = Path(launch.folder, "scaler", "tensorboard")
     assert scalars(folder / "rank1") == {"device_local_norm": [1, 2, 3]}

@@ -40,6 +40,7 @@ _IMPORTABLE_ONLY_IN = {
         "sinks/test_trackers.py",
         "test_docs.py",
         "test_examples.py",
+        "test_reference.py",
     ],
 }
 

@@ -73,6 +73,7 @@ def test_the_private_parts_that_we_lean_on_exist():
     assert internals.data_parallel_size(trainer_for(Job(accumulate=2), "out")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_real_model_with_unequal_token_counts(tmp_path, smoothing, lora):
