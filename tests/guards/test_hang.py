@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 import stepwatch as sw
-from stepwatch.guards.hang import verdict
-from stepwatch.guards.hang.limits import Limits
+from stepwatch.guards.hang import diagnosis
+from stepwatch.guards.hang.watchdog import Timeouts
 from tests.hosts.ranks.launch import Launch
 from tests.support import toy
 from tests.support.callbacks import Keep
@@ -104,15 +104,15 @@ def test_a_sentinel_that_dies_is_missed(run_dir, said):
     with toy.watch(run_dir, callbacks=[sw.HangWatchdog()])[1]:
         (sentinel,) = set(psutil.Process().children()) - before
         sentinel.kill()
-        while not said("hangs go unseen"):
+        while not said("hangs are not detected"):
             time.sleep(0.05)
-    assert len(said("hangs go unseen")) == 1
+    assert len(said("hangs are not detected")) == 1
 
 
 def test_the_limit_is_learned_from_steps_and_not_from_pauses(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    limits = Limits(fixed_s=None, least_s=60, first_step_s=900, evaluation_s=700, saving_s=800)
+    limits = Timeouts(fixed_s=None, least_s=60, first_step_s=900, evaluation_s=700, saving_s=800)
 
     def after(phase, steps_done, seconds):
         allowance = limits.allowance(phase, steps_done)
@@ -134,10 +134,10 @@ def test_the_limit_is_learned_from_steps_and_not_from_pauses(monkeypatch):
         ({0: 8, 1: 8, 2: 7}, 3, "Rank 2 is behind"),
         ({0: 8, 1: -1}, 2, "Rank 1 is behind"),
         ({0: 8, 2: 8}, 3, "Rank 1 is silent"),
-        ({0: 8, 1: 8}, 2, "None is behind"),
+        ({0: 8, 1: 8}, 2, "No rank is behind"),
     ],
 )
 def test_the_verdict(collectives, world_size, expected):
     place = {"step": 5, "in_step": 2, "phase": "sync", "frame": None, "stalled_s": 9, "limit_s": 8}
     reports = {rank: {**place, "collectives": count} for rank, count in collectives.items()}
-    assert expected in verdict.judge(reports, world_size, writer=0)["message"]
+    assert expected in diagnosis.diagnose(reports, world_size, writer=0)["message"]

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from stepwatch.guards.rules.judge import MAX_SPIKES_IN_A_ROW, Judge
+from stepwatch.guards.rules.detector import MAX_SPIKES_IN_A_ROW, Detector
 from stepwatch.guards.rules.window import Window
 from stepwatch.replay.alarms import Point, find_alarms
 
@@ -32,8 +32,8 @@ def alarms(loss, norm=None):
 
 
 def spikes(loss, norm):
-    judge = Judge()
-    return [point.step for point in points(loss, norm) if judge.observe(*point[:4]).spike]
+    detector = Detector()
+    return [point.step for point in points(loss, norm) if detector.observe(*point[:4]).spike]
 
 
 def wandering(chance, memory):
@@ -161,9 +161,9 @@ def test_the_verdicts_survive_a_resume_at_any_step(chance):
     loss, norm = (each[:700] for each in healthy(chance))
     loss[400:] *= np.linspace(1, 3, 300)
     norm[[200, 201, 450]] *= 20
-    unbroken, resumed = Judge(), Judge()
+    unbroken, resumed = Detector(), Detector()
     for point in points(loss, norm):
-        state, resumed = json.loads(json.dumps(resumed.state_dict(), allow_nan=False)), Judge()
+        state, resumed = json.loads(json.dumps(resumed.state_dict(), allow_nan=False)), Detector()
         resumed.load_state_dict(state)
         rate = 1 - point.step % 150 / 200
         assert resumed.observe(*point[:3], rate) == unbroken.observe(*point[:3], rate)

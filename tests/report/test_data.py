@@ -143,7 +143,9 @@ def test_rows_are_read_backwards_past_damage(tmp_path, monkeypatch, said, block,
     monkeypatch.setattr(history, "_BLOCK", block)
     lines = [json.dumps({"step": step, "time": at}) for at, step in enumerate([1, 2, 3, 2])]
     (tmp_path / "rows").write_text("\n".join([*lines[:2], "\0\0", *lines[2:], end]))
-    found = [(row["time"], stands) for row, stands in history.rows_backwards(tmp_path / "rows")]
+    found = [
+        (row["time"], is_current) for row, is_current in history.rows_backwards(tmp_path / "rows")
+    ]
     assert found == [(3, True), (2, False), (1, False), (0, True)]
     assert said("1 damaged")
 

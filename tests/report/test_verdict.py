@@ -109,7 +109,12 @@ def test_the_rank_that_crashed_first_is_named_and_not_those_that_lost_it(run_dir
     ("kind", "action", "expected", "advice"),
     [
         ("preemption", "stop", ("preempted", "attention", "Preempted at step 7."), "Checkpoint"),
-        ("preemption", "requeue", ("preempted", "attention", "Preempted at step 7."), "by itself"),
+        (
+            "preemption",
+            "requeue",
+            ("preempted", "attention", "Preempted at step 7."),
+            "resume automatically",
+        ),
         ("hang", "abort", ("dead", "failed", "Hung in step 9, and was ended."), "Checkpoint"),
     ],
 )
@@ -136,7 +141,7 @@ def test_the_module_behind_a_skipped_nan_is_no_trouble_of_its_own(run_dir, step,
 def test_a_run_that_began_afresh_points_to_the_one_before(run_dir):
     for _ in range(2):
         toy.train(run_dir, 3)
-    assert verdict(run_dir).did == ["Moved the records of what ran here before to earlier/."]
+    assert verdict(run_dir).did == ["Moved the previous run's records to earlier/."]
 
 
 def test_a_wait_for_data_on_all_ranks_is_told_once(run_dir):

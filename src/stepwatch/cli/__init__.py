@@ -31,19 +31,21 @@ def _plain_errors() -> Iterator[None]:
 
 @app.command()
 def demo(
-    run_dir: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")] = Path(
+    run_dir: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to write.")] = Path(
         "runs/demo"
     ),
     text: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Text to learn. By default Python's documentation topics."
+            metavar="FILE", help="A text file to train on. By default, Python's help topics."
         ),
     ] = None,
-    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Updates to train for.")] = 400,
-    guards: Annotated[bool, typer.Option(help="Without them, the run is ruined.")] = True,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="The number of steps.")] = 400,
+    guards: Annotated[
+        bool, typer.Option(help="Turn the guards off to see the faults ruin the run.")
+    ] = True,
 ) -> None:
-    """Train a small transformer on real text, and guard it through three staged accidents."""
+    """Train a small transformer on real text, while the guards handle three injected faults."""
     from stepwatch.demo.corpus import read_corpus
 
     with _plain_errors():
@@ -55,13 +57,18 @@ def demo(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders. Several are overlaid.")],
+    runs: Annotated[list[Path], typer.Argument(help="One or more run folders to overlay.")],
     out: Annotated[
         Path | None,
-        typer.Option("-o", "--out", metavar="FILE", help="By default report.html in the first."),
+        typer.Option(
+            "-o",
+            "--out",
+            metavar="FILE",
+            help="The file to write. By default, report.html in the first run folder.",
+        ),
     ] = None,
 ) -> None:
-    """Write one HTML file that says how a run went, and opens offline."""
+    """Write a report on a run, as one HTML file that opens offline."""
     from stepwatch.report.page import write_report
 
     with _plain_errors():
@@ -70,9 +77,11 @@ def report(
 
 @app.command()
 def status(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
-    follow: Annotated[bool, typer.Option("--follow", help="Go on until the run ends.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="One line of JSON each time.")] = False,
+    run: Annotated[Path, typer.Argument(help="The run folder.")],
+    follow: Annotated[bool, typer.Option("--follow", help="Update until the run ends.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print each update as one line of JSON.")
+    ] = False,
 ) -> None:
     """Say whether a run is alive and healthy, and what to do next."""
     from stepwatch.cli.following import updates
@@ -86,14 +95,23 @@ def status(
 def replay(
     file: Annotated[Path, typer.Argument(help="A run folder, a trainer_state.json or a CSV file.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the alarms as JSON.")] = False,
-    step: Annotated[str | None, typer.Option(metavar="NAME", help="The step's column.")] = None,
-    loss: Annotated[str | None, typer.Option(metavar="NAME", help="The loss's column.")] = None,
+    step: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The step's column or key. Detected by default."),
+    ] = None,
+    loss: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The loss's column or key. Detected by default."),
+    ] = None,
     grad_norm: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The norm's column.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The gradient norm's column or key. Detected by default."
+        ),
     ] = None,
 ) -> None:
-    """Run SpikeGuard's rules over a past run."""
-    from stepwatch.cli.replaying import account
+    """Find the spikes, divergences and NaNs in a past run's log, with SpikeGuard's rules."""
+    from stepwatch.cli.replaying import replay_lines
     from stepwatch.replay.alarms import find_alarms
     from stepwatch.replay.curves import read_curve
     from stepwatch.replay.table import Columns
@@ -104,15 +122,15 @@ def replay(
     if as_json:
         typer.echo(json.dumps({"alarms": [{"step": a.step, "kind": a.kind} for a in alarms]}))
     else:
-        typer.echo("\n".join(account(curve, alarms)))
+        typer.echo("\n".join(replay_lines(curve, alarms)))
 
 
 @app.command()
-def check(file: Annotated[Path, typer.Argument(help="A YAML or JSON configuration.")]) -> None:
+def check(file: Annotated[Path, typer.Argument(help="A YAML or JSON config file.")]) -> None:
     """Check a configuration. This imports the classes that it names."""
     from stepwatch.config.loading import defaults_beside, load_config
 
-    # A training script finds modules beside it or where it is started; so should its check.
+    # Find the user's modules as a training script would: in its folder or the working directory.
     sys.path += [str(Path.cwd()), str(file.absolute().parent)]
     with _plain_errors():
         config = load_config(file)
@@ -126,9 +144,9 @@ def check(file: Annotated[Path, typer.Argument(help="A YAML or JSON configuratio
 @app.command()
 def doctor() -> None:
     """Say which diagnostics can work on this machine, and why the others cannot."""
-    from stepwatch.cli.doctor import examination
+    from stepwatch.cli.doctor import doctor_lines
 
-    typer.echo("\n".join(examination()))
+    typer.echo("\n".join(doctor_lines()))
 
 
 @app.command("list")
@@ -150,9 +168,11 @@ def schema() -> None:
 
 @app.command()
 def verify(
-    folder: Annotated[str, typer.Argument(help="A run folder, a folder of checkpoints, or one.")],
+    folder: Annotated[
+        str, typer.Argument(help="A run folder, a folder of checkpoints, or a single checkpoint.")
+    ],
 ) -> None:
-    """Check every checkpoint against its checksums."""
+    """Check every checkpoint against its checksums, and exit with 1 if any is damaged."""
     from stepwatch.checkpoint.inspection import verify
 
     damaged = 0
@@ -173,10 +193,12 @@ def verify(
 
 @app.command()
 def export(
-    checkpoint: Annotated[str, typer.Argument(help="A checkpoint, or a folder for its newest.")],
+    checkpoint: Annotated[
+        str, typer.Argument(help="A checkpoint, or a folder whose newest valid checkpoint is used.")
+    ],
     out: Annotated[Path, typer.Argument(help="The .safetensors file to write.")],
 ) -> None:
-    """Write a checkpoint's weights as one file that loads into the bare model."""
+    """Write a checkpoint's weights as one safetensors file that loads into the unwrapped model."""
     from stepwatch.hosts.common.export import export
 
     with _plain_errors():

@@ -12,7 +12,7 @@ from stepwatch.utils.errors import StepwatchError
 _Finding = tuple[bool, str]
 
 
-def examination() -> Iterator[str]:
+def doctor_lines() -> Iterator[str]:
     no_cuda = driver.why_no_cuda()
     cuda = no_cuda is None, no_cuda or ""
     no_nvtx = why_no_nvtx()

@@ -1,12 +1,11 @@
-"""A run's verdict, for a terminal or a script."""
+"""The output of `stepwatch status`, as text or JSON."""
 
 import os
 import re
 import time
 from collections.abc import Iterator
 
-from stepwatch.report.figures import labelled_figures, latest_values
-from stepwatch.report.glance import Glance
+from stepwatch.report.glance import Glance, labelled_figures, latest_values
 from stepwatch.report.verdict import Verdict, judge
 from stepwatch.run_folder import strict_json
 
@@ -15,20 +14,20 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def updates(run_dir: str | os.PathLike[str], *, follow: bool, as_json: bool) -> Iterator[str]:
-    """With `follow`, another one whenever there is news, for as long as the run lives."""
-    told: object = None
+    """Yield the run's status. With `follow`, yield again on each change until the run ends."""
+    printed: object = None
     step = -1
     while True:
         run = Glance(run_dir)
         verdict = judge(run)
-        news = verdict.state, verdict.health, run.incidents.count, len(run.starts)
-        if as_json and (news != told or run.step != step):
+        current = verdict.state, verdict.health, run.incidents.count, len(run.starts)
+        if as_json and (current != printed or run.step != step):
             yield _as_json(run, verdict)
-        elif news != told:
+        elif current != printed:
             yield _as_text(run, verdict)
         elif run.step != step:
             yield f"Step {run.step:,}  {_figures(run)}"
-        told, step = news, run.step
+        printed, step = current, run.step
         if not (follow and run.is_live):
             return
         time.sleep(POLL_S)

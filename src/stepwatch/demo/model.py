@@ -28,7 +28,7 @@ class Block(nn.Module):
 
 
 class ByteTransformer(nn.Module):
-    """Predicts each next byte. It has 12 tensors a layer, and 3 more."""
+    """Predicts each next byte. It has 12 parameter tensors per layer, plus 3."""
 
     def __init__(self, *, layers: int, width: int, context: int) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class ByteTransformer(nn.Module):
         self.head = nn.Linear(width, VOCABULARY, bias=False)
 
     def forward(self, text: Tensor, following: Tensor, weights: Tensor | None = None) -> Tensor:
-        """The mean cross-entropy of `following`, which is `text` moved on by one byte."""
+        """Return the mean cross-entropy of `following`, which is `text` shifted by one byte."""
         x = self.blocks(self.embedding(text) + self.position[: text.shape[1]])
         logits = self.head(functional.layer_norm(x, x.shape[-1:]))
         if weights is None:

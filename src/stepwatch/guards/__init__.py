@@ -1,1 +1,1 @@
-"""Callbacks that stop a run from ruining itself."""
+"""Callbacks that protect a run from NaNs, spikes, hangs and slow ranks, or stop it early."""

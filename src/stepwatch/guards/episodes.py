@@ -1,4 +1,4 @@
-"""Turns bad steps into few incidents."""
+"""Groups bad steps into episodes, so that a guard does not flood the run with incidents."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ from stepwatch.api.run import Run
 from stepwatch.utils.messages import some
 
 _MAX_LENGTH = 20
-_ALWAYS_TOLD = 5
-_FORGET_AFTER_STEPS = 1000
+_ALWAYS_REPORTED = 5
+_RESET_AFTER_STEPS = 1000
 _MAX_STEPS_LISTED = 100
 
 
 class Finding(NamedTuple):
     """What was wrong with a step, and what the user can do."""
 
-    verdict: str
+    problem: str
     advice: str
     evidence: Mapping[str, Any]
     rank: int = 0
@@ -30,23 +30,23 @@ class _Episode:
 
 
 class Episodes:
-    """Bad steps in a row are one episode, written when it ends.
+    """Collects consecutive bad steps into one episode, and reports the episode when it ends.
 
-    After the first few, only the 20th, the 80th and so on get an incident, which counts the others.
-    Every rank keeps the same books, and rank 0 writes.
+    After the first five episodes, only the 20th, the 80th and so on get an incident, which also
+    counts the steps of the unreported ones. All ranks keep the same state, and rank 0 reports.
     """
 
     def __init__(self, kind: str, action: str) -> None:
         self._kind = kind
         self._action = action
         self._open: _Episode | None = None
-        self._untold: _Episode | None = None
-        self._count = self._last_step = self._folded = 0
-        self._next_told = 1
-        self._folded_steps: list[int] = []
+        self._unreported: _Episode | None = None
+        self._count = self._last_step = self._repeats = 0
+        self._next_reported = 1
+        self._repeated_steps: list[int] = []
 
     def add(self, run: Run, examine: Callable[[], Finding]) -> None:
-        """This step is bad. Only an episode's first is examined."""
+        """Record a bad step. `examine` is called only for the first step of an episode."""
         if self._open and run.step - self._open.first >= _MAX_LENGTH:
             self.end(run)
         if self._open:
@@ -55,50 +55,54 @@ class Episodes:
             self._open = _Episode(run.step, run.step, examine())
 
     def end(self, run: Run) -> None:
-        """This step is good."""
+        """Record a good step, which ends the open episode."""
         episode, self._open = self._open, None
         if episode is None:
             return
-        if episode.first - self._last_step > _FORGET_AFTER_STEPS:
-            self._count, self._next_told = 0, 1
+        if episode.first - self._last_step > _RESET_AFTER_STEPS:
+            self._count, self._next_reported = 0, 1
         self._count, self._last_step = self._count + 1, episode.last
-        if self._count < self._next_told:
-            self._fold_untold()
-            self._untold = episode
+        if self._count < self._next_reported:
+            self._count_as_repeat()
+            self._unreported = episode
         else:
-            self._next_told = self._count + 1 if self._count < _ALWAYS_TOLD else 4 * self._count
-            self._tell(run, episode, self._action, episode.finding.advice)
+            is_early = self._count < _ALWAYS_REPORTED
+            self._next_reported = self._count + 1 if is_early else 4 * self._count
+            self._report(run, episode, self._action, episode.finding.advice)
 
     def escalate(self, run: Run, action: str, advice: str) -> str:
-        """End the open episode with a stronger action. Returns the message."""
+        """Report the open episode with a stronger action, and return the incident's message."""
         episode, self._open = self._open, None
         assert episode is not None
-        return self._tell(run, episode, action, advice)
+        return self._report(run, episode, action, advice)
 
     def close(self, run: Run) -> None:
         self.end(run)
-        episode, self._untold = self._untold, None
+        episode, self._unreported = self._unreported, None
         if episode:
-            self._tell(run, episode, self._action, episode.finding.advice)
+            self._report(run, episode, self._action, episode.finding.advice)
 
-    def _fold_untold(self) -> None:
-        episode, self._untold = self._untold, None
+    def _count_as_repeat(self) -> None:
+        episode, self._unreported = self._unreported, None
         if episode:
-            self._folded += episode.last - episode.first + 1
-            self._folded_steps += range(episode.first, episode.last + 1)
-            del self._folded_steps[_MAX_STEPS_LISTED:]
+            self._repeats += episode.last - episode.first + 1
+            self._repeated_steps += range(episode.first, episode.last + 1)
+            del self._repeated_steps[_MAX_STEPS_LISTED:]
 
-    def _tell(self, run: Run, episode: _Episode, action: str, advice: str) -> str:
-        self._fold_untold()
+    def _report(self, run: Run, episode: _Episode, action: str, advice: str) -> str:
+        self._count_as_repeat()
         first, last, finding = episode.first, episode.last, episode.finding
         steps = f"step {first}" if first == last else f"steps {first} to {last}"
         outcome = f"Skipped {steps}" if self._action == "skip" else f"Did not skip {steps}"
-        message = f"{outcome}: {'' if first == last else 'in the first, '}{finding.verdict}."
+        message = (
+            f"{outcome}: {'' if first == last else 'in the first of them, '}{finding.problem}."
+        )
         evidence = {**finding.evidence, "steps": list(range(first, last + 1))}
-        if self._folded:
-            message += f" It happened in {self._folded} more steps since {self._folded_steps[0]}."
-            evidence |= {"repeats": self._folded, "repeated_steps": self._folded_steps}
-            self._folded, self._folded_steps = 0, []
+        if self._repeats:
+            since = self._repeated_steps[0]
+            message += f" It happened in {self._repeats} other steps since step {since}."
+            evidence |= {"repeats": self._repeats, "repeated_steps": self._repeated_steps}
+            self._repeats, self._repeated_steps = 0, []
         message += f" {advice}"
         if run.rank == 0:
             run.report(
@@ -108,7 +112,7 @@ class Episodes:
 
 
 def on_ranks(ranks: Sequence[int], world_size: int) -> str:
-    """With a leading space, or empty where there is only one rank."""
+    """Return a phrase such as " on rank 3", or an empty string if the run has only one rank."""
     if world_size == 1:
         return ""
     if len(ranks) == world_size:
@@ -118,4 +122,4 @@ def on_ranks(ranks: Sequence[int], world_size: int) -> str:
 
 def marked_suspect(locations: Sequence[str]) -> str:
     names = [location.rpartition("/")[2] for location in locations]
-    return f" A resume passes over the suspect checkpoints: {some(names)}." if names else ""
+    return f" A resume will skip these suspect checkpoints: {some(names)}." if names else ""

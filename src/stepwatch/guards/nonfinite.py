@@ -1,4 +1,4 @@
-"""`NonFiniteGuard`: no NaN or Inf reaches the weights."""
+"""`NonFiniteGuard`: keeps NaN and Inf out of the weights."""
 
 import math
 from typing import Any, Literal
@@ -17,17 +17,23 @@ _MAX_PARAMETERS_LISTED = 100
 
 
 class NonFiniteGuard(Callback):
-    """Skips an update whose loss or gradients are NaN or Inf on any rank."""
+    """Skips an update whose loss or gradients are NaN or Inf on any rank.
+
+    An ordinary fp16 overflow is left to the `GradScaler`, and counted in `guard/overflows`.
+    """
 
     needs = ("statistics", "updates", "vitals")
     critical = True
 
     action: Literal["skip", "warn", "stop"] = "skip"
-    """`warn` lets the update through. `stop` skips it and ends the run with an error."""
+    """What to do with a non-finite step. `skip` drops the update, `warn` reports the step but
+    applies the update, and `stop` drops the update and raises `GuardError`."""
     max_consecutive: Count = 10
-    """After this many in a row it rolls back if it can, and otherwise stops with an error."""
+    """After this many non-finite steps in a row, the run rolls back if it has a `Rollback`.
+    Otherwise the guard raises `GuardError` without saving, unless `action` is `warn`."""
     keep_batch: bool = False
-    """Write the batches of the first ten episodes to `artifacts/nonfinite/`."""
+    """If true, save the batch that starts each of the first ten streaks of non-finite steps to
+    `artifacts/nonfinite/`. `torch.load` returns a list of the step's micro-batches."""
 
     _in_a_row: int = 0
     _overflows: int = 0
@@ -38,7 +44,7 @@ class NonFiniteGuard(Callback):
         self._episodes = Episodes("nonfinite", "warn" if self.action == "warn" else "skip")
         self._batches: list[Any] = []
         self._batches_kept = 0
-        self._share_doubt(run)
+        self._update_health(run)
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
         if self.keep_batch and run.stage == "train":
@@ -57,7 +63,7 @@ class NonFiniteGuard(Callback):
             self._in_a_row = 0
             self._episodes.end(run)
         self._batches.clear()
-        self._share_doubt(run)
+        self._update_health(run)
 
     def on_step_end(self, run: Run) -> None:
         if run.host.precision and run.host.precision.scales_loss:
@@ -69,7 +75,7 @@ class NonFiniteGuard(Callback):
             "a step was not finite" if count == 1 else f"{count} steps in a row were not finite"
         )
         if run.health.can_roll_back and self.action != "stop":
-            self._episodes.escalate(run, "rollback", f"Since {reason}, the run rolls back.")
+            self._episodes.escalate(run, "rollback", f"The run rolls back, because {reason}.")
             run.request_rollback(reason, unanimous=True)
         elif self.action != "warn":
             self._stop(run, reason)
@@ -91,7 +97,7 @@ class NonFiniteGuard(Callback):
     def on_after_rollback(self, run: Run) -> None:
         self._in_a_row = 0
 
-    def _share_doubt(self, run: Run) -> None:
+    def _update_health(self, run: Run) -> None:
         run.health.doubt(self, run.step - self._in_a_row + 1 if self._in_a_row else None)
 
     def _is_bad(self, run: Run, vitals: Vitals) -> bool:
@@ -100,16 +106,16 @@ class NonFiniteGuard(Callback):
         if not is_nonfinite(vitals.grad_norm):
             return False
         precision, statistics = run.host.precision, run.host.statistics
-        # A scaler that has come down to 1 is no longer the cause.
+        # Once the loss scale has dropped to 1, scaling cannot be the cause.
         if not (precision and statistics and any(vitals.held_back)) or precision.loss_scale() <= 1:
             return True
         self._overflows += 1
-        # The scaler holds back only the ranks and optimizers in which it saw the overflow, and
-        # clipping by a NaN would then spread it to the others.
+        # The scaler skips only the ranks and optimizers in which it saw the overflow. Clipping by
+        # a NaN norm would spread the NaN to the others.
         spreads = statistics.clip_norm != math.inf and vitals.grad_norm != math.inf
-        is_whole = vitals.held_back[0] == len(run.optimizers)
+        skips_all = vitals.held_back[0] == len(run.optimizers)
         is_shared = len(set(vitals.held_back)) == 1 and all(map(is_nonfinite, vitals.grad_norms))
-        if not is_shared or (spreads and not is_whole):
+        if not is_shared or (spreads and not skips_all):
             run.request_skip("the scaled gradients overflowed", unanimous=True)
         return False
 
@@ -117,16 +123,16 @@ class NonFiniteGuard(Callback):
         bad_losses = [rank for rank, each in enumerate(vitals.losses) if is_nonfinite(each)]
         bad_norms = [rank for rank, each in enumerate(vitals.grad_norms) if is_nonfinite(each)]
         ranks = bad_losses or bad_norms or list(range(run.world_size))
-        parameters = _parameters_hit(run, bad_norms)
+        parameters = _nonfinite_parameters(run, bad_norms)
         if is_nonfinite(vitals.loss):
-            verdict = f"the loss was {vitals.loss}{on_ranks(ranks, run.world_size)}"
+            problem = f"the loss was {vitals.loss}{on_ranks(ranks, run.world_size)}"
             advice = "Look for a bad sample, a fully masked batch or an overflow in the model."
         else:
-            verdict = "the loss was finite"
+            problem = "the loss was finite"
             advice = "Look for a square root, logarithm or division at zero in those layers."
         if parameters:
             where = on_ranks(bad_norms, run.world_size) * (len(bad_norms) < run.world_size)
-            verdict += f", and the gradients of {some(parameters)} were not finite{where}"
+            problem += f", and the gradients of {some(parameters)} were not finite{where}"
         evidence: dict[str, Any] = {
             "loss": vitals.loss,
             "grad_norm": vitals.grad_norm,
@@ -134,11 +140,11 @@ class NonFiniteGuard(Callback):
             "parameters": parameters[:_MAX_PARAMETERS_LISTED],
         }
         if not self.keep_batch:
-            advice += " NonFiniteGuard(keep_batch=True) keeps the batch."
+            advice += " To save the batch next time, use NonFiniteGuard(keep_batch=True)."
         elif files := self._keep_batches(run, ranks):
             advice += f" The batch is in {some(files)}."
             evidence["batches"] = files
-        return Finding(verdict, advice, evidence, ranks[0])
+        return Finding(problem, advice, evidence, ranks[0])
 
     def _keep_batches(self, run: Run, ranks: list[int]) -> list[str]:
         self._batches_kept += 1
@@ -148,7 +154,7 @@ class NonFiniteGuard(Callback):
         path = run.artifacts.folder / name
         written = None
         if all(batch is None for batch in self._batches):
-            run.warn("keep_batch has nothing to keep: give watch.backward() the batch")
+            run.warn("keep_batch cannot save the batch: pass the batch to watch.backward()")
         elif run.rank in ranks:
             try:
                 with run.artifacts.creating(name) as staged:
@@ -164,14 +170,14 @@ class NonFiniteGuard(Callback):
         message = self._episodes.escalate(
             run,
             "stop",
-            f"The run stops, since {reason}.{marked_suspect(marked)} Check the data and the "
-            "learning rate, or add Rollback() to have the run heal itself.",
+            f"The run stops, because {reason}.{marked_suspect(marked)} Check the data and the "
+            "learning rate, or add Rollback() to recover automatically.",
         )
-        run.ranks.barrier()  # A launcher would end rank 0 before it has written.
+        run.ranks.barrier()  # Or the launcher may kill rank 0 before it writes the incident.
         raise GuardError(message)
 
 
-def _parameters_hit(run: Run, bad_ranks: list[int]) -> list[str]:
+def _nonfinite_parameters(run: Run, bad_ranks: list[int]) -> list[str]:
     norm = run.statistic("grad_norm")
     names = []
     if norm is not None and run.rank in bad_ranks[:1]:

@@ -1,4 +1,4 @@
-"""`EarlyStopper` and `ThresholdStopper`: end a run by one of its metrics."""
+"""`EarlyStopper` and `ThresholdStopper`: stop a run based on one of its metrics."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,10 @@ _Finite = Annotated[float, pydantic.Field(allow_inf_nan=False), WHOLE]
 
 
 class Stopper(Callback):
-    """Hears each step's value once, and remembers across a resume that it has stopped the run."""
+    """The base of the stoppers. It passes each step's value of `monitor` to `_hear` once.
+
+    A stopper's decision is part of its state, so a stopped run stays stopped when it is resumed.
+    """
 
     critical = True
 
@@ -56,14 +59,14 @@ class Stopper(Callback):
         elif run.stage == "train" and not run.is_stopping and (fault := self._missing()):
             if not run.may_log_later(self.monitor):
                 raise ConfigError(fault)
-            run.warn(f"{type(self).__name__} has had no evaluation to go by so far")
+            run.warn(f"{type(self).__name__} cannot stop the run yet: no evaluation has run")
 
     def _missing(self) -> str | None:
-        is_unheard = self._is_training and self._step < 0
-        return never_appeared(self, self.monitor, self._seen) if is_unheard else None
+        has_no_value = self._is_training and self._step < 0
+        return never_appeared(self, self.monitor, self._seen) if has_no_value else None
 
     def _warn_if_missing(self, run: Run) -> None:
-        """No error yet: something later in the run may still log it."""
+        """Only warn, because the metric may still be logged later in the run."""
         if not self._has_warned and (fault := self._missing()):
             self._has_warned = True  # The message changes as further keys appear.
             run.warn(fault)
@@ -73,13 +76,16 @@ class Stopper(Callback):
             run.request_stop(reason, unanimous=True)
 
     def _forget(self) -> None:
+        """Reset the state, for a new run."""
         self._step = -1
-        """Of the latest value."""
+        """The step of the latest value."""
 
     def _hear(self, value: float) -> None:
+        """Take a new value of the metric."""
         raise NotImplementedError
 
     def _reason(self) -> str | None:
+        """Return why the run should stop, or `None` to continue."""
         raise NotImplementedError
 
 
@@ -87,13 +93,14 @@ class EarlyStopper(Stopper):
     """Stops the run when a metric has not improved for a while."""
 
     monitor: str = "eval/loss"
-    """A metric's key."""
+    """The key of the metric to watch."""
     patience: Count = 3
-    """How many values in a row may fail to improve on the best. NaN and Inf never do."""
+    """Stop after this many values in a row have not improved on the best value. NaN and Inf never
+    count as an improvement."""
     mode: Literal["min", "max"] = "min"
-    """Whether lower or higher is better."""
+    """`min` if lower values are better, or `max` if higher values are better."""
     min_delta: Annotated[_Finite, pydantic.Field(ge=0)] = 0.0
-    """An improvement must be larger than this."""
+    """To count as an improvement, a value must beat the best value by more than this amount."""
 
     def _forget(self) -> None:
         super()._forget()
@@ -133,9 +140,9 @@ class ThresholdStopper(Stopper):
     """Stops the run when a metric reaches a value."""
 
     monitor: str
-    """A metric's key."""
+    """The key of the metric to watch, such as `eval/loss`."""
     threshold: _Finite
-    """The value to reach. NaN and Inf never do."""
+    """The value at which to stop. NaN and Inf never count as reaching it."""
     mode: Literal["min", "max"] = "min"
     """`min` stops at or below the threshold, `max` at or above it."""
 
@@ -149,7 +156,7 @@ class ThresholdStopper(Stopper):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["monitor"] == self.monitor:
             self._step, self._reached = state["step"], None
-            if state["reached"] is not None:  # The threshold may have been moved since.
+            if state["reached"] is not None:  # The user may have changed the threshold.
                 self._hear(state["reached"])
 
     def _hear(self, value: float) -> None:

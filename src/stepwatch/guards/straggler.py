@@ -1,4 +1,4 @@
-"""`StragglerDetector`: the rank that the others wait for."""
+"""`StragglerDetector`: finds the rank that the other ranks wait for."""
 
 import re
 import statistics
@@ -14,12 +14,12 @@ from stepwatch.api.run import Run
 from stepwatch.utils.configurable import WHOLE, Count, Positive
 
 _KEY = re.compile(r"rank(\d+)/(data_wait|compute)_s")
-# Below this, a difference is the operating system's doing and not worth anyone's time.
+# A smaller difference between ranks is scheduling noise, and not worth reporting.
 _MIN_DELAY_S = 0.005
 _ALL_RANKS = -1
 _ADVICE = {
-    "data": "Check its storage and its loader's workers, and whether its samples are larger.",
-    "compute": "Check its device's clocks and temperature, and what else runs on its node.",
+    "data": "Check that rank's storage and loader workers, and whether its samples are larger.",
+    "compute": "Check that rank's device clocks and temperature, and what else runs on its node.",
 }
 
 
@@ -30,22 +30,27 @@ class _Delay(NamedTuple):
 
 
 class StragglerDetector(Callback):
-    """Names a rank that is lastingly slow and the cause, or a run that is starved of data."""
+    """Reports a rank that is consistently slow and why, or a run that is starved of data.
+
+    It logs `rank<r>/data_wait_s` and `rank<r>/compute_s` for each rank, once per window.
+    """
 
     needs = ("own_time",)
 
     window: Annotated[int, pydantic.Field(ge=2), WHOLE] = 10
-    """Steps that each rank averages its own durations over."""
+    """The number of steps, at least 2, over which each rank averages its data wait and its compute
+    time. The longest value of each window is ignored."""
     patience: Count = 3
-    """Windows in a row in which a rank must be slow."""
+    """Report a rank after it has been slow in this many windows in a row."""
     threshold: Annotated[Positive, pydantic.Field(lt=1)] = 0.2
-    """The share of a step that it must cost."""
+    """A rank is slow if it takes longer than the median rank by this fraction of the step time,
+    between 0 and 1, and by at least 5 ms."""
 
     def on_start(self, run: Run) -> None:
         self._durations: dict[str, list[float]] = {"data_wait": [], "compute": []}
         self._streaks: dict[tuple[int, str], int] = {}
-        self._told: dict[tuple[int, str], int] = {}
-        """The step at which each that was reported was last seen."""
+        self._reported: dict[tuple[int, str], int] = {}
+        """For each reported rank and cause, the latest step at which it was slow."""
         self._first_step = run.clock.step + 1
         _own_time(run).start()
 
@@ -57,14 +62,14 @@ class StragglerDetector(Callback):
     def on_before_update(self, run: Run) -> None:
         compute_s = _own_time(run).lap()
         if run.step == self._first_step:
-            return  # It pays for compilation and for starting the loader.
+            return  # The first step includes compilation and the loader's start-up.
         self._durations["compute"].append(compute_s)
         if run.update.data_wait_s is not None:
             self._durations["data_wait"].append(run.update.data_wait_s)
         if len(self._durations["compute"]) == self.window:
             for name, values in self._durations.items():
                 if len(values) > 1:
-                    # Without the longest: one stall is not lasting, but every fourth batch's is.
+                    # Drop only the longest value: ignore a single stall, but not regular ones.
                     run.log({f"rank{run.rank}/{name}_s": statistics.fmean(sorted(values)[:-1])})
                 values.clear()
 
@@ -79,17 +84,17 @@ class StragglerDetector(Callback):
         self._streaks = {who: self._streaks.get(who, 0) + 1 for who in delays}
         for who, streak in self._streaks.items():
             if streak >= self.patience:
-                # One that comes and goes is told of again only after a long while without it.
-                if who not in self._told or step - self._told[who] > 100 * self.window:
+                # Report the same straggler again only after 100 windows without it.
+                if who not in self._reported or step - self._reported[who] > 100 * self.window:
                     self._report(run, step, *who, delays[who])
-                self._told[who] = step
+                self._reported[who] = step
 
     def _delays(
         self, waits: dict[int, float], computes: dict[int, float]
     ) -> dict[tuple[int, str], _Delay]:
         step_s = max(waits.get(rank, 0.0) + each for rank, each in computes.items())
         least = max(self.threshold * step_s, _MIN_DELAY_S)
-        # Data first: where a wait for it hides in the other ranks' compute, they are not to blame.
+        # Check data first: one rank's wait for data can show up as compute time on the others.
         for cause, by_rank in (("data", waits), ("compute", computes)):
             usual = statistics.median_low(by_rank.values() or [0.0])
             slow = {
@@ -107,14 +112,14 @@ class StragglerDetector(Callback):
         own, others = f"{1000 * delay.seconds:,.0f} ms", f"{1000 * delay.others_s:,.0f} ms"
         if rank == _ALL_RANKS:
             message = (
-                f"The run is starved of data: for {steps} steps it has waited {own} a step, "
-                f"{share:.0%} of its time. Give the loader more workers, or prepare the data ahead."
+                f"The run is starved of data: for {steps} steps it has waited {own} per step, "
+                f"{share:.0%} of its time. Give the loader more workers, or preprocess the data."
             )
         else:
             verb = "waited for data" if cause == "data" else "computed"
             message = (
                 f"Rank {rank} is slow because of its {cause}: for {steps} steps it has {verb} for "
-                f"{own} a step, where others take {others}. That costs {share:.0%} of every step. "
+                f"{own} per step, while others take {others}. That costs {share:.0%} of each step. "
                 f"{_ADVICE[cause]}"
             )
         evidence = {"cause": cause, "slow_rank": None if rank == _ALL_RANKS else rank}

@@ -1,10 +1,10 @@
-"""The alarms that a curve would have raised."""
+"""Finds the alarms that the guards would have raised on a recorded curve."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from stepwatch.api.update import is_nonfinite
-from stepwatch.guards.rules.judge import Judge
+from stepwatch.guards.rules.detector import Detector
 
 _EPISODE_GAP = 10
 """Bad points with at most this many good ones between them are one episode."""
@@ -16,15 +16,15 @@ class Point(NamedTuple):
     grad_norm: float | None
     rate: float | None = None
     rollbacks: float = 0
-    """How many the run had made by the end of this step."""
+    """The number of rollbacks up to the end of this step."""
 
 
 def point_of(
     step: int, loss: float | None, norm: float | None, other: Callable[[str], float | None]
 ) -> Point:
-    """`other` gives the step's value for a metric key, whatever kind of file has it."""
+    """Build a step's point. `other` looks up the step's value for any other metric key."""
     if other("grad/overflow") and is_nonfinite(norm):
-        norm = None  # A scaler's ordinary business.
+        norm = None  # An ordinary fp16 overflow, which the scaler handles.
     rate = other("lr/group0")
     rate = other("learning_rate") if rate is None else rate
     return Point(step, loss, norm, rate, other("guard/rollbacks") or 0)
@@ -37,14 +37,14 @@ class Alarm(NamedTuple):
 
 
 def find_alarms(points: Iterable[Point]) -> list[Alarm]:
-    """One for each episode, at the step where it was recognised."""
-    judge, alarms = Judge(), []
+    """Return one alarm for each episode, at the step where the episode was detected."""
+    detector, alarms = Detector(), []
     latest: dict[str, int] = {}
     rollbacks = 0.0
     for index, (step, loss, norm, rate, rollbacks_now) in enumerate(points):
-        spike, divergence = judge.observe(step, loss, norm, rate)
+        spike, divergence = detector.observe(step, loss, norm, rate)
         if rollbacks_now > rollbacks:
-            judge.rolled_back()
+            detector.rolled_back()
         rollbacks = rollbacks_now
         found = []
         if is_nonfinite(loss) or is_nonfinite(norm):

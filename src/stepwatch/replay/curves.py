@@ -19,9 +19,9 @@ _FORMS = "a run folder, a trainer_state.json, or a CSV file with step and loss c
 
 class Curve(NamedTuple):
     points: list[Point]
-    """In step order. Of two values for a step, the later stands."""
+    """In step order. If a step has two values, the later one wins."""
     columns: Columns
-    """What was read."""
+    """The names of the columns or keys that were read."""
 
 
 def read_curve(path: Path, chosen: Columns) -> Curve:

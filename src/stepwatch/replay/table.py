@@ -3,19 +3,19 @@
 import contextlib
 import csv
 import io
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from stepwatch.replay import numbers
 from stepwatch.replay.alarms import Point, point_of
 from stepwatch.utils.errors import ConfigError, unknown
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 100
 _TRAIN = "(train_|training_|trainer_)?"
-# For each column, patterns from the most to the least telling. Names are in snake case by then.
+# For each column, patterns from the most to the least specific. They match names in snake case.
 _PATTERNS = {
     "step": ("step", f"{_TRAIN}(global_?)?steps?", "iter(ation)?s?", ".*step.*"),
     "loss": (f"{_TRAIN}loss_step", f"{_TRAIN}loss(_train)?", ".*loss.*"),
@@ -25,11 +25,18 @@ _PATTERNS = {
         "(.*_)?(g|(total_)?grad(ient)?_?|total_)norm",
     ),
 }
-_NEVER = re.compile(
+_EXCLUDED = re.compile(
     r"(^|_)(val|valid|validation|eval|test|epoch|scale|min|max|time|per)(_|$)|(valid|val|eval)loss"
 )
 
 _Line = tuple[int, list[str]]
+
+_MISSING = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "null", "none"}
+_NOT_A_NUMBER = {"#num!", "#div/0!"}
+_WRAPPED = re.compile(r"""(?:tensor|np\.float\d+)\((.*?)(?:,.*)?\)|="(.*)"|'(.*)""")
+_SPACERS = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3})")
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_LAST_MARK = re.compile(r"([.,])\d*(?:e[+-]?\d+)?$")
 
 
 class Columns(NamedTuple):
@@ -43,15 +50,15 @@ class Columns(NamedTuple):
 
 def read_table(text: str, chosen: Columns) -> tuple[list[Point], Columns]:
     delimiter, header_line, header = _find_header(text, chosen)
-    places = [_place(role, header, name) for role, name in chosen._asdict().items()]
+    places = [_column_index(role, header, name) for role, name in chosen._asdict().items()]
     body = [
         (number, cells)
         for number, cells in _lines(text, delimiter)
         if number > header_line and cells != header
     ]
     if body and len(body[-1][1]) < len(header) and not text.endswith(("\n", "\r")):
-        body.pop()  # Still being written, or torn by a kill.
-    mark = numbers.decimal_mark(
+        body.pop()  # Still being written, or cut off by a kill.
+    mark = _decimal_mark(
         (_cell(cells, place) for _, cells in body for place in places[1:]), delimiter
     )
     while body and not re.search(r"^\W*\d", _cell(body[-1][1], places[0])):
@@ -74,7 +81,7 @@ def _lines(text: str, delimiter: str) -> Iterator[_Line]:
 
 
 def _find_header(text: str, chosen: Columns) -> tuple[str, int, list[str]]:
-    """The first row that names both a step and a loss, with numbers under it."""
+    """Find the first row that names a step and a loss column, and has numbers under it."""
     nearest: list[str] = []
     for delimiter in _DELIMITERS:
         lines = list(islice(_lines(text, delimiter), _MAX_TITLE_ROWS))
@@ -87,7 +94,7 @@ def _find_header(text: str, chosen: Columns) -> tuple[str, int, list[str]]:
             elif headers and any(re.fullmatch(r"[\d.,]+", cell) for cell in cells):
                 break
             nearest = max(nearest, cells, key=len)
-        if headers:  # The last, since a title may speak of steps and losses too.
+        if headers:  # Take the last, because a title row may mention steps and losses too.
             return headers[-1]
     for role in ("step", "loss"):
         if not _matches(role, nearest, name := getattr(chosen, role)):
@@ -112,7 +119,7 @@ def _matches(role: str, header: Sequence[str], name: str | None) -> list[int]:
             place
             for place, each in enumerate(names)
             if re.fullmatch(pattern, each)
-            and not _NEVER.search(each)
+            and not _EXCLUDED.search(each)
             and not (role == "step" and ("loss" in each or "norm" in each))
         ]
         if places:
@@ -120,7 +127,7 @@ def _matches(role: str, header: Sequence[str], name: str | None) -> list[int]:
     return []
 
 
-def _place(role: str, header: Sequence[str], name: str | None) -> int | None:
+def _column_index(role: str, header: Sequence[str], name: str | None) -> int | None:
     places = _matches(role, header, name)
     if len(places) > 1:
         names = ", ".join(repr(header[place]) for place in places)
@@ -143,7 +150,7 @@ def _point(line: _Line, header: list[str], places: list[int | None], mark: str) 
     values = []
     for place in places:
         try:
-            values.append(numbers.parse(_cell(cells, place), mark))
+            values.append(_parse_number(_cell(cells, place), mark))
         except ValueError:
             raise ConfigError(
                 f"line {number}: {_cell(header, place)!r} is {_cell(cells, place)!r}, which is not "
@@ -159,7 +166,7 @@ def _point(line: _Line, header: list[str], places: list[int | None], mark: str) 
 
     def other(key: str) -> float | None:
         with contextlib.suppress(ValueError):  # No such column, or no number in it.
-            return numbers.parse(_cell(cells, header.index(key)), mark)
+            return _parse_number(_cell(cells, header.index(key)), mark)
         return None
 
     return point_of(int(step), loss, norm, other)
@@ -168,7 +175,10 @@ def _point(line: _Line, header: list[str], places: list[int | None], mark: str) 
 def _refuse_steps_within_epochs(
     body: Sequence[_Line], header: Sequence[str], points: Sequence[Point | None]
 ) -> None:
-    """Later epochs would silently replace the first. A resumed run goes back in both columns."""
+    """Reject a step column that restarts in each epoch, as later epochs would replace the first.
+
+    A resume is not rejected, because its epoch does not rise as its step goes back.
+    """
     place = next(iter(_matches("epoch", header, "epoch")), None)
     last = None
     for (number, cells), point in zip(body, points, strict=True):
@@ -177,6 +187,42 @@ def _refuse_steps_within_epochs(
             if last and epoch > last[0] and point.step < last[1]:
                 raise ConfigError(
                     f"line {number}: the step starts again in a new epoch. "
-                    "Name a column that counts through the whole run with --step."
+                    "Use --step to name a column that counts the steps of the whole run."
                 )
             last = epoch, point.step
+
+
+def _decimal_mark(cells: Iterable[str], delimiter: str) -> str:
+    """Infer the decimal mark from the first unambiguous cell. `1,234` is ambiguous."""
+    ambiguous = None
+    for text in map(_normalized, cells):
+        last = _LAST_MARK.search(text)
+        if last and _AMBIGUOUS.fullmatch(text):
+            ambiguous = ambiguous or last[1]
+        elif last and text.count(last[1]) == 1:
+            return last[1]
+    return ambiguous if ambiguous and ambiguous != delimiter else "."
+
+
+def _parse_number(cell: str, mark: str) -> float | None:
+    """Return a cell's number, or `None` if it is empty. Raise `ValueError` for anything else."""
+    text = _normalized(cell)
+    if text in _MISSING:
+        return None
+    if text in _NOT_A_NUMBER:
+        return math.nan
+    group = "," if mark == "." else "."
+    if group in text:
+        if not re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{mark}\d*)?", text):
+            raise ValueError(cell)
+        text = text.replace(group, "")
+    return float(text.replace(mark, "."))
+
+
+def _normalized(cell: str) -> str:
+    text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = wrapped[wrapped.lastindex or 0]
+    if text.startswith("(") and text.endswith(")"):  # Accounting format for a negative number.
+        text = f"-{text[1:-1]}"
+    return _SPACERS.sub("", text)

@@ -1,1 +1,1 @@
-"""What a run folder says, as a verdict and as a page. Importing it imports no torch."""
+"""Turns a run folder into a verdict and an HTML report, without importing torch."""

@@ -1,4 +1,4 @@
-"""All that a report shows of one run, from one pass over its rows in bounded memory."""
+"""Collects the report's data for one run, in a single pass over its rows and in bounded memory."""
 
 import re
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Digest:
         """Each parameter's gradient norm."""
         self.ranks: dict[str, dict[int, Series]] = {}
         self.exact: dict[str, dict[int, float]] = {key: {} for key in MAIN}
-        """Every step near an incident."""
+        """The unthinned values of the main curves near each incident."""
         self.left_out: set[str] = set()
         """Groups with more metrics than are charted."""
         self._first = min((int(start["step"]) for start in run.starts), default=0)
@@ -46,9 +46,9 @@ class Digest:
         self._local = set(self.ranks)
 
         budget, columns = TimeBudget(run), Columns()
-        for row, stands in rows_backwards(run.folder / layout.METRICS, on_read):
-            budget.add(row, stands)
-            if stands and columns.add(row):
+        for row, is_current in rows_backwards(run.folder / layout.METRICS, on_read):
+            budget.add(row, is_current)
+            if is_current and columns.add(row):
                 self._take(columns)
         self._take(columns)
         self.spent = budget.spent()
@@ -103,15 +103,15 @@ class Digest:
 
     def _read_rank(self, rank: int, path: Path, on_read: Callable[[int], None]) -> None:
         def take() -> None:
-            # The totals first: their keys are in no group.
+            # Totals, whose keys have no "/", get the limited room first.
             for key, steps, values in sorted(columns.take(), key=lambda each: "/" in each[0]):
                 has_room = key in self.ranks or len(self.ranks) < _MOST_OF_A_RANK
                 if has_room and (series := self._of_rank(key, rank)):
                     series.add(steps, values)
 
         columns = Columns()
-        for row, stands in rows_backwards(path, on_read):
-            if stands and columns.add(row):
+        for row, is_current in rows_backwards(path, on_read):
+            if is_current and columns.add(row):
                 take()
         take()
 

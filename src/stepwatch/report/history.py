@@ -1,4 +1,4 @@
-"""Reads a run's rows from the last to the first, so that it knows which ones stand."""
+"""Reads a run's rows from last to first, which shows the rows that a resume has replaced."""
 
 import json
 import os
@@ -24,7 +24,10 @@ _MOST_STEPS = 2**53
 def rows_backwards(
     path: Path, on_read: Callable[[int], None] = lambda size: None
 ) -> Iterator[tuple[Line, bool]]:
-    """Each step's row, and whether it stands. One does not if a later start went back before it."""
+    """Yield each step's row, newest first, and whether the row is still current.
+
+    A row is no longer current if a later launch resumed from an earlier step.
+    """
     floor: Line | None = None
     previous: Line | None = None
     damaged = 0
@@ -38,16 +41,16 @@ def rows_backwards(
             continue
         # A step's row is written again with each further metric, under the same time.
         if not (_is_same(row, previous) or _is_same(row, floor)):
-            stands = floor is None or row["step"] < floor["step"]
-            floor = row if stands else floor
-            yield row, stands
+            is_current = floor is None or row["step"] < floor["step"]
+            floor = row if is_current else floor
+            yield row, is_current
         previous = row
     if damaged:
-        warn(f"{path}: passed over {damaged} damaged line(s)")
+        warn(f"{path}: skipped {damaged} damaged line(s)")
 
 
 def eval_loss_key(keys: Container[str]) -> str | None:
-    """In Lightning the user names it."""
+    """Return the key of the evaluation loss. It varies, because in Lightning the user names it."""
     return next((key for key in _EVAL_LOSSES if key in keys), None)
 
 
@@ -70,7 +73,7 @@ def _is_same(row: Line, other: Line | None) -> bool:
 
 
 def _lines_backwards(path: Path, on_read: Callable[[int], None]) -> Iterator[bytes]:
-    """What follows the last newline is torn, or still being written."""
+    """Yield complete lines, last first. Text after the last newline is partial, and is skipped."""
     if not path.exists():
         return
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""A run's incidents: all of them counted, and a bounded number kept."""
+"""Reads a run's incidents. It counts them all, but keeps only a bounded number in memory."""
 
 import re
 from collections import deque
@@ -32,7 +32,7 @@ _TITLES = {
 
 @dataclass
 class Group:
-    """Those with the same cause and the same answer."""
+    """The incidents that have the same cause and the same action."""
 
     cause: str
     action: str
@@ -41,7 +41,7 @@ class Group:
     first: list[Incident] = field(default_factory=list)
     last: deque[Incident] = field(default_factory=lambda: deque(maxlen=_KEPT_OF_EACH))
     origin: Incident | None = None
-    """Of those that ended the latest start, the first. Other ranks fail because of it."""
+    """The earliest incident that ended the latest launch. Other ranks fail as a result of it."""
 
     @property
     def kept(self) -> list[Incident]:
@@ -58,7 +58,7 @@ class Incidents:
         self._latest_start = latest_start
         groups: dict[tuple[str, str], Group] = {}
         self.undone: list[tuple[int, int, float]] = []
-        """For each rollback, the step that it restored, its own, and its time."""
+        """For each rollback, the restored step, the step of the rollback, and its time."""
         for path in incident_files(folder):
             for line in read_lines(path):
                 incident = _as_incident(line)
@@ -70,10 +70,10 @@ class Incidents:
         self.count = sum(group.count for group in self.groups)
         origins = (group.origin for group in self.groups if group.origin)
         self.ending = min(origins, key=lambda each: each.time, default=None)
-        """What ended the latest start."""
+        """The incident that ended the latest launch, if any."""
 
     def shown(self) -> list[Incident]:
-        """In the order in which they happened. A rare kind is not crowded out by a common one."""
+        """Return the incidents to show, oldest first. Common kinds do not crowd out rare ones."""
         kept = []
         room = _MOST_KEPT
         for index, group in enumerate(sorted(self.groups, key=lambda group: group.count)):
@@ -109,7 +109,7 @@ def title_of(cause: str) -> str:
 
 
 def sentences(incident: Incident) -> list[str]:
-    """A message's first gives the verdict, and its last the next step."""
+    """Split a message into sentences. The first says what happened, and the last what to do."""
     return re.split(r"(?<=\.)\s+(?=[A-Z`])", incident.message.strip())
 
 

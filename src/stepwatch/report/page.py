@@ -1,4 +1,4 @@
-"""Writes the report: one HTML file that needs nothing else."""
+"""Writes the report: one self-contained HTML file."""
 
 import json
 import os
@@ -16,9 +16,7 @@ from rich.progress import Progress
 
 from stepwatch.report import charts
 from stepwatch.report.digest import Digest, rank_files
-from stepwatch.report.figures import labelled_figures, latest_values
-from stepwatch.report.glance import Glance
-from stepwatch.report.heat_map import heat_map
+from stepwatch.report.glance import Glance, labelled_figures, latest_values
 from stepwatch.report.history import EVAL_LOSS, eval_loss_key
 from stepwatch.report.incidents import cause_of, title_of
 from stepwatch.report.verdict import judge
@@ -42,7 +40,7 @@ _PARTS = {
 
 
 def write_report(run_dirs: Sequence[str | os.PathLike[str]], out: Path | None = None) -> Path:
-    """By default into the first run's folder. A progress bar goes to standard error."""
+    """Write the report, by default into the first run's folder, with a progress bar on stderr."""
     runs = [Glance(each) for each in run_dirs]
     out = out or runs[0].folder / layout.REPORT
     files = [
@@ -114,7 +112,7 @@ def _render(digests: Sequence[Digest]) -> str:
 def _view(digest: Digest, name: str) -> dict[str, Any]:
     run, spent = digest.run, digest.spent
     values = latest_values(run)
-    if key := eval_loss_key(digest.series):  # It may lie further back than a glance reaches.
+    if key := eval_loss_key(digest.series):  # It may be older than the rows in `Glance`.
         values[EVAL_LOSS] = digest.series[key].latest[1]
     figures = labelled_figures(values)
     if spent:
@@ -125,7 +123,7 @@ def _view(digest: Digest, name: str) -> dict[str, Any]:
         "verdict": judge(run),
         "figures": figures,
         "spent": spent,
-        "heat": heat_map(digest.layers),
+        "heat": charts.heat_map(digest.layers),
         "incidents": run.incidents.shown(),
         "config": scrubbed(run.manifest.get("config")),
         "left_out": sorted(digest.left_out),
@@ -133,7 +131,7 @@ def _view(digest: Digest, name: str) -> dict[str, Any]:
 
 
 def _names(digests: Sequence[Digest]) -> list[str]:
-    """Runs of one script have the same name, and differ in their folders."""
+    """Return a unique label for each run. Runs that share a name are labelled by their folders."""
     counts = Counter(digest.run.name for digest in digests)
     names = [
         each.run.name if counts[each.run.name] == 1 else each.run.folder.resolve().name
@@ -150,7 +148,7 @@ def _moment(seconds: float) -> str:
 
 
 def _evidence(evidence: dict[str, Any]) -> list[tuple[str, str]]:
-    """Cut to size from the front, since a traceback ends with what matters."""
+    """Format the evidence. Long values lose their start, because a traceback's end matters most."""
     fields, room = [], _MOST_EVIDENCE
     for key, value in list(evidence.items())[:_MOST_FIELDS]:
         text = f"{value:.6g}" if isinstance(value, float) else value

@@ -15,7 +15,7 @@ _CHUNK_VALUES = 100_000
 
 
 class Series:
-    """One metric between two steps. Where a bucket has one step, nothing is lost."""
+    """One metric over a range of steps, in buckets. With one step per bucket, nothing is lost."""
 
     def __init__(self, first: int, last: int, buckets: int) -> None:
         self.first = first
@@ -23,7 +23,7 @@ class Series:
         size = (last - first) // self.width + 1
         self.low, self.high = np.full(size, np.inf), np.full(size, -np.inf)
         self.broken_at = np.full(size, -1)
-        """A step whose value is not finite."""
+        """For each bucket, a step whose value is not finite, or -1."""
         self._low_at, self._high_at = np.zeros(size, np.int64), np.zeros(size, np.int64)
         self._sums, self._counts = np.zeros(size), np.zeros(size, np.int64)
         self.latest: tuple[int, float] = (-1, math.nan)
@@ -49,7 +49,7 @@ class Series:
         np.add.at(self._counts, buckets, 1)
 
     def curve(self, exact: dict[int, float] | None = None) -> dict[str, Any]:
-        """For a chart. `exact` are further points, from where someone will zoom in."""
+        """Return the points for a chart. `exact` adds points where the reader may zoom in."""
         used = self._counts > 0
         points = {step: value for step, value in (exact or {}).items() if math.isfinite(value)}
         for steps, values in [(self._low_at, self.low), (self._high_at, self.high)]:
@@ -75,7 +75,7 @@ class Columns:
         self._size = 0
 
     def add(self, row: Line) -> bool:
-        """Whether it is time to `take`."""
+        """Add a row, and return whether it is time to call `take`."""
         self._alike[tuple(row)].append(list(row.values()))
         self._size += len(row)
         return self._size >= _CHUNK_VALUES

@@ -1,4 +1,4 @@
-"""Where a run's wall time went, over all its starts."""
+"""Where a run's wall time went, over all its launches."""
 
 import bisect
 import math
@@ -14,9 +14,9 @@ class Spent(NamedTuple):
     parts: dict[str, float]
     """Seconds, which add up to the wall time."""
     goodput: float
-    """The share of it in steps that the model still has."""
+    """The fraction of the wall time spent on steps that were not redone, undone or skipped."""
     overhead: float
-    """stepwatch's share of those steps."""
+    """The fraction of those steps' time that stepwatch took."""
 
     @property
     def total_s(self) -> float:
@@ -31,7 +31,7 @@ class TimeBudget:
         self._pauses: dict[tuple[int, str], float] = defaultdict(float)
         self._kept_s = self._lost_s = self._data_s = self._overhead_s = 0.0
 
-    def add(self, row: Line, stands: bool) -> None:
+    def add(self, row: Line, is_current: bool) -> None:
         seconds, at = _seconds(row, "speed/step_s"), _seconds(row, "time")
         start = bisect.bisect_right(self._begun, at) - 1
         if start >= 0:
@@ -41,7 +41,7 @@ class TimeBudget:
                     self._pauses[start, kind] += _seconds(row, f"time/{kind}_s")
         step = row["step"]
         is_undone = any(a < step <= b and at <= then for a, b, then in self._run.incidents.undone)
-        if not stands or is_undone or row.get("guard/skipped"):
+        if not is_current or is_undone or row.get("guard/skipped"):
             self._lost_s += seconds
         else:
             self._kept_s += seconds
@@ -49,7 +49,7 @@ class TimeBudget:
             self._overhead_s += _seconds(row, "stepwatch/overhead_s")
 
     def spent(self) -> Spent | None:
-        """`None` without step times, which SpeedMonitor logs."""
+        """Return the totals, or `None` if the run has no step times from `SpeedMonitor`."""
         starts = self._run.starts
         if not (starts and self._kept_s + self._lost_s):
             return None
@@ -77,14 +77,14 @@ class TimeBudget:
         }
         running_s = sum(end - begun for end, begun in zip(ends, self._begun, strict=True))
         parts["other"] = max(0.0, running_s - sum(parts.values()))
-        # Nobody was waiting for a run that had ended well.
+        # The gap after a launch that ended normally is not downtime.
         parts["downtime"] = sum(
             max(0.0, begun - end)
             for start, end, begun in zip(starts, ends, self._begun[1:], strict=False)
             if start.get("status") not in ENDED_WELL
         )
         if (ending := self._run.incidents.ending) and "end_time" not in starts[-1]:
-            parts["downtime"] += max(0.0, ending.time - ends[-1])  # As while it hung.
+            parts["downtime"] += max(0.0, ending.time - ends[-1])  # Such as the time in a hang.
         total_s = sum(parts.values())
         return Spent(parts, self._kept_s / total_s, overhead_s / (self._kept_s or math.inf))
 

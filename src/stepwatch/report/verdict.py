@@ -5,25 +5,24 @@ from typing import Literal, NamedTuple
 
 from stepwatch.api.records import ENDING_ACTIONS
 from stepwatch.api.update import is_nonfinite
-from stepwatch.report.glance import Glance
+from stepwatch.report.glance import Glance, is_on_this_machine
 from stepwatch.report.history import EVAL_LOSS
 from stepwatch.report.incidents import Group, sentences, title_of
-from stepwatch.report.liveness import is_on_this_machine
 from stepwatch.run_folder import layout
 from stepwatch.sinks.formatting import duration
 from stepwatch.utils.messages import counted
 
 Health = Literal["healthy", "recovered", "attention", "failed"]
 
-_HEALING = ("skip", "rollback", "rebase", "fallback")
-# A start that goes on after one of these has left it behind.
-_CURED_BY_RESTART = ("preemption", "hang", "crash", "oom")
-_DID = {
-    "rebase": "Accepted the higher loss as the data's",
+_RECOVERY_ACTIONS = ("skip", "rollback", "rebase", "fallback")
+# A later launch resolves these causes.
+_RESOLVED_BY_RESTART = ("preemption", "hang", "crash", "oom")
+_ACTION_TEXT = {
+    "rebase": "Attributed the higher loss to the data",
     "fallback": "Resumed from an earlier checkpoint",
     "stop": "Stopped the run",
     "abort": "Ended the job",
-    "requeue": "Queued the job again",
+    "requeue": "Requeued the job",
 }
 _STATES = {
     "running": "Running, at step {step}",
@@ -38,7 +37,7 @@ _STATES = {
 _ENDINGS: dict[Health, str] = {
     "healthy": ", and healthy.",
     "recovered": ", and healthy after some trouble.",
-    "attention": ", but it needs a look.",
+    "attention": ", but it needs attention.",
     "failed": ", and not healthy.",
 }
 _DATA_BOUND = 0.3
@@ -105,20 +104,22 @@ class _Judge:
             if is_on_this_machine(start):
                 self._wrong.append(f"The process is gone. Its last step was {silence} ago.")
             else:
-                self._wrong.append(f"Nothing has come for {silence} from {where}.")
-            self._next.append("Look in the job's log for a kill: out of memory, time or node.")
+                self._wrong.append(f"The job ({where}) has been silent for {silence}.")
+            self._next.append(
+                "Check the job's log for an OOM kill, a time limit or a node failure."
+            )
         elif run.state == "stalled":
             self._worsen("attention")
-            self._wrong.append(f"The job is alive, but has made no step for {silence}.")
+            self._wrong.append(f"The job is alive, but has not completed a step for {silence}.")
             self._next.append(f"Look at {where}. HangWatchdog() would find and end a hang.")
         elif run.state == "crashed":
             self._worsen("failed")
             if not ending:
-                self._wrong.append(f"It ended with {start.get('reason')}")
+                self._wrong.append(f"The run ended with {start.get('reason')}")
         elif run.state in ("preempted", "interrupted"):
             self._worsen("attention")
             if run.state == "interrupted":
-                self._wrong.append(f"It was ended by {start.get('reason')}")
+                self._wrong.append(f"The run was interrupted by {start.get('reason')}")
         elif run.state == "stopped" and not ending:
             self._did.append(f"Stopped the run: {start.get('reason')}")
 
@@ -130,46 +131,46 @@ class _Judge:
         levels = run.loss_levels()
         if is_ruined or is_nonfinite(score):
             self._worsen("failed")
-            sound = (row["step"] for row in run.tail if type(row.get("train/loss")) is float)
-            since = next((f" after step {step:,}" for step in sound if step < run.step), "")
+            finite_steps = (row["step"] for row in run.tail if type(row.get("train/loss")) is float)
+            since = next((f" after step {step:,}" for step in finite_steps if step < run.step), "")
             what = (
                 f"The loss is not finite{since}"
                 if is_ruined
                 else "The evaluation loss is not finite"
             )
             self._wrong.append(f"{what}, so the weights may be ruined.")
-            self._next.append("Go back to a checkpoint from before it, with NonFiniteGuard() on.")
+            self._next.append("Resume from an earlier checkpoint, with NonFiniteGuard() on.")
         elif levels and levels[1] > 2 * levels[0] > 0:
             self._worsen("attention")
             self._wrong.append(
-                f"The loss is {levels[1]:.4g}, and began at {levels[0]:.4g} at most."
+                f"The loss is {levels[1]:.4g}, but was at most {levels[0]:.4g} in the first steps."
             )
             self._next.append("Lower the learning rate, or check the data.")
 
     def _is_open(self, group: Group) -> bool:
-        """Whether it still asks something of the user."""
-        if group.action in _HEALING or (group.cause == "spike" and group.action == "warn"):
+        """Return whether these incidents still need the user's attention."""
+        if group.action in _RECOVERY_ACTIONS or (group.cause == "spike" and group.action == "warn"):
             return False
         is_earlier = group.latest.time < self._run.start.get("time", 0)
         return not (
-            is_earlier and (group.action in ENDING_ACTIONS or group.cause in _CURED_BY_RESTART)
+            is_earlier and (group.action in ENDING_ACTIONS or group.cause in _RESOLVED_BY_RESTART)
         )
 
     def _only_explains(self, group: Group) -> bool:
-        """Whether it names the module behind a NaN that a guard has answered."""
-        answered = {
+        """Return whether these incidents only name the module behind a NaN that a guard handled."""
+        handled = {
             each.step
             for other in self._run.incidents.groups
             if other.cause == "nonfinite" and other.action != "none"
             for each in other.kept
         }
         is_note = (group.cause, group.action) == ("nonfinite", "none")
-        return is_note and all(each.step in answered for each in group.kept)
+        return is_note and all(each.step in handled for each in group.kept)
 
     def _judge_incidents(self, group: Group) -> None:
         latest, is_open = group.origin or group.latest, self._is_open(group)
-        told = [group.origin] if group.origin else group.kept
-        steps = list(dict.fromkeys(f"{each.step:,}" for each in told))
+        listed = [group.origin] if group.origin else group.kept
+        steps = list(dict.fromkeys(f"{each.step:,}" for each in listed))
         where = f"step{'s' * (len(steps) > 1)} {' and '.join(steps)}"
         if len(steps) > 2:
             where = f"step {steps[0]} and {group.count - 1:,} more times, last at {latest.step:,}"
@@ -178,19 +179,19 @@ class _Judge:
         if is_open:
             is_fatal = group.action in ENDING_ACTIONS and group.cause != "preemption"
             self._worsen("failed" if is_fatal else "attention")
-            said = sentences(latest)
-            self._wrong.append(f"{title_of(group.cause)}, at {where}. {said[0]}")
+            parts = sentences(latest)
+            self._wrong.append(f"{title_of(group.cause)}, at {where}. {parts[0]}")
             if group.cause == "crash":
-                self._next.append("Mend the cause. The traceback is with the incident.")
-            elif len(said) > 1 and group.cause != "preemption":
-                self._next.append(said[-1])
+                self._next.append("Fix the cause. The traceback is in the incident's evidence.")
+            elif len(parts) > 1 and group.cause != "preemption":
+                self._next.append(parts[-1])
         else:
             self._worsen("recovered")
-            if group.cause != "rollback":  # What it answered has an incident of its own.
+            if group.cause != "rollback":  # A rollback's cause has an incident of its own.
                 self._wrong.append(f"{title_of(group.cause)}, at {where}.")
-        self._note_answer(group)
+        self._note_action(group)
 
-    def _note_answer(self, group: Group) -> None:
+    def _note_action(self, group: Group) -> None:
         restored = group.latest.evidence.get("restored_step")
         if group.action == "skip":
             kind = {"nonfinite": "non-finite ", "spike": "spiking "}.get(group.cause, "")
@@ -198,12 +199,12 @@ class _Judge:
         elif group.cause == "rollback" and type(restored) is int:
             times = f" {group.count} times, last" if group.count > 1 else ""
             self._did.append(f"Rolled back{times} from step {group.latest.step:,} to {restored:,}.")
-        if group.action in _DID:
-            self._did.append(f"{_DID[group.action]} at step {group.latest.step:,}.")
+        if group.action in _ACTION_TEXT:
+            self._did.append(f"{_ACTION_TEXT[group.action]} at step {group.latest.step:,}.")
 
     def _judge_restarts(self) -> None:
         if (earlier := self._run.folder / layout.EARLIER).is_dir() and any(earlier.iterdir()):
-            self._did.append(f"Moved the records of what ran here before to {layout.EARLIER}/.")
+            self._did.append(f"Moved the previous run's records to {layout.EARLIER}/.")
         starts = self._run.starts
         cut_off = ("running", "crashed", "preempted", "interrupted")
         pairs = itertools.pairwise(starts)
@@ -223,18 +224,18 @@ class _Judge:
     def _how_to_resume(self) -> str:
         run = self._run
         if run.incidents.ending and run.incidents.ending.action == "requeue":
-            return "Check that the job is in Slurm's queue. It goes on by itself."
+            return "Check that the job is in Slurm's queue. It will resume automatically."
         if (step := run.checkpoint_step()) is not None:
-            return f"Start the same command again. It goes on from the checkpoint of step {step:,}."
+            return f"Run the same command again. It resumes from the checkpoint of step {step:,}."
         if folder := (run.callback_arguments("checkpoint_saver") or {}).get("save_folder"):
-            return f"Start the same command again. It looks for a checkpoint in {folder}."
+            return f"Run the same command again. It looks for a checkpoint in {folder}."
         if run.callback_arguments("checkpoint_saver") is not None:
-            return "There is no checkpoint to go on from, so the same command starts afresh."
-        return "stepwatch has no checkpoint of this run. With CheckpointSaver() it would resume."
+            return "There is no checkpoint to resume from, so the same command starts from scratch."
+        return "stepwatch has no checkpoint of this run. Add CheckpointSaver() to allow a resume."
 
     def _judge_speed(self) -> None:
         waits, steps = (self._run.recent(f"speed/{each}_s") for each in ("data_wait", "step"))
-        is_told = any(group.cause == "starvation" for group in self._run.incidents.groups)
-        if not is_told and len(waits) >= 50 and sum(waits) > _DATA_BOUND * sum(steps) > 0:
+        is_reported = any(group.cause == "starvation" for group in self._run.incidents.groups)
+        if not is_reported and len(waits) >= 50 and sum(waits) > _DATA_BOUND * sum(steps) > 0:
             share = sum(waits) / sum(steps)
-            self._next.append(f"{share:.0%} of a step is a wait for data. Add loader workers.")
+            self._next.append(f"Waiting for data takes {share:.0%} of a step. Add loader workers.")

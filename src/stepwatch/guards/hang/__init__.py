@@ -1,1 +1,1 @@
-"""Finds a hang from outside the process that hangs."""
+"""`HangWatchdog`, and the sentinel process that watches each rank from outside."""

@@ -1,83 +1,123 @@
-"""The process that watches one rank. It imports no other package, and takes no GIL.
+"""The process that watches one rank. It needs neither third-party packages nor the rank's GIL.
 
-Sentinels meet in the run folder, since a collective is what hangs. The first whose limit passes
-makes a folder for the alarm. All put their reports there, and it writes the incident.
+Sentinels coordinate through the run folder, because collectives may be what hangs. The first one
+to time out creates a folder for the alarm. Each sentinel puts its report there, and the first one
+writes the incident.
 """
 
 import contextlib
 import json
+import mmap
 import os
 import signal
 import socket
+import struct
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepwatch.guards.hang import verdict
-from stepwatch.guards.hang.heartbeat import Beat, Heartbeat
+from stepwatch.guards.hang import diagnosis
 from stepwatch.utils.files import atomic_write
+
+_LAYOUT = struct.Struct("<qqq16sdd?")
 
 ASK_COLLECTIVES, ANNOUNCE = "collectives", "announce"
 
 _ANSWER_WAIT_S = 1.0
 _REPORTS_WAIT_S = 10.0
 _SINKS_WAIT_S = 1.0
-_VERDICT = "incident.json"
+_INCIDENT_FILE = "incident.json"
 
 
-class Orders(NamedTuple):
+class Beat(NamedTuple):
+    """A rank's progress, which it writes at the start of each phase."""
+
+    number: int
+    step: int
+    in_step: int
+    """The beats so far in this step. Of two ranks in one step, the one with fewer is behind."""
+    phase: str
+    limit_s: float
+    """The timeout for the next beat."""
+    step_limit_s: float
+    is_pause: bool
+    """Whether `limit_s` is a special timeout, as for a save. Other ranks may have to wait too."""
+
+
+class Heartbeat:
+    """The shared memory through which a rank passes its latest `Beat` to its sentinel."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.ftruncate(descriptor, _LAYOUT.size)
+        self._memory = mmap.mmap(descriptor, _LAYOUT.size)
+
+    def write(self, beat: Beat) -> None:
+        self._memory[:] = _LAYOUT.pack(*beat[:3], beat.phase.encode(), *beat[4:])
+
+    def read(self) -> Beat:
+        values = list(_LAYOUT.unpack(self._memory[:]))
+        values[3] = values[3].rstrip(b"\0").decode()
+        return Beat(*values)
+
+    def close(self) -> None:
+        self._memory.close()
+
+
+class Settings(NamedTuple):
+    """The sentinel's arguments, which it receives as JSON on its command line."""
+
     pid: int
     thread: int
     rank: int
     world_size: int
     aborts: bool
     folder: str
-    """Shared by all ranks of this start. The alarms' folders are named after it."""
+    """The same for all ranks of this launch. Each alarm's folder is this path plus `-<n>`."""
     incidents: str
     dump_signal: int
     heartbeat_fd: int
     stacks_fd: int
-    line_fd: int
+    socket_fd: int
 
 
 class Sentinel:
-    def __init__(self, orders: Orders) -> None:
-        self._orders = orders
-        self._heartbeat = Heartbeat(orders.heartbeat_fd)
-        self._line = socket.socket(fileno=orders.line_fd)
-        self._busy = Path(f"{orders.folder}.busy")
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._heartbeat = Heartbeat(settings.heartbeat_fd)
+        self._socket = socket.socket(fileno=settings.socket_fd)
+        self._busy = Path(f"{settings.folder}.busy")
         self._busy_mark: str | None = None
         self._alarms = self._questions = 0
 
     def watch(self) -> None:
-        seen, stalled_s, excused_s, is_told = self._heartbeat.read(), 0.0, 0.0, False
-        while os.getppid() == self._orders.pid:
+        seen, stalled_s, waited_s, is_reported = self._heartbeat.read(), 0.0, 0.0, False
+        while os.getppid() == self._settings.pid:
             poll_s = min(max(seen.step_limit_s / 20, 0.02), 1.0)
             time.sleep(poll_s)
             beat = self._heartbeat.read()
             if beat.number != seen.number:
-                seen, stalled_s, excused_s, is_told = beat, 0.0, 0.0, False
+                seen, stalled_s, waited_s, is_reported = beat, 0.0, 0.0, False
             else:
-                stalled_s += poll_s  # Not the clock's time, which runs on in a suspended job.
-            if is_told:
+                stalled_s += poll_s  # Not wall time, which also passes while a job is suspended.
+            if is_reported:
                 continue
-            if self._is_excused(beat, stalled_s):
-                excused_s = stalled_s
-            is_overdue = stalled_s - excused_s > beat.limit_s
+            if self._waits_for_pause(beat, stalled_s):
+                waited_s = stalled_s
+            is_overdue = stalled_s - waited_s > beat.limit_s
             if is_overdue or (stalled_s > beat.step_limit_s / 2 and self._alarm_is_raised()):
-                self._sound_alarm(beat, stalled_s)
-                is_told = True
+                self._raise_alarm(beat, stalled_s)
+                is_reported = True
 
-    def _is_excused(self, beat: Beat, stalled_s: float) -> bool:
-        """A rank in a pause keeps the others waiting, and says so through a file."""
-        if self._orders.world_size == 1:
+    def _waits_for_pause(self, beat: Beat, stalled_s: float) -> bool:
+        """Return whether another rank is in a pause, which it signals by rewriting a file."""
+        if self._settings.world_size == 1:
             return False
         with contextlib.suppress(OSError):
             if beat.is_pause:
                 # Not on every poll: a thousand ranks may be in the same evaluation.
-                mark = f"{self._orders.rank} {int(4 * time.monotonic() / beat.step_limit_s)}"
+                mark = f"{self._settings.rank} {int(4 * time.monotonic() / beat.step_limit_s)}"
                 if mark != self._busy_mark:
                     self._busy.parent.mkdir(parents=True, exist_ok=True)
                     self._busy.write_text(mark)
@@ -89,15 +129,15 @@ class Sentinel:
 
     @property
     def _alarm(self) -> Path:
-        return Path(f"{self._orders.folder}-{self._alarms + 1}")
+        return Path(f"{self._settings.folder}-{self._alarms + 1}")
 
     def _alarm_is_raised(self) -> bool:
-        while not self._orders.aborts and (self._alarm / _VERDICT).exists():
-            self._alarms += 1  # It came and went while this rank was well.
+        while not self._settings.aborts and (self._alarm / _INCIDENT_FILE).exists():
+            self._alarms += 1  # That alarm ended while this rank was making progress.
         return self._alarm.exists()
 
-    def _sound_alarm(self, beat: Beat, stalled_s: float) -> None:
-        orders = self._orders
+    def _raise_alarm(self, beat: Beat, stalled_s: float) -> None:
+        settings = self._settings
         is_writer = not self._alarm_is_raised()
         folder, self._alarms = self._alarm, self._alarms + 1
         try:
@@ -105,29 +145,29 @@ class Sentinel:
         except OSError as error:
             is_writer = not isinstance(error, FileExistsError)
         report, stacks = self._report(beat, stalled_s)
-        place = f"rank {orders.rank}, step {beat.step}, phase {beat.phase}"
-        if not _put(folder / f"rank{orders.rank}.txt", f"{place}\n\n{stacks}"):
-            _say(f"{place}\n{stacks}")
-        _put(folder / f"rank{orders.rank}.json", json.dumps(report))
+        place = f"rank {settings.rank}, step {beat.step}, phase {beat.phase}"
+        if not _try_write(folder / f"rank{settings.rank}.txt", f"{place}\n\n{stacks}"):
+            _print(f"{place}\n{stacks}")
+        _try_write(folder / f"rank{settings.rank}.json", json.dumps(report))
         incident = self._write_incident(folder, report) if is_writer else _await_incident(folder)
-        if orders.aborts and orders.rank:
-            self._signal(signal.SIGSTOP)  # Or it would report rank 0's end as a crash.
-        is_announced = bool(incident) and orders.rank == 0 and self._ask(ANNOUNCE, incident)
+        if settings.aborts and settings.rank:
+            self._signal(signal.SIGSTOP)  # Or this rank would report rank 0's death as a crash.
+        is_announced = bool(incident) and settings.rank == 0 and self._ask(ANNOUNCE, incident)
         if is_announced:
             time.sleep(_SINKS_WAIT_S)
         if incident and is_writer and not is_announced:
-            _say(incident["message"])
-        if orders.aborts:
-            if orders.rank:
-                # Rank 0 goes first, since a launcher ends all with one.
+            _print(incident["message"])
+        if settings.aborts:
+            if settings.rank:
+                # Wait for rank 0's sinks: the launcher kills all ranks as soon as one dies.
                 time.sleep(1.5 * _SINKS_WAIT_S + _ANSWER_WAIT_S)
-            _say(f"killing {place}, because the run hangs. The stacks are in {folder}")
-            self._signal(signal.SIGKILL)  # Any other may be caught, or dump core.
+            _print(f"killing {place}, because the run hangs. The stacks are in {folder}")
+            self._signal(signal.SIGKILL)  # Other signals can be caught, or dump core.
 
     def _signal(self, number: int) -> None:
-        if os.getppid() == self._orders.pid:
+        if os.getppid() == self._settings.pid:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._orders.pid, number)
+                os.kill(self._settings.pid, number)
 
     def _report(self, beat: Beat, stalled_s: float) -> tuple[dict[str, Any], str]:
         collectives = self._ask(ASK_COLLECTIVES)
@@ -137,7 +177,7 @@ class Sentinel:
             "phase": beat.phase,
             "in_step": beat.in_step,
             "collectives": -1 if collectives is None else collectives,
-            "frame": verdict.innermost_frame(stacks, self._orders.thread),
+            "frame": diagnosis.innermost_frame(stacks, self._settings.thread),
             "stalled_s": round(stalled_s, 1),
             "limit_s": beat.limit_s,
             "hostname": socket.gethostname(),
@@ -145,10 +185,10 @@ class Sentinel:
         return report, stacks
 
     def _stacks(self) -> str:
-        """`faulthandler` writes them from a signal handler, which needs no GIL."""
-        descriptor = self._orders.stacks_fd
+        """Return the rank's stacks. `faulthandler` writes them on a signal, without the GIL."""
+        descriptor = self._settings.stacks_fd
         start = end = os.fstat(descriptor).st_size
-        self._signal(self._orders.dump_signal)
+        self._signal(self._settings.dump_signal)
         for _ in range(20):
             time.sleep(0.1)
             before, end = end, os.fstat(descriptor).st_size
@@ -158,30 +198,30 @@ class Sentinel:
         return text or "No stacks: the process is stopped, or stuck in the kernel.\n"
 
     def _ask(self, question: str, content: Any = None) -> Any:
-        """`None` if the rank's own thread does not answer."""
+        """Send a request to the rank's helper thread. Return `None` if it does not answer."""
         self._questions += 1
-        self._line.settimeout(_ANSWER_WAIT_S)
-        with contextlib.suppress(OSError, ValueError), self._line.makefile() as answers:
-            self._line.sendall(json.dumps([self._questions, question, content]).encode() + b"\n")
+        self._socket.settimeout(_ANSWER_WAIT_S)
+        with contextlib.suppress(OSError, ValueError), self._socket.makefile() as answers:
+            self._socket.sendall(json.dumps([self._questions, question, content]).encode() + b"\n")
             for number, answer in map(json.loads, answers):
                 if number == self._questions:
                     return answer
         return None
 
     def _write_incident(self, folder: Path, own: dict[str, Any]) -> dict[str, Any]:
-        orders, reports = self._orders, {self._orders.rank: own}
+        settings, reports = self._settings, {self._settings.rank: own}
 
         def all_have_reported() -> bool:
             for path in folder.glob("rank*.json"):
                 if (rank := int(path.stem.removeprefix("rank"))) not in reports:
                     reports[rank] = json.loads(path.read_text())
-            return len(reports) == orders.world_size
+            return len(reports) == settings.world_size
 
         _wait_until(all_have_reported, _REPORTS_WAIT_S)
-        found = verdict.judge(reports, orders.world_size, orders.rank)
-        outlook = (
-            "The job is killed, so that its launcher can start it again."
-            if orders.aborts
+        found = diagnosis.diagnose(reports, settings.world_size, settings.rank)
+        outcome = (
+            "The job is killed, so that its launcher can restart it."
+            if settings.aborts
             else "The job is left running."
         )
         incident = {
@@ -189,24 +229,24 @@ class Sentinel:
             "time": time.time(),
             "kind": "hang",
             "rank": found["rank"],
-            "action": "abort" if orders.aborts else "warn",
-            "message": f"{found['message']} {outlook} Read each rank's stacks in {folder}; "
-            "if this was only slow, give HangWatchdog a longer timeout.",
+            "action": "abort" if settings.aborts else "warn",
+            "message": f"{found['message']} {outcome} Read each rank's stacks in {folder}; "
+            "if the run was only slow, give HangWatchdog a longer timeout.",
             "evidence": {**found["evidence"], "stacks": str(folder)},
         }
         line = json.dumps(incident)
         with contextlib.suppress(OSError):
-            Path(orders.incidents).parent.mkdir(parents=True, exist_ok=True)
-            with Path(orders.incidents).open("ab", buffering=0) as file:
+            Path(settings.incidents).parent.mkdir(parents=True, exist_ok=True)
+            with Path(settings.incidents).open("ab", buffering=0) as file:
                 file.write(f"{line}\n".encode())
-        _put(folder / _VERDICT, line)
+        _try_write(folder / _INCIDENT_FILE, line)
         return incident
 
 
 def _await_incident(folder: Path) -> dict[str, Any] | None:
-    if not _wait_until((folder / _VERDICT).exists, 2 * _REPORTS_WAIT_S):
+    if not _wait_until((folder / _INCIDENT_FILE).exists, 2 * _REPORTS_WAIT_S):
         return None
-    return dict(json.loads((folder / _VERDICT).read_text()))
+    return dict(json.loads((folder / _INCIDENT_FILE).read_text()))
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
@@ -218,7 +258,7 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def _put(path: Path, text: str) -> bool:
+def _try_write(path: Path, text: str) -> bool:
     try:
         with atomic_write(path) as staged:
             staged.write_text(text)
@@ -227,7 +267,7 @@ def _put(path: Path, text: str) -> bool:
     return True
 
 
-def _say(message: str) -> None:
+def _print(message: str) -> None:
     with contextlib.suppress(OSError):
         print(f"stepwatch: {message}", file=sys.stderr, flush=True)
 
@@ -236,4 +276,4 @@ def main() -> None:
     # A scheduler signals every process of a job, and the rank may hang while it saves.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    Sentinel(Orders(*json.loads(sys.argv[1]))).watch()
+    Sentinel(Settings(*json.loads(sys.argv[1]))).watch()

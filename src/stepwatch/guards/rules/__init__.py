@@ -1,1 +1,1 @@
-"""What counts as a spike or a divergence. Plain arithmetic, for live runs and past ones."""
+"""The rules that detect spikes and divergences. `SpikeGuard` and `stepwatch replay` share them."""

@@ -1,4 +1,4 @@
-"""Order statistics of the latest values."""
+"""Quantiles over a sliding window."""
 
 import bisect
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class Window:
-    """Stays sorted, so that a quantile costs nothing."""
+    """The latest `size` values. A sorted copy is kept, so a quantile is a single look-up."""
 
     def __init__(self, size: int, values: Iterable[float] = ()) -> None:
         self.values = deque(values, maxlen=size)
@@ -34,5 +34,5 @@ class Window:
 
     @property
     def deviation(self) -> float:
-        """A normal distribution's standard deviation, judged by the upper side alone."""
+        """A robust standard deviation, estimated from the median and the 90th percentile."""
         return (self.quantile(0.9) - self.median) / 1.28

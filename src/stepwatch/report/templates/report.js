@@ -7,7 +7,7 @@
   const isNarrow = window.innerWidth < 720;
   const isSeveral = data.names.length > 1;
 
-  // Plotly reads tags and entities in every text that it is given.
+  // Plotly interprets HTML tags and entities in all text, so escape them.
   const plain = (text, most = 60) =>
     (text.length > most ? `…${text.slice(1 - most)}` : text)
       .replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");

@@ -1,20 +1,23 @@
-"""The verdict on each step, from its loss and gradient norm."""
+"""Decides from a step's loss and gradient norm whether it is a spike or a divergence."""
 
 import math
 import statistics
 from collections import deque
 from typing import Any, NamedTuple
 
-from stepwatch.guards.rules.early_rise import EarlyRise
-from stepwatch.guards.rules.loss_level import Divergence, LossLevel
-from stepwatch.guards.rules.norm_level import NormLevel
+from stepwatch.guards.rules.loss import WARM_UP, Divergence, EarlyRise, LossLevel
+from stepwatch.guards.rules.window import Window
 
 NORM_RATIO = 2.9
 LOSS_RISE = 0.08
 MAX_SPIKES_IN_A_ROW = 16
 _ROUTINE_COUNT, _ROUTINE_WITHIN = 10, 1000
 _MAX_ROUTINE_SIZE = 5
-"""About ten times the usual norm. A larger spike does harm however often it comes."""
+"""About ten times the usual norm. A larger spike is harmful however often it occurs."""
+
+_NORM_WINDOW = 128
+_NORM_DEVIATIONS = 5.0
+_WIDE_DEVIATION = math.log(2) / 1.28
 
 
 class Spike(NamedTuple):
@@ -26,7 +29,7 @@ class Spike(NamedTuple):
 
     @property
     def size(self) -> float:
-        """In multiples of what was allowed."""
+        """The excess over the usual value, as a multiple of the allowed excess."""
         return (self.value - self.usual) / (self.limit - self.usual)
 
     def __str__(self) -> str:
@@ -34,13 +37,13 @@ class Spike(NamedTuple):
         return f"the {name} was {self.value:.4g}, where {self.usual:.4g} is usual"
 
 
-class Verdict(NamedTuple):
+class Detection(NamedTuple):
     spike: Spike | None
     divergence: Divergence | None
 
 
-class Judge:
-    """Both rules. It passes over values that are missing or not finite."""
+class Detector:
+    """Applies the spike and divergence rules to each step. Ignores missing or non-finite values."""
 
     def __init__(self, norm_ratio: float = NORM_RATIO, loss_rise: float = LOSS_RISE) -> None:
         self._loss_rise, self._norm_ratio = loss_rise, norm_ratio
@@ -48,7 +51,7 @@ class Judge:
         self._norm = NormLevel(norm_ratio)
         self._count = self._in_a_row = 0
         self._earlier: deque[list[float]] = deque(maxlen=_ROUTINE_COUNT)
-        """When each of the latest runs of spikes began, and its size."""
+        """For each recent streak of spikes, the `_count` and the size of its first spike."""
 
     @property
     def raised_since(self) -> int | None:
@@ -61,25 +64,25 @@ class Judge:
         return self._early.raised_since is not None or self.loss.has_diverged
 
     def rolled_back(self, level_then: float | None = None) -> None:
-        """`level_then` is the loss that the restored weights had."""
+        """Note a rollback. `level_then` is the loss level at the restored snapshot."""
         if self._early.raised_since is not None:
             self._early = EarlyRise()
         self.loss.rolled_back(level_then)
 
-    def start_afresh(self) -> None:
-        """The loss may jump. While the fine rules learn anew, the coarse one has its old level."""
+    def reset(self) -> None:
+        """Relearn what is normal after a model change. Meanwhile `EarlyRise` uses the old level."""
         known = [each for each in (self._early.highest, self.loss.level) if each is not None]
         self._early = EarlyRise(max(known) if known and max(known) > 0 else None)
         self.loss, self._norm = LossLevel(self._loss_rise), NormLevel(self._norm_ratio)
 
     def observe(
         self, step: int, loss: float | None, norm: float | None, rate: float | None = None
-    ) -> Verdict:
+    ) -> Detection:
         spike = divergence = None
         if loss is not None and math.isfinite(loss):
             spike = _spike("loss", loss, self.loss.spike_limit())
             if not self.loss.has_diverged and (divergence := self._early.observe(step, loss)):
-                self.loss = LossLevel(self._loss_rise)  # What it has learned is not normal.
+                self.loss = LossLevel(self._loss_rise)  # It has learned from diverged losses.
             if self._early.raised_since is None:
                 divergence = self.loss.observe(step, loss, rate)
         if norm is not None and math.isfinite(norm):
@@ -89,10 +92,10 @@ class Judge:
         self._in_a_row = self._in_a_row + 1 if spike else 0
         if spike and (self._is_routine(spike) or self._in_a_row > MAX_SPIKES_IN_A_ROW):
             spike = None
-        return Verdict(spike, divergence)
+        return Detection(spike, divergence)
 
     def _is_routine(self, spike: Spike) -> bool:
-        """What keeps coming back belongs to the data, like a rare task in a mixture."""
+        """Return whether similar spikes recur so often that they are normal, as for a rare task."""
         earlier = self._earlier
         is_routine = (
             len(earlier) == _ROUTINE_COUNT
@@ -124,3 +127,41 @@ class Judge:
 
 def _spike(signal: str, value: float, bounds: tuple[float, float] | None) -> Spike | None:
     return Spike(signal, value, *bounds) if bounds and value > bounds[1] > bounds[0] else None
+
+
+class NormLevel:
+    """Tracks the normal gradient norm, on a logarithmic scale because norms vary by factors.
+
+    Spikes stay in the window. A few of them change neither its median nor its spread. Once they
+    fill a tenth of it they do, so a lasting shift becomes the new normal.
+    """
+
+    def __init__(self, min_ratio: float) -> None:
+        self._min_rise = math.log(min_ratio)
+        self._logs = Window(_NORM_WINDOW)
+        self._highest: float | None = None
+
+    def spike_limit(self) -> tuple[float, float] | None:
+        """Return the usual norm, and the highest norm that is not a spike."""
+        if self._highest is None:
+            return None
+        usual, deviation = self._logs.median, self._logs.deviation
+        limit = usual + max(self._min_rise, _NORM_DEVIATIONS * deviation)
+        if deviation > _WIDE_DEVIATION:
+            # The model fits most batches by now, but a hard one may have a norm as in early steps.
+            limit = max(limit, self._highest + self._min_rise)
+        return math.exp(usual), math.exp(min(limit, 700))
+
+    def observe(self, norm: float) -> None:
+        if norm <= 0:
+            return
+        self._logs.add(math.log(norm))
+        if len(self._logs) >= WARM_UP:
+            usual = self._logs.median
+            self._highest = usual if self._highest is None else max(self._highest, usual)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"logs": list(self._logs.values), "highest": self._highest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._logs, self._highest = Window(_NORM_WINDOW, state["logs"]), state["highest"]

@@ -1,24 +1,33 @@
-"""Where a run's loss stands, how noisy it is, and whether it has lastingly risen."""
+"""The rules for the loss: its normal level, its noise, and whether it has diverged."""
 
 import math
 import statistics
 from collections import deque
 from typing import Any, NamedTuple
 
-from stepwatch.guards.rules.rate_memory import RateMemory
 from stepwatch.guards.rules.window import Window
 
 WARM_UP = 32
 _SHORT, _LONG = 21, 64
 _MARK_EVERY = 8
+"""Every this many steps, the long median and the noise are recorded. That record is a mark."""
 _MARKS = 128
 _SIGNED_MARKS = 24
 _REBASE_AFTER = 128
 
+_FIRST_LOSSES, _LATEST_LOSSES = 8, 5
+_EARLY_STEPS, _EPISODE_STEPS = 48, 128
+_EARLY_FACTOR = 5
+_TRUSTED_AFTER_CHANGE = 2
+# Some losses, such as a KL penalty, start at zero and grow by orders of magnitude.
+_MIN_LOSS = 0.01
+
+_SAME_LR = 1.1
+
 
 class Divergence(NamedTuple):
     loss: float
-    """The latest."""
+    """The latest loss."""
     baseline: float
     limit: float
     since: int
@@ -32,7 +41,10 @@ class Divergence(NamedTuple):
 
 
 class LossLevel:
-    """The baseline is the lowest median of the last thousand steps, so it cannot follow a rise."""
+    """Tracks the level and the noise of the loss, and detects a lasting rise.
+
+    The baseline is the lowest median of the last thousand steps, so it does not follow a rise.
+    """
 
     def __init__(self, min_rise: float) -> None:
         self._min_rise = min_rise
@@ -40,7 +52,7 @@ class LossLevel:
         self._levels: deque[float] = deque(maxlen=_MARKS)
         self._noises: deque[float] = deque(maxlen=_MARKS)
         self._swings: deque[float] = deque(maxlen=_MARKS)
-        """How far above the baseline the loss has stood, in stretches that came to nothing."""
+        """How far the loss was above the baseline in earlier rises that proved harmless."""
         self._open_swings: deque[float] = deque(maxlen=_MARKS)
         self._count = 0
         self._highest: float | None = None
@@ -48,12 +60,12 @@ class LossLevel:
         self._after_rollback: list[float] | None = None
         self._blames_data_above: float | None = None
         self.needless_rollbacks = 0
-        """Each doubles the rise that makes a divergence."""
-        self._rates = RateMemory()
+        """Each needless rollback doubles the rise that counts as a divergence."""
+        self._rates = _LossByLearningRate()
         self._floor: list[float] | None = None
-        """What a learning rate that has come back excuses, and until which count."""
+        """After a warm restart: the loss level that is allowed, and the `_count` when that ends."""
         self.raised_since: int | None = None
-        """The step from which the loss has been too high to call it healthy."""
+        """The step since which the loss has been suspiciously high."""
         self._refresh()
 
     @property
@@ -65,11 +77,11 @@ class LossLevel:
         return self._short.median if self._short.is_full else None
 
     def spike_limit(self) -> tuple[float, float] | None:
-        """The usual loss, and the highest that one hard batch may have."""
+        """Return the usual loss, and the highest loss that a merely hard batch may have."""
         if not self._levels or self._highest is None or self._after_rollback is not None:
             return None
         usual, high = self._long.median, self._long.quantile(0.9)
-        # Near zero, a multiple of the loss says nothing; the way that it has come down does.
+        # Near zero, a multiple of the loss means little, so also use how far the loss has fallen.
         rise = max(
             1.5 * abs(usual),
             0.5 * (self._highest - usual),
@@ -81,7 +93,7 @@ class LossLevel:
         )
 
     def observe(self, step: int, loss: float, rate: float | None) -> Divergence | None:
-        """Returns a divergence at the one step that establishes it."""
+        """Add a loss. Return a divergence only at the step where it is first detected."""
         self._add(loss, rate)
         if not self._levels or self._after_rollback is not None:
             return None
@@ -97,9 +109,9 @@ class LossLevel:
             if self._diverged_for >= _REBASE_AFTER:
                 earlier = self._levels[-min(len(self._levels), _REBASE_AFTER // _MARK_EVERY)]
                 if max(level, self._long.median) <= earlier + rise / 4:  # It has stopped rising.
-                    self._start_from(self._long.median)
+                    self._reset_baseline(self._long.median)
             return None
-        # The long median sees through noise that hides a rise from the short one.
+        # The long median detects a rise that noise hides from the short one.
         for median, allowed in [(level, rise), (self._long.median, self._slow_rise)]:
             if allowed and median > baseline + allowed:
                 self._diverged_for = 0
@@ -107,7 +119,7 @@ class LossLevel:
         return None
 
     def rolled_back(self, level_then: float | None) -> None:
-        """The next losses are those of trusted weights. If they are high, the data has changed."""
+        """Note a rollback. If the restored weights have a high loss too, the data has changed."""
         self._blames_data_above = None
         if self.has_diverged and level_then is not None:
             expected = max(level_then, self._baseline)
@@ -123,13 +135,13 @@ class LossLevel:
         self._short.add(loss)
         self._long.add(loss)
         self._count += 1
-        self._follow_rate(rate)
+        self._follow_learning_rate(rate)
         if self._after_rollback is not None:
             self._after_rollback.append(loss)
             if len(self._after_rollback) == 2:  # The first may be a hard batch.
                 lowest, self._after_rollback = min(self._after_rollback), None
                 if self._levels:
-                    self._start_from(max(lowest, self._baseline))
+                    self._reset_baseline(max(lowest, self._baseline))
         elif len(self._long) == _MARK_EVERY and self._blames_data_above is not None:
             self._blame_data_if_still_high(self._blames_data_above)
         elif len(self._long) >= WARM_UP and self._count % _MARK_EVERY == 0:
@@ -146,15 +158,15 @@ class LossLevel:
             self._refresh()
 
     def _blame_data_if_still_high(self, limit: float) -> None:
-        """The first losses show the restored weights; the median only sees through their noise."""
+        """Check the first two losses after a rollback. The median rules out that they are noise."""
         self._blames_data_above = None
         first, second, *_ = self._long.values
         if min(first, second) > limit - 1.5 * self._noise and self._long.median > limit:
             self.needless_rollbacks += 1
-            self._start_from(max(self._long.median, self._baseline))
+            self._reset_baseline(max(self._long.median, self._baseline))
 
-    def _follow_rate(self, rate: float | None) -> None:
-        """After a warm restart, the loss may go back to what it was at that rate."""
+    def _follow_learning_rate(self, rate: float | None) -> None:
+        """After a warm restart, allow the loss to return to its level at that learning rate."""
         level = None if rate is None else self._rates.level_on_return(rate)
         if level is not None:
             self._floor = [max(level, (self._floor or [level])[0]), self._count + _REBASE_AFTER]
@@ -162,9 +174,9 @@ class LossLevel:
         elif self._floor and self._count > self._floor[1]:
             floor, self._floor = self._floor[0], None
             if not self.has_diverged:
-                self._start_from(min(floor, self._long.median))
+                self._reset_baseline(min(floor, self._long.median))
 
-    def _start_from(self, level: float) -> None:
+    def _reset_baseline(self, level: float) -> None:
         self._levels.clear()
         self._levels.append(level)
         if self.has_diverged:
@@ -176,7 +188,7 @@ class LossLevel:
     def _refresh(self) -> None:
         levels = list(self._levels)
         is_signed = bool(levels and self._long) and min(*levels, self._long.quantile(0.1)) < 0
-        if is_signed:  # Such losses drift, as a policy's does while it gets better.
+        if is_signed:  # A loss that can be negative may drift upwards, as a policy loss does.
             levels = levels[-_SIGNED_MARKS - (self._diverged_for or 0) // _MARK_EVERY :]
         self._baseline = min(levels, default=math.inf)
         if self._floor:
@@ -186,10 +198,10 @@ class LossLevel:
         descent = 0.0 if self._highest is None else self._highest - self._baseline
         scale, noise = max(abs(self._baseline), 0.05 * descent), self._noise
         least = max(self._min_rise * scale, 4 * statistics.median(self._swings or [0.0]))
-        if is_signed:  # Its zero is arbitrary, so only the noise is a measure.
+        if is_signed:  # Its zero is arbitrary, so measure the rise against the noise.
             least = max(least, 6 * noise)
         patience = 2**self.needless_rollbacks
-        # A small rise counts once it is far outside the noise, a large one once it is outside.
+        # A small rise must be far above the noise. A large rise only has to clear the noise.
         self._rise = patience * max(least, min(4 * noise, 0.25 * scale), 1.8 * noise)
         self._slow_rise = patience * max(least, 0.25 * scale, 1.1 * noise)
 
@@ -225,7 +237,96 @@ class LossLevel:
         self._after_rollback = state["after_rollback"]
         self._blames_data_above = state["blames_data_above"]
         self.needless_rollbacks = state["needless_rollbacks"]
-        self._rates, self._floor = RateMemory(state["rates"]), state["floor"]
+        self._rates, self._floor = _LossByLearningRate(state["rates"]), state["floor"]
         self._refresh()
-        if state["limits"]:  # As of the latest mark, which a refresh now would not give.
+        if state["limits"]:  # These date from the latest mark, so `_refresh` cannot recompute them.
             self._baseline, self._rise, self._slow_rise = state["limits"]
+
+
+class EarlyRise:
+    """A coarse divergence rule for the first steps, while `LossLevel` is still warming up.
+
+    It fires when the loss stays at several times the highest of its first values.
+
+    Args:
+        level: After a deliberate change to the model, the highest normal loss before the change.
+    """
+
+    def __init__(self, level: float | None = None) -> None:
+        self.raised_since: int | None = None
+        self._first = [] if level is None else [max(level, _MIN_LOSS)] * _FIRST_LOSSES
+        self._trusted = 0 if level is None else _TRUSTED_AFTER_CHANGE
+        self._latest: list[list[Any]] = []
+        self._steps_left = _EARLY_STEPS
+
+    @property
+    def highest(self) -> float | None:
+        return max(self._first, default=None)
+
+    def observe(self, step: int, loss: float) -> Divergence | None:
+        if not self._steps_left:
+            self.raised_since = None
+            return None
+        self._steps_left -= 1
+        if self._trusted:
+            self._trusted -= 1
+            self._first = [max(self._first[0], loss)] * _FIRST_LOSSES
+        first = self._first
+        if len(first) < _FIRST_LOSSES and (
+            len(first) < _LATEST_LOSSES or loss <= _EARLY_FACTOR * max(first)
+        ):
+            first.append(loss)
+        self._latest = [*self._latest[1 - _LATEST_LOSSES :], [step, loss]]
+        if min(first) < max(_MIN_LOSS, max(first) / 10):
+            return None
+        level, limit = (
+            statistics.median(each for _, each in self._latest),
+            _EARLY_FACTOR * max(first),
+        )
+        if self.raised_since is not None:
+            if level <= max(first):
+                self._steps_left = 0
+            return None
+        if level <= limit:
+            return None
+        self.raised_since = since = next(at for at, each in self._latest if each > limit)
+        self._steps_left = _EPISODE_STEPS
+        return Divergence(loss, statistics.median(first), limit, since)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "raised_since": self.raised_since,
+            "first": self._first,
+            "trusted": self._trusted,
+            "latest": self._latest,
+            "steps_left": self._steps_left,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.raised_since, self._steps_left = state["raised_since"], state["steps_left"]
+        self._first, self._latest = state["first"], state["latest"]
+        self._trusted = state["trusted"]
+
+
+class _LossByLearningRate:
+    """The loss that the run had at each learning rate, for schedules with warm restarts."""
+
+    def __init__(self, marks: Any = ()) -> None:
+        self.marks: list[list[float]] = [list(mark) for mark in marks]
+        """Pairs of a learning rate and the latest healthy loss near it, highest rate first."""
+
+    def note(self, rate: float, level: float) -> None:
+        while self.marks and self.marks[-1][0] * _SAME_LR < rate:
+            self.marks.pop()
+        if self.marks and self.marks[-1][0] < rate * _SAME_LR:
+            self.marks[-1] = [max(rate, self.marks[-1][0]), level]
+        elif rate > 0:
+            self.marks.append([rate, level])
+
+    def level_on_return(self, rate: float) -> float | None:
+        """If the learning rate has risen back to an earlier value, return the loss it had then."""
+        if not self.marks or rate <= self.marks[-1][0] * _SAME_LR:
+            return None
+        return next(
+            (level for high, level in reversed(self.marks) if rate <= high * _SAME_LR), None
+        )

@@ -1,4 +1,4 @@
-"""Says which rank is behind, from the reports of all."""
+"""Works out from the sentinels' reports which rank causes a hang."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from stepwatch.utils.messages import some
 Report = Mapping[str, Any]
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_DOING = {
+_PHASE_TEXT = {
     "data": "waiting for data",
     "forward": "in the forward pass",
     "backward": "in the backward pass",
@@ -23,17 +23,17 @@ _DOING = {
 
 
 def innermost_frame(stacks: str, thread: int) -> str | None:
-    """Where a thread stands, in the text that `faulthandler` writes."""
+    """Return the function and line that a thread is in, from the output of `faulthandler`."""
     header = re.search(rf"hread 0x0*{thread:x} ", stacks)
     frame = header and _FRAME.search(stacks, header.end())
     return f"{frame[3]} ({frame[1]}:{frame[2]})" if frame else None
 
 
 def behind(reports: Mapping[int, Report], world_size: int) -> list[int]:
-    """Empty if all stand at the same place."""
+    """Return the ranks that are furthest behind or sent no report. Empty if all are level."""
 
     def progress(rank: int) -> tuple[int, int, int]:
-        # One that waits for another can answer, and has begun a collective that the other has not.
+        # A waiting rank still answers, and has begun a collective that the stuck rank has not.
         report = reports[rank]
         return report["collectives"], report["step"], report["in_step"]
 
@@ -44,17 +44,17 @@ def behind(reports: Mapping[int, Report], world_size: int) -> list[int]:
     return [rank for rank in range(world_size) if rank not in reports]
 
 
-def judge(reports: Mapping[int, Report], world_size: int, writer: int) -> dict[str, Any]:
-    """An incident's `step`, `rank` and `evidence`, with the start of its `message`."""
+def diagnose(reports: Mapping[int, Report], world_size: int, writer: int) -> dict[str, Any]:
+    """Return the incident's `step`, `rank` and `evidence`, and the start of its `message`."""
     ranks = behind(reports, world_size)
     rank = ranks[0] if ranks else writer
     report = reports.get(rank, reports[writer])
-    place = f"in step {report['step']}, {_DOING[report['phase']]}"
+    place = f"in step {report['step']}, {_PHASE_TEXT[report['phase']]}"
     place += f", at {report['frame']}" if report["frame"] else ""
     if world_size == 1:
         finding = f"The run hangs {place}."
     elif not ranks:
-        finding = f"All ranks hang {place}. None is behind, so suspect the network."
+        finding = f"All ranks hang {place}. No rank is behind, so check the network."
     elif rank not in reports:
         finding = f"Rank {some(ranks)} is silent, so its node may be gone. The others wait {place}."
     else:
@@ -66,7 +66,7 @@ def judge(reports: Mapping[int, Report], world_size: int, writer: int) -> dict[s
     return {
         "step": report["step"],
         "rank": rank,
-        "message": f"{finding} Nothing has moved for {own['stalled_s']:.0f} s, "
-        f"and the limit is {own['limit_s']:.3g} s.",
+        "message": f"{finding} There has been no progress for {own['stalled_s']:.0f} s, "
+        f"and the timeout is {own['limit_s']:.3g} s.",
         "evidence": {"behind": ranks, "ranks": {str(r): reports[r] for r in sorted(reports)}},
     }
