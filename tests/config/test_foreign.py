@@ -22,7 +22,7 @@ def test_a_composer_file_gives_its_callbacks_whatever_else_it_holds(said):
         composer.GradMonitor,
     ]
     assert (saver.save_folder, saver.save_interval.spec()) == ("{run_name}/checkpoints", "1ep")
-    assert len(said("image_visualizer is left out")) == 1
+    assert len(said("image_visualizer is skipped")) == 1
 
 
 def test_a_mindformers_file_gives_its_monitor_and_none_of_its_own_callbacks():

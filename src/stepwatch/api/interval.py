@@ -37,7 +37,7 @@ class Interval(NamedTuple):
 
 
 def parse_interval(value: object) -> Interval:
-    """Read a number of steps, a time string or a `timedelta`."""
+    """Parse a number of steps, a time string or a `timedelta`."""
     if isinstance(value, timedelta):
         interval = Interval(value.total_seconds(), "s")
     elif isinstance(value, str):

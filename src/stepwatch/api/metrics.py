@@ -9,37 +9,36 @@ from stepwatch.utils.errors import unknown
 
 
 def never_appeared(callback: object, key: str, seen: Collection[str]) -> str | None:
-    """The complaint, if there is one to make."""
+    """Return an error message if metrics were logged but `key` was not among them, else `None`."""
     if not seen or key in seen:
         return None
     keys = ", ".join(sorted(each for each in seen if not each.startswith("grad_norm/")))
     hint = unknown("metric", key, seen).partition("; valid")[0]
-    return f"{type(callback).__name__}'s monitor never appeared: {hint} (logged: {keys})"
+    return f"{type(callback).__name__}'s metric never appeared: {hint} (logged: {keys})"
 
 
 def evaluation_key(name: str, stage: Stage) -> str:
-    """`eval/<name>`. A test's names are kept from overwriting a validation's at the same step."""
+    """Return `eval/<name>`, with a stage prefix so that a test cannot overwrite a validation."""
     name = name.removeprefix("eval/")
     is_distinct = stage == "validation" or name.startswith(stage)
     return f"eval/{name}" if is_distinct else f"eval/{stage}_{name}"
 
 
 def trainers_key(name: str, label: str) -> str:
-    """Of a metric that a trainer keeps under the label of its data: `train`, `eval` or another."""
+    """Return the key for a trainer's metric, given its data's label: `train`, `eval` or another."""
     if label == "train":
         return f"train/metric/{name}"
     return f"eval/{name}" if label == "eval" else f"eval/{label.removeprefix('eval/')}/{name}"
 
 
 Reduce: TypeAlias = Literal["mean", "sum", "max", "norm", "none", "local"]
-"""How ranks' values become one: `norm` is the root of the sum of their squares.
+"""How the ranks' values are combined. `norm` is the root of the sum of their squares.
 
-`none` is for a value that is already the same on all, and a `local` one stays with its rank.
-"""
+`none` is for a value that is already equal on all ranks. A `local` value is kept per rank."""
 
 
 def is_number(value: Any) -> bool:
-    """A trainer's metric may also give a matrix or a dict."""
+    """Return whether a value is a scalar. A trainer's metric may also be a matrix or a dict."""
     if hasattr(value, "shape"):
         return bool(math.prod(value.shape) == 1)
     return isinstance(value, int | float)

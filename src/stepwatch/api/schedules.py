@@ -1,4 +1,4 @@
-"""Schedules: the one answer to every "when?"."""
+"""Schedules, which select the steps at which a callback acts."""
 
 import inspect
 import math
@@ -22,11 +22,19 @@ _READING_OF_UNIT = {
     "dur": "progress",
 }
 # Keeps 0.3 / 0.1 from rounding down to 2.
-_SLACK = 1e-9
+_EPS = 1e-9
 
 
 class Moment(NamedTuple):
-    """What a schedule decides on. Apart from the ranks, it is the same on every rank."""
+    """The input of `Schedule.fires`. Except for the ranks, it is the same on every rank.
+
+    Attributes:
+        step: The step to decide on. Steps count from 1.
+        clock: The run's counters.
+        rank: This process's rank.
+        local_rank: This process's rank on its node.
+        warn: A function that logs a warning once per run.
+    """
 
     step: int
     clock: Clock
@@ -36,21 +44,47 @@ class Moment(NamedTuple):
 
 
 class Schedule(ABC):
-    """Picks steps. Combine schedules with `&`, `|` and `~`; ask one with `run.due(schedule)`."""
+    """The base class of every schedule: a rule that selects steps.
+
+    Combine schedules with `&`, `|` and `~`. In a callback, evaluate a schedule with
+    `run.due(schedule)`. To write your own, override `fires`.
+
+    A field annotated with the type alias `stepwatch.When` accepts any of these, and converts it to
+    a `Schedule`:
+
+    - A number of steps, such as `100`. It means `Every(100)`.
+    - A time string, such as `100ba`, `1ep`, `5e4sp`, `2e9tok`, `0.1dur` or `1h20m`, or a
+      `timedelta`. These also mean `Every(...)`.
+    - A `Schedule` object.
+    - The name `never` or `always`.
+    - A mapping with one key, from a schedule's name to its arguments, such as
+      `{"elapsed": "30min"}`. The names are `every`, `fixed`, `elapsed`, `global_rank`,
+      `local_rank`, `all_of`, `any_of` and `not`.
+    - The import path of your own subclass, alone or as the key of such a mapping.
+    """
 
     @abstractmethod
     def fires(self, moment: Moment) -> bool:
-        """Whether to act at this step. Asking must not use the answer up."""
+        """Return whether the step is selected. Repeated calls for one step must agree.
+
+        Args:
+            moment: The step, the clock and the rank.
+        """
 
     def spec(self) -> Any:
-        """This schedule as a configuration file writes it."""
+        """Return this schedule as plain data, in the form that a configuration file uses."""
         return import_path(self)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state to save in checkpoints, as plain Python values."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Take back what `state_dict` gave."""
+        """Restore the state on a resume.
+
+        Args:
+            state: What `state_dict` returned.
+        """
 
     def __and__(self, other: "Schedule | int | str") -> "Schedule":
         return AllOf(self, _operand(other))
@@ -72,7 +106,7 @@ def _operand(value: Schedule | int | str) -> Schedule:
     return value if isinstance(value, Schedule) else Every(value)
 
 
-def _whole(name: str, value: object, least: int) -> int:
+def _whole_number(name: str, value: object, least: int) -> int:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not is_number or not least <= value < math.inf or value % 1:  # type: ignore[operator]
         raise ConfigError(f"{name} must be a whole number, {least} or more; got {value!r}")
@@ -80,7 +114,7 @@ def _whole(name: str, value: object, least: int) -> int:
 
 
 class Never(Schedule):
-    """No step."""
+    """Selects no step."""
 
     def fires(self, moment: Moment) -> bool:
         return False
@@ -90,7 +124,7 @@ class Never(Schedule):
 
 
 class Always(Schedule):
-    """Every step."""
+    """Selects every step."""
 
     def fires(self, moment: Moment) -> bool:
         return True
@@ -100,7 +134,13 @@ class Always(Schedule):
 
 
 class Every(Schedule):
-    """Each step that completes another `interval`: a number of steps or a time string."""
+    """Selects each step that completes another interval.
+
+    Args:
+        interval: A number of steps, a `timedelta`, or a time string such as `100ba` (steps), `1ep`
+            (epochs), `5e4sp` (samples), `2e9tok` (tokens), `0.1dur` (a fraction of the run) or
+            `30min` (wall time).
+    """
 
     def __init__(self, interval: int | str | timedelta) -> None:
         self.interval = parse_interval(interval)
@@ -114,23 +154,28 @@ class Every(Schedule):
         after = getattr(moment.clock.latest, reading)
         if after is None:
             moment.warn(
-                f"the schedule '{self.interval}' cannot fire: {reading} unknown in this run"
+                f"the schedule '{self.interval}' cannot fire: this run cannot measure {reading}"
             )
             return False
         if isinstance(after, int):
             return bool(after // amount > before // amount)
-        return bool(math.floor(after / amount + _SLACK) > math.floor(before / amount + _SLACK))
+        return bool(math.floor(after / amount + _EPS) > math.floor(before / amount + _EPS))
 
     def spec(self) -> Any:
         return self.interval.amount if self.interval.unit == "ba" else str(self.interval)
 
 
 class Fixed(Schedule):
-    """The `active_steps` steps that follow the first `warmup_steps`."""
+    """Selects one window of consecutive steps. `Fixed(2, 3)` selects steps 3, 4 and 5.
+
+    Args:
+        warmup_steps: The number of steps before the window, 0 or more.
+        active_steps: The number of steps in the window, 1 or more.
+    """
 
     def __init__(self, warmup_steps: int, active_steps: int) -> None:
-        self.warmup_steps = _whole("warmup_steps", warmup_steps, 0)
-        self.active_steps = _whole("active_steps", active_steps, 1)
+        self.warmup_steps = _whole_number("warmup_steps", warmup_steps, 0)
+        self.active_steps = _whole_number("active_steps", active_steps, 1)
 
     def fires(self, moment: Moment) -> bool:
         return 0 < moment.step - self.warmup_steps <= self.active_steps
@@ -140,7 +185,12 @@ class Fixed(Schedule):
 
 
 class Elapsed(Schedule):
-    """The first step, then the first one at least `interval` after the one it last picked."""
+    """Selects the first step, then a step whenever enough wall time has passed since the last one.
+
+    Args:
+        interval: The minimum wall time between two selected steps, as a time string such as `30min`
+            or as a `timedelta`.
+    """
 
     def __init__(self, interval: str | timedelta) -> None:
         self.interval = parse_interval(interval)
@@ -174,11 +224,15 @@ class _OnRanks(Schedule):
     def __init__(self, *ranks: int) -> None:
         if not ranks:
             raise ConfigError(f"{type(self).__name__} needs at least one rank")
-        self.ranks = tuple(_whole("a rank", rank, 0) for rank in ranks)
+        self.ranks = tuple(_whole_number("a rank", rank, 0) for rank in ranks)
 
 
 class GlobalRank(_OnRanks):
-    """Every step, on these ranks only."""
+    """Selects every step, but only on the given ranks.
+
+    Args:
+        *ranks: One or more global ranks.
+    """
 
     def fires(self, moment: Moment) -> bool:
         return moment.rank in self.ranks
@@ -188,7 +242,11 @@ class GlobalRank(_OnRanks):
 
 
 class LocalRank(_OnRanks):
-    """Every step, on these ranks of each node only."""
+    """Selects every step, but only on the given ranks of each node.
+
+    Args:
+        *ranks: One or more local ranks.
+    """
 
     def fires(self, moment: Moment) -> bool:
         return moment.local_rank in self.ranks
@@ -218,7 +276,7 @@ class _Combined(Schedule):
 
 
 class AllOf(_Combined):
-    """`a & b`: the steps that every part picks."""
+    """Selects the steps that all of its parts select, like `a & b`."""
 
     def fires(self, moment: Moment) -> bool:
         return all(self._answers(moment))
@@ -228,7 +286,7 @@ class AllOf(_Combined):
 
 
 class AnyOf(_Combined):
-    """`a | b`: the steps that any part picks."""
+    """Selects the steps that any of its parts selects, like `a | b`."""
 
     def fires(self, moment: Moment) -> bool:
         return any(self._answers(moment))
@@ -238,7 +296,7 @@ class AnyOf(_Combined):
 
 
 class Not(_Combined):
-    """`~a`: the steps that `a` does not pick."""
+    """Selects the steps that another schedule does not select, like `~a`."""
 
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(schedule)
@@ -266,7 +324,7 @@ _COMBINING = ("all_of", "any_of", "not")
 
 
 def as_schedule(value: object) -> Schedule:
-    """Read steps, a time string, a schedule's name, or `{name: arguments}`."""
+    """Convert anything that `When` accepts to a schedule. `Schedule` lists the forms."""
     if isinstance(value, Schedule):
         return value
     if isinstance(value, str) and value[:1].isalpha():
@@ -276,10 +334,10 @@ def as_schedule(value: object) -> Schedule:
     if len(value) != 1:
         raise ConfigError("a schedule has exactly one key; combine several with all_of or any_of")
     ((name, arguments),) = value.items()
-    return _under(str(name), lambda: _build(name, arguments))
+    return _under_key(str(name), lambda: _build(name, arguments))
 
 
-def _under(key: str | int, build: Callable[[], Schedule]) -> Schedule:
+def _under_key(key: str | int, build: Callable[[], Schedule]) -> Schedule:
     try:
         return build()
     except ArgumentError as error:
@@ -300,7 +358,7 @@ def _build(name: str, arguments: Any) -> Schedule:
     if isinstance(arguments, list | tuple):
         args = list(arguments)
         if name in _COMBINING:
-            args = [_under(index, lambda: as_schedule(part)) for index, part in enumerate(args)]  # noqa: B023
+            args = [_under_key(i, lambda: as_schedule(part)) for i, part in enumerate(args)]  # noqa: B023
     elif name in _COMBINING:
         args = [as_schedule(arguments)]
     elif isinstance(arguments, Mapping):

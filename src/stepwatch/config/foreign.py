@@ -1,4 +1,4 @@
-"""Takes the callbacks out of a Composer or MindFormers file, and leaves the rest of it unread."""
+"""Reads the callbacks from a Composer or MindFormers file, and ignores the rest of the file."""
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -9,12 +9,12 @@ from stepwatch.utils.errors import ConfigError, KeyPath, Problem
 from stepwatch.utils.messages import warn
 
 _MINDFORMERS = "monitor_config"
-_MARKS_OF_COMPOSER = frozenset(
+_COMPOSER_KEYS = frozenset(
     {"max_duration", "max_epochs", "train_dataset", "train_loader", "train_batch_size", "inherits"}
     | {"model", "optimizer", "optimizers", "schedulers", "algorithms", "loggers", "dataloader"}
 )
-# As any class outside this package, they go by import path.
-_COMPOSERS = {
+# The compat classes are not in the registry, so they are named by import path.
+_CLASSES = {
     key: f"stepwatch.compat.composer:{name}"
     for key, name in {
         "checkpoint_saver": "CheckpointSaver",
@@ -27,40 +27,44 @@ _COMPOSERS = {
         "threshold_stopper": "ThresholdStopper",
     }.items()
 }
-_ONLY_COMPOSERS = {"dataloader_label", "host_processors_per_node", "folder", "latest_artifact_name"}
-_LEFT_OUT = {
+# Arguments that Composer's callbacks have and stepwatch's do not.
+_COMPOSER_ARGS = {"dataloader_label", "host_processors_per_node", "folder", "latest_artifact_name"}
+_SKIPPED = {
     "image_visualizer": "stepwatch logs no images",
     "runtime_estimator": "SpeedMonitor logs time/eta_s",
     "optimizer_monitor": "GradMonitor and TrainingStateMonitor log its norms",
 }
-_OF_LATER_SPEED_MONITORS = {"gpu_flops_available": "peak_flops", "time_unit": None}
+_SPEED_MONITOR_RENAMES = {"gpu_flops_available": "peak_flops", "time_unit": None}
 _MAX_INHERITED = 16
 
 
 def keys_to_read(keys: Collection[str]) -> Collection[str]:
-    """Of a file's top level. What a foreign file has elsewhere need not even be valid."""
+    """Return the top-level keys to read. The other sections of a foreign file may be invalid."""
     if _is_mindformers_file(keys):
         return [_MINDFORMERS]
-    return ["callbacks", "inherits"] if _is_composers_file(keys) else keys
+    return ["callbacks", "inherits"] if _is_composer_file(keys) else keys
 
 
 def foreign_entries(
     content: Mapping[str, Any], keys: Collection[str], folder: Path, problems: list[Problem]
 ) -> list[Entry] | None:
-    """`None` for a configuration of ours. `keys` are all of its top level, read or not."""
+    """Return the callbacks of a foreign file, or `None` for a stepwatch configuration.
+
+    `keys` has all top-level keys, including those that were not read into `content`.
+    """
     if _is_mindformers_file(keys):
         return [Entry((_MINDFORMERS,), "training_state_monitor", {"config": content[_MINDFORMERS]})]
-    is_whole_file = _is_composers_file(keys)
-    if not (is_whole_file or (list(keys) == ["callbacks"] and _is_composers(content["callbacks"]))):
+    is_one_section = list(keys) == ["callbacks"]
+    if not (_is_composer_file(keys) or (is_one_section and _needs_composer(content["callbacks"]))):
         return None
-    entries = _inheriting(content, folder, problems, _MAX_INHERITED)
+    entries = _merged_entries(content, folder, problems, _MAX_INHERITED)
     if not (entries or problems or "callbacks" in content):
-        problems.append(Problem((), "this looks like Composer's, but has no 'callbacks:' section"))
+        problems.append(Problem((), "looks like a Composer file, but has no 'callbacks:' section"))
     return list(_translated(entries.values()))
 
 
-def as_written(problem: Problem) -> Problem:
-    """MindFormers' section is one argument of its monitor."""
+def with_file_keys(problem: Problem) -> Problem:
+    """Remove the monitor's argument `config` from a key path, because the file has no such key."""
     is_inside = problem.path[:2] == (_MINDFORMERS, "config")
     return problem._replace(path=(_MINDFORMERS, *problem.path[2:])) if is_inside else problem
 
@@ -69,23 +73,23 @@ def _is_mindformers_file(keys: Collection[str]) -> bool:
     return "sinks" not in keys and _MINDFORMERS in keys
 
 
-def _is_composers_file(keys: Collection[str]) -> bool:
-    return "sinks" not in keys and not _MARKS_OF_COMPOSER.isdisjoint(keys)
+def _is_composer_file(keys: Collection[str]) -> bool:
+    return "sinks" not in keys and not _COMPOSER_KEYS.isdisjoint(keys)
 
 
-def _is_composers(section: Any) -> bool:
+def _needs_composer(section: Any) -> bool:
     return any(
         "+" in str(name)
-        or name in ("inherits", *_LEFT_OUT)
-        or (name in _COMPOSERS and isinstance(given, Mapping) and _ONLY_COMPOSERS & given.keys())
-        for _, name, given in entries_of(section or {}, (), "callback", [])
+        or name in ("inherits", *_SKIPPED)
+        or (name in _CLASSES and isinstance(args, Mapping) and _COMPOSER_ARGS & args.keys())
+        for _, name, args in entries_of(section or {}, (), "callback", [])
     )
 
 
-def _inheriting(
+def _merged_entries(
     content: Mapping[str, Any], folder: Path, problems: list[Problem], depth: int
 ) -> dict[Any, Entry]:
-    """A file's own arguments go over those that it inherits."""
+    """Return a file's callbacks merged with the inherited ones. The file's own arguments win."""
     own = list(entries_of(content.get("callbacks") or {}, ("callbacks",), "callback", problems))
     sources: list[tuple[KeyPath, Any]] = [(("inherits",), content.get("inherits"))]
     sources += [(each.path, each.arguments) for each in own if each.name == "inherits"]
@@ -114,7 +118,7 @@ def _inherited(file: Path, path: KeyPath, problems: list[Problem], depth: int) -
     except ConfigError as error:
         problems.append(Problem(path, str(error)))
         return {}
-    found = _inheriting(
+    found = _merged_entries(
         content if isinstance(content, Mapping) else {}, file.parent, problems, depth - 1
     )
     return {key: each._replace(path=(*path, str(each.name))) for key, each in found.items()}
@@ -123,10 +127,10 @@ def _inherited(file: Path, path: KeyPath, problems: list[Problem], depth: int) -
 def _translated(entries: Collection[Entry]) -> Iterator[Entry]:
     for path, key, arguments in entries:
         name = str(key).partition("+")[0]
-        if name in _LEFT_OUT:
-            warn(f"Composer's {name} is left out: {_LEFT_OUT[name]}")
+        if name in _SKIPPED:
+            warn(f"Composer's {name} is skipped: {_SKIPPED[name]}")
             continue
         if name == "speed_monitor" and isinstance(arguments, Mapping):
-            renamed = {_OF_LATER_SPEED_MONITORS.get(k, k): v for k, v in arguments.items()}
+            renamed = {_SPEED_MONITOR_RENAMES.get(k, k): v for k, v in arguments.items()}
             arguments = {k: v for k, v in renamed.items() if k}
-        yield Entry(path, _COMPOSERS.get(name, name), arguments)
+        yield Entry(path, _CLASSES.get(name, name), arguments)

@@ -1,4 +1,4 @@
-"""Builds the callbacks and sinks that a configuration names, and describes them back."""
+"""Builds callbacks and sinks from a configuration, and a configuration from them."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from stepwatch.api.callback import Callback
 from stepwatch.api.sink import Sink
-from stepwatch.config.foreign import as_written, foreign_entries, keys_to_read
+from stepwatch.config.foreign import foreign_entries, keys_to_read, with_file_keys
 from stepwatch.config.registry import CALLBACKS, SINKS, Registry, defaults
 from stepwatch.guards.nonfinite import NonFiniteGuard
 from stepwatch.guards.rollback import Rollback
@@ -24,12 +24,12 @@ _KEYS = ("callbacks", "sinks", "defaults")
 class Config(NamedTuple):
     callbacks: list[Callback]
     sinks: list[Sink] | None
-    """`None` where the configuration leaves the sinks to the default."""
+    """`None` if the configuration names no sinks, so that the default sinks apply."""
     defaults: bool
 
 
 def load_config(source: ConfigSource | None) -> Config:
-    """Build everything, or raise one `ConfigError` that lists every fault."""
+    """Build all callbacks and sinks, or raise one `ConfigError` that lists every problem."""
     document = None
     if isinstance(source, str | os.PathLike):
         from stepwatch.utils.yaml import read_document
@@ -45,14 +45,14 @@ def load_config(source: ConfigSource | None) -> Config:
         config = _build(content, problems)
     else:
         config = Config(_build_entries(CALLBACKS, entries, problems), None, True)
-        problems = list(map(as_written, problems))
+        problems = list(map(with_file_keys, problems))
     if problems:
         raise one_error(problems, document.locate if document else "config: {}".format)
     return config
 
 
 def describe_config(callbacks: Sequence[Callback], sinks: Sequence[Sink]) -> dict[str, Any]:
-    """The configuration that `load_config` turns into these callbacks and sinks again."""
+    """Return a configuration from which `load_config` builds these callbacks and sinks again."""
     config: dict[str, Any] = {
         registry.section: [{registry.name_of(type(each)): arguments_of(each)} for each in built]
         for registry, built in ((CALLBACKS, callbacks), (SINKS, sinks))
@@ -63,7 +63,7 @@ def describe_config(callbacks: Sequence[Callback], sinks: Sequence[Sink]) -> dic
 
 
 def defaults_beside(chosen: Sequence[Callback], *, wanted: bool) -> list[Callback]:
-    """The defaults that no callback of the same class replaces."""
+    """Return the default callbacks that are not replaced by a chosen one of the same class."""
     offered = defaults()
     if not wanted:
         # Without the guards, nothing would ever ask for a rollback.

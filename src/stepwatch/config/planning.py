@@ -52,7 +52,7 @@ def _instances(argument: str, given: Any, base: type[T]) -> list[T]:
             raise ConfigError(f"{argument} takes instances: write {item.__name__}()")
         if hasattr(item, "initialize_object"):
             raise ConfigError(
-                f"{argument} takes what {type(item).__name__}.initialize_object() gives"
+                f"{argument} takes instances: call {type(item).__name__}.initialize_object()"
             )
         if not isinstance(item, base):
             raise ConfigError(f"{argument} takes stepwatch.{base.__name__} objects, got {item!r}")

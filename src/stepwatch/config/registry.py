@@ -59,7 +59,7 @@ _ALIASES = {
 
 @dataclass(frozen=True)
 class Registry:
-    """Built-in classes, those that installed packages offer, and any other by import path."""
+    """Finds a class by its built-in name, its entry point or its import path."""
 
     section: str
     base: type[Configurable]
@@ -151,7 +151,11 @@ SINKS = Registry(
 
 
 def defaults() -> list[Callback]:
-    """New instances of the callbacks that a run has unless told otherwise."""
+    """Return new instances of the callbacks that every run has unless `defaults` is false.
+
+    They are `GradMonitor`, `LRMonitor`, `SpeedMonitor`, `MemoryMonitor`, `NonFiniteGuard` and
+    `SpikeGuard(action="warn")`. A callback that you pass replaces the default of its class.
+    """
     return [
         GradMonitor(),
         LRMonitor(),

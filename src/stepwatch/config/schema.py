@@ -14,7 +14,7 @@ def config_schema() -> dict[str, Any]:
     definitions: dict[str, Any] = {}
     sections = {each.section: _section(each, definitions) for each in (CALLBACKS, SINKS)}
     keeps_defaults = {
-        "description": "Whether the default callbacks run beside those named here.",
+        "description": "Whether the default callbacks run in addition to the ones named here.",
         "type": ["boolean", "null"],
     }
     return {

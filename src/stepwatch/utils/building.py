@@ -19,9 +19,10 @@ class Entry(NamedTuple):
 def entries_of(
     section: Any, top: KeyPath, noun: str, problems: list[Problem], *ready: type
 ) -> Iterator[Entry]:
-    """`section` is a mapping from names to arguments, or a list, in which a name may repeat.
+    """Yield the entries of a mapping from names to arguments, or of a list of such entries.
 
-    A list may also hold objects of the `ready` classes, which stand as their own names.
+    In a list, a name may repeat. A list may also hold instances of the `ready` classes. The entry's
+    `name` is then the instance itself.
     """
     if isinstance(section, Mapping):
         yield from (Entry((*top, str(name)), name, each) for name, each in section.items())
@@ -43,7 +44,7 @@ def entries_of(
 def build_each(
     entries: Iterable[Entry], build: Callable[[Any, Any], Any], problems: list[Problem]
 ) -> list[Any]:
-    """What `build(name, arguments)` gives for each entry. Its faults go to `problems`."""
+    """Call `build(name, arguments)` for each entry, and append any errors to `problems`."""
     built = []
     for path, name, arguments in entries:
         try:

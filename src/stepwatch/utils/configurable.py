@@ -63,7 +63,7 @@ class Configurable:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "__init__" in vars(cls):
-            cls.__signature__ = None  # type: ignore[attr-defined]  # Not that of the parent's fields.
+            cls.__signature__ = None  # type: ignore[attr-defined]  # Hide the parent's signature.
             return
         parent_init = cls.__init__
         if parent_init is not object.__init__ and not hasattr(parent_init, "checks_fields"):
@@ -112,6 +112,9 @@ def _document(cls: type[Configurable]) -> None:
         parameters.append(Parameter(name, kind, default=default))
         if isinstance(vars(cls).get(name), FieldInfo):
             delattr(cls, name)
+        for base in cls.__mro__[1:]:  # pydantic drops the docstrings of inherited fields.
+            if field.description is None and name in fields_of(base):
+                field.description = fields_of(base)[name].description
         if field.description:
             entry = f"{name}: {' '.join(field.description.split())}"
             entries.append(

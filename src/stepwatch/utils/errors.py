@@ -8,15 +8,15 @@ KeyPath = tuple[str | int, ...]
 
 
 class StepwatchError(Exception):
-    """Base of every error that stepwatch raises on purpose."""
+    """The base class of every error that stepwatch raises on purpose."""
 
 
 class ConfigError(StepwatchError, ValueError):
-    """An argument or a configuration is wrong."""
+    """An argument or a configuration is invalid."""
 
 
 class UnsupportedError(StepwatchError):
-    """The host cannot serve a callback or a set-up correctly."""
+    """The trainer cannot support a callback or a training set-up correctly."""
 
 
 class RunFolderError(StepwatchError):
@@ -28,19 +28,19 @@ class CheckpointError(StepwatchError):
 
 
 class CheckpointExistsError(CheckpointError, FileExistsError):
-    """A run would write among checkpoints that lie in its future."""
+    """The checkpoint folder already has checkpoints from later steps than the run's current one."""
 
 
 class SubmissionExistsError(StepwatchError, FileExistsError):
-    """An MLPerf result would be written over."""
+    """An existing MLPerf result would be overwritten."""
 
 
 class GuardError(StepwatchError):
-    """A guard has ended a run that it could not heal. An incident has the evidence."""
+    """A guard has ended a run that it could not recover. The run's incidents have the evidence."""
 
 
 class Problem(NamedTuple):
-    """One fault, and the keys that lead to the value at fault."""
+    """One configuration error, and the path of keys that leads to the invalid value."""
 
     path: KeyPath
     message: str
@@ -54,7 +54,7 @@ class Problem(NamedTuple):
 
 
 class ArgumentError(ConfigError):
-    """Faults that keep their key paths, so that a file's reader can add line numbers."""
+    """Errors that keep their key paths, so that the loader of a file can add line numbers."""
 
     def __init__(self, problems: Sequence[Problem], owner: str = "") -> None:
         super().__init__(problems, owner)
@@ -67,7 +67,7 @@ class ArgumentError(ConfigError):
 
 
 def unknown(what: str, name: object, valid: Iterable[str]) -> str:
-    """Say that `name` is no known `what`, with the nearest valid name or else all of them."""
+    """Return an "unknown name" message that suggests the closest valid name, or lists them all."""
     names = sorted(valid)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
     if nearest:
@@ -76,7 +76,7 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An exception's type and text, even where its `__str__` is broken."""
+    """Return an exception's type and text, even if its `__str__` raises."""
     try:
         text = str(error)
     except Exception:

@@ -11,8 +11,8 @@ from pathlib import Path
 def atomic_write(path: Path, *, writer: object = "new", durable: bool = False) -> Iterator[Path]:
     """Yield a hidden path to write to, then rename it, so that nobody ever sees a partial file.
 
-    Processes that may write the same `path` at once need different `writer`s. With `durable`, the
-    content is on the disk before the rename.
+    Processes that may write the same `path` at once must pass different values of `writer`. With
+    `durable`, the content is flushed to the disk before the rename.
     """
     staged = path.with_name(f".{writer}.{path.name}")
     try:

@@ -40,7 +40,7 @@ def import_path(target: Any) -> str:
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance`: nothing is an instance of a class whose module was never imported."""
+    """Like `isinstance`, but without importing `module`. False if it has not been imported."""
     cls = getattr(sys.modules.get(module), name, None)
     return cls is not None and isinstance(value, cls)
 

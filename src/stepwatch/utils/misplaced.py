@@ -1,15 +1,15 @@
-"""Tells a user who has put one of our callbacks into a trainer's own list what to write instead.
+"""Raises a helpful error when a stepwatch callback is put into a trainer's own callback list.
 
-It goes by the name of the caller's module. There is no other way: MindSpore and Hugging Face's
-`add_callback` look only at a callback's class, and call nothing on it.
+The trainer is recognised by the name of the calling module. There is no other way: MindSpore and
+Hugging Face's `add_callback` only inspect a callback's class, and call none of its methods.
 """
 
 from types import FrameType
 
 from stepwatch.utils.errors import ConfigError
 
-# The modules in which trainers sort their callbacks by class, before they fail on one of ours with
-# an error that names no cause. None of them has another reason to look at one.
+# In these modules, trainers check the class of each callback and then fail on a stepwatch callback
+# with an unhelpful error. The modules have no other reason to inspect a stepwatch callback.
 _SORTERS = {
     "transformers.trainer_callback": "trainer",
     "lightning.pytorch.trainer.trainer": "trainer",
@@ -22,7 +22,7 @@ _SORTERS = {
 
 
 def refuse_if_a_trainer_asks(cls: type, asker: FrameType) -> None:
-    if asker.f_code.co_name == "__instancecheck__" and asker.f_back:  # Of an abstract class.
+    if asker.f_code.co_name == "__instancecheck__" and asker.f_back:  # Called through an ABC.
         asker = asker.f_back
     if target := _SORTERS.get(asker.f_globals.get("__name__", "")):
         raise ConfigError(

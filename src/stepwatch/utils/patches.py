@@ -1,4 +1,4 @@
-"""Changes to other people's objects that last for one run."""
+"""Monkey patches on third-party objects, which are undone at the end of the run."""
 
 import functools
 from collections.abc import Callable
@@ -41,7 +41,10 @@ class Patches:
 
 
 class Transient:
-    """A copy or a pickle of the model gets a hook that does nothing, and holds on to nothing."""
+    """Wraps a module hook so that it is dropped when the model is copied or pickled.
+
+    The copy gets a hook that does nothing and references nothing.
+    """
 
     def __init__(self, hook: Callable[..., Any] | None = None) -> None:
         self._hook = hook

@@ -16,7 +16,7 @@ _SECRET_NAME = re.compile(
 
 
 def scrubbed(value: Any, secrets: Collection[str] = ()) -> Any:
-    """Plain data without `secrets`, the logins in URLs, and text under names such as `api_key`."""
+    """Return plain data with `secrets`, logins in URLs and values of keys like `api_key` masked."""
     if isinstance(value, str):
         for secret in sorted(secrets, key=len, reverse=True):
             value = value.replace(secret, HIDDEN)
@@ -32,5 +32,5 @@ def scrubbed(value: Any, secrets: Collection[str] = ()) -> Any:
 
 
 def without_url_paths(text: str) -> str:
-    """For a message that quotes a configuration, where any address may be a webhook's."""
+    """Cut each URL down to its server, because any URL in a configuration may be a webhook's."""
     return _URL_TAIL.sub(r"\1/...", scrubbed(text))

@@ -1,4 +1,4 @@
-"""Reads a YAML or JSON file as people save it, and remembers the line of each key."""
+"""Reads a YAML or JSON file in any common encoding, and records the line of each key."""
 
 import json
 import re
@@ -28,10 +28,10 @@ class Document(NamedTuple):
     content: Any
     lines: dict[KeyPath, int]
     keys: Collection[str] = ()
-    """Of the top level, with those that were left unread."""
+    """All top-level keys, including those whose values were not read."""
 
     def locate(self, problem: Problem) -> str:
-        """The problem with its file, and the line of the deepest of its keys that the file has."""
+        """Prefix the problem with the file, and the line of its deepest key that the file has."""
         paths = (problem.path[:length] for length in range(len(problem.path), 0, -1))
         line = next((self.lines[path] for path in paths if path in self.lines), 1)
         return f"{self.path}:{line}: {problem}"
@@ -48,7 +48,7 @@ def read_document(path: Path, what: str = "configuration", keep: Choice = list) 
 
 
 def parse_document(text: str, path: Path, keep: Choice = list) -> Document:
-    """`path` is what faults are reported under. `keep` chooses the top-level keys to read."""
+    """Parse YAML text. Errors cite `path`, and `keep` selects the top-level keys to read."""
     lines: dict[KeyPath, int] = {}
     try:
         try:
@@ -81,11 +81,11 @@ def _read_text(path: Path, what: str) -> str:
     except (ValueError, RecursionError):
         # Editors leave tabs at the ends of lines, where they mean nothing but trip the parser.
         return "\n".join(line.rstrip(" \t") for line in text.split("\n"))
-    return text.replace("\t", " ")  # JSON may be indented with tabs, and holds no others.
+    return text.replace("\t", " ")  # In valid JSON, a literal tab can only be whitespace.
 
 
 def _check_size(text: str) -> None:
-    """Walks the parser's events, so that nothing is built of a file that would blow up."""
+    """Enforce the limits on the parser's events, so that an oversized document is never built."""
     total = documents = 0
     open_collections: list[tuple[str | None, int, int]] = []
     anchored: dict[str | None, tuple[int, int]] = {}  # values and depth under each anchor
@@ -104,7 +104,7 @@ def _check_size(text: str) -> None:
         elif isinstance(event, events.AliasEvent):
             if event.anchor not in anchored:
                 raise _Fault(
-                    line, f"the alias *{event.anchor} refers to nothing finished before it"
+                    line, f"the alias *{event.anchor} refers to nothing that is complete yet"
                 )
             values, below = anchored[event.anchor]
             total, depth = total + values, depth + below
@@ -161,7 +161,7 @@ def _explain(error: Exception, text: str) -> _Fault:
         return _Fault(1, f"not valid YAML: {error}")
     assert isinstance(error, MarkedYAMLError)
     lines = [line.partition("#")[0] for line in text.split("\n")[: mark.line + 1]]
-    # The parser often stumbles only on the line after the one at fault.
+    # The parser often reports the line after the one with the error.
     for number, source in list(enumerate(lines, start=1))[:-3:-1]:
         if any(odd in source for odd in _ODD_INDENTS):
             return _Fault(number, _odd_indent(source))
