@@ -88,7 +88,7 @@ def test_a_loop_without_batches_is_changed_only_between_steps(run_dir):
     [("0.5dur", "length is unknown"), ("0.5ep", "an epoch is unknown"), ("9tok", "be counted")],
 )
 def test_a_time_that_can_never_come_is_an_error(run_dir, time, cause):
-    with pytest.raises(sw.ConfigError, match=f"Diary cannot tell when {time} is.*{cause}"):
+    with pytest.raises(sw.ConfigError, match=f"Diary cannot schedule {time}, because .*{cause}"):
         train(run_dir, Diary(start=time), None, batches=itertools.chain(data()))
 
 

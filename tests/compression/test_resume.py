@@ -69,7 +69,7 @@ def test_a_state_without_its_weights_is_noticed(run_dir, said):
     state = toy.train(run_dir, 2, callbacks=callbacks()).state_dict()
     model = toy.Regressor()
     toy.train(run_dir, 3, model=model, state=state, callbacks=callbacks())
-    assert said("net.0.weight is not the weight") and zeros(model.net[0].weight) == 16
+    assert said("net.0.weight does not match the mask") and zeros(model.net[0].weight) == 16
 
 
 def test_a_rollback_takes_masks_and_quantization_back_with_the_weights(host, run_dir):

@@ -1,1 +1,1 @@
-"""Pruning, quantization and distillation during training. Importing it imports no torch."""
+"""Pruning, quantization and distillation during training. Importing this does not import torch."""

@@ -9,7 +9,10 @@ from stepwatch.compression.quantization.recognition import any_fake_quantizes
 
 
 class DisableHalfPrecision(Callback):
-    """Switches autocast and the loss scaler off for good once any layer fake-quantizes."""
+    """Turns off autocast and the loss scaler for good once any layer uses fake quantization.
+
+    The switch happens between two steps, and is logged as `quant_start_epoch`.
+    """
 
     needs = ("precision", "updates")
     critical = True
@@ -18,32 +21,32 @@ class DisableHalfPrecision(Callback):
 
     @property
     def quant_start_epoch(self) -> float:
-        """The epochs that were complete at the switch, with their fraction; infinite before it."""
+        """The epochs completed at the switch, including a fraction. Infinite before the switch."""
         return math.inf if self._start_epoch is None else self._start_epoch
 
     def on_start(self, run: Run) -> None:
         assert run.host.precision is not None
-        self._has_gradients = self._has_looked = False
+        self._has_gradients = self._has_checked = False
         if not run.clock.step:
             self._start_epoch = None
         if self._start_epoch is None:
             # The user's own code may prepare the model between our hooks and the forward pass.
-            run.host.precision.before_forward(lambda: self._look_once(run))
+            run.host.precision.before_forward(lambda: self._check_once(run))
         else:
             self._switch_off(run)
 
     def on_stage_start(self, run: Run) -> None:
-        self._look(run)
+        self._check(run)
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
-        if run.stage == "train":  # This follows every `on_step_start`, where a modifier starts.
-            self._look(run)
+        if run.stage == "train":  # Modifiers start in `on_step_start`, which has now run.
+            self._check(run)
 
     def on_loss(self, run: Run, loss: Any) -> None:
         self._has_gradients = True
 
     def on_step_end(self, run: Run) -> None:
-        self._has_gradients = self._has_looked = False
+        self._has_gradients = self._has_checked = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"quant_start_epoch": self._start_epoch}
@@ -51,14 +54,14 @@ class DisableHalfPrecision(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._start_epoch = state["quant_start_epoch"]
 
-    def _look_once(self, run: Run) -> None:
-        if not self._has_looked:
-            self._look(run)
-            self._has_looked = True
+    def _check_once(self, run: Run) -> None:
+        if not self._has_checked:
+            self._check(run)
+            self._has_checked = True
 
-    def _look(self, run: Run) -> None:
-        """Not within an update, whose gradients would be part scaled and part not."""
-        self._has_looked = False
+    def _check(self, run: Run) -> None:
+        """Never switch in the middle of a step, or only some of its gradients would be scaled."""
+        self._has_checked = False
         if self._start_epoch is not None or self._has_gradients:
             return
         if any_fake_quantizes(run.model.modules()):
@@ -74,6 +77,6 @@ class DisableHalfPrecision(Callback):
         assert run.host.precision is not None
         if not run.host.precision.switch_off():
             run.warn(
-                "the model still computes in half precision, which its own dtype or FSDP's "
-                "mixed-precision policy sets. DisableHalfPrecision changes neither."
+                "the model still computes in half precision, because of its own dtype or FSDP's "
+                "mixed-precision policy. DisableHalfPrecision changes neither."
             )

@@ -8,10 +8,10 @@ from stepwatch.utils.errors import ArgumentError, KeyPath, Problem, unknown
 
 Fields = dict[str, Any]
 
-_NOTES = ("version", "metadata", "run_type")
-# Bookkeeping, or choices that have one right answer here: masks stay on, and are saved.
-_IDLE_FIELDS = ("index", "group", "leave_enabled", "save_masks", "offload_layer_output")
-_IDLE_IN_GROUPS = ("format", "observer", "observer_kwargs", "dynamic", "symmetric")
+_METADATA_KEYS = ("version", "metadata", "run_type")
+# Bookkeeping fields, and options with no effect: magnitude masks always stay on and are saved.
+_IGNORED = ("index", "group", "leave_enabled", "save_masks", "offload_layer_output")
+_IGNORED_IN_GROUPS = ("format", "observer", "observer_kwargs", "dynamic", "symmetric")
 _GROUP_KEYS = (
     "targets",
     "weights",
@@ -24,14 +24,14 @@ _GROUP_KEYS = (
 _UNSET = (None, -1)
 
 
-def is_its_layout(content: Any) -> bool:
+def matches_layout(content: Any) -> bool:
     keys = map(str, content) if isinstance(content, Mapping) else ()
     return any(key.endswith(("_stage", "_modifiers")) for key in keys)
 
 
 def entries(content: Mapping[Any, Any], stage: str | None, problems: list[Problem]) -> list[Entry]:
-    """The modifiers of one stage, with our names for their fields."""
-    stages = {str(key).removesuffix("_stage"): key for key in content if _ends(key, "_stage")}
+    """Return the modifiers of one stage, with their fields translated to stepwatch's."""
+    stages = {str(key).removesuffix("_stage"): key for key in content if _ends_with(key, "_stage")}
     wanted = None if stage is None else stage.removesuffix("_stage")
     if wanted is None and len(stages) > 1:
         problems.append(Problem((), f"choose one of the stages {', '.join(stages)} with stage="))
@@ -51,7 +51,7 @@ def entries(content: Mapping[Any, Any], stage: str | None, problems: list[Proble
     ]
 
 
-def _ends(key: object, *endings: str) -> bool:
+def _ends_with(key: object, *endings: str) -> bool:
     return str(key).endswith(endings)
 
 
@@ -60,14 +60,14 @@ def _modifiers(stage: Any, path: KeyPath, problems: list[Problem], *also: str) -
         problems.append(Problem(path, f"expected '<group>_modifiers:', got {stage!r}"))
         return
     for key, group in stage.items():
-        if _ends(key, "_modifiers"):
+        if _ends_with(key, "_modifiers"):
             yield from entries_of(group, (*path, key), "modifier", problems)
-        elif key not in _NOTES and not _ends(key, *also):
+        elif key not in _METADATA_KEYS and not _ends_with(key, *also):
             problems.append(Problem((*path, str(key)), "expected '<group>_modifiers:' here"))
 
 
 def _translate(name: Any, arguments: Any) -> list[Fields]:
-    fields = {key: each for key, each in as_arguments(arguments).items() if key not in _IDLE_FIELDS}
+    fields = {key: each for key, each in as_arguments(arguments).items() if key not in _IGNORED}
     for key in ("start", "end", "update"):
         time = _in_epochs(fields.pop(key, None))
         if time not in (None, "-1ep") and not (key == "update" and time == "0ep"):
@@ -76,7 +76,7 @@ def _translate(name: Any, arguments: Any) -> list[Fields]:
 
 
 def _in_epochs(time: Any) -> Any:
-    """A number in quotes too, which our own layout would take for steps."""
+    """Turn a bare number, quoted or not, into epochs. stepwatch would read it as steps."""
     try:
         return f"{float(str(time)):.15g}ep"
     except ValueError:
@@ -84,7 +84,7 @@ def _in_epochs(time: Any) -> Any:
 
 
 def _take(fields: Fields, key: str, *supported: Any, under: KeyPath = ()) -> Any:
-    """Removes a field, which may be absent or have one of the values that we can honour."""
+    """Remove and return an optional field. Raise if its value is not one of `supported`."""
     value = fields.pop(key, None)
     if value is not None and value not in supported:
         choices = " or ".join(map(repr, supported)) or "nothing"
@@ -109,7 +109,7 @@ def _distillation(fields: Fields) -> list[Fields]:
     _take(fields, "projection_args", {})
     transforms = ["identity", ["identity"], []]
     if fields.setdefault("comparison", "kl_divergence") == "kl_divergence":
-        transforms += ["softmax", "log_softmax", ["softmax"], ["log_softmax"]]  # Part of our KL.
+        transforms += ["softmax", "log_softmax", ["softmax"], ["log_softmax"]]  # KL includes them.
     _take(fields, "transforms", *transforms)
     for key in ("transforms_args", "comparison_args"):
         fields |= as_arguments(fields.pop(key, None))
@@ -118,13 +118,13 @@ def _distillation(fields: Fields) -> list[Fields]:
 
 
 def _quantization(fields: Fields) -> list[Fields]:
-    """One modifier for each scheme."""
+    """Return the fields of one `QuantizationModifier` for each scheme."""
     _take(fields, "kv_cache_scheme")
     if not fields.get("targets"):
         fields.pop("targets", None)
     groups, scheme = as_arguments(fields.pop("config_groups", None)), fields.get("scheme")
     if groups and scheme:
-        raise ArgumentError([Problem(("scheme",), "give this or config_groups, not both")])
+        raise ArgumentError([Problem(("scheme",), "give scheme or config_groups, not both")])
     if isinstance(scheme, Mapping):
         return [{**fields, "scheme": name, "targets": targets} for name, targets in scheme.items()]
     return [fields | _group(name, as_arguments(each)) for name, each in groups.items()] or [fields]
@@ -136,7 +136,7 @@ def _group(name: str, group: Fields) -> Fields:
     weights = as_arguments(group.pop("weights", None))
     activations = as_arguments(group.pop("input_activations", None))
     targets, has_activations = group.pop("targets", None), bool(activations)
-    _refuse_the_rest(group, path)
+    _reject_unknown_keys(group, path)
     if not weights:
         raise ArgumentError([Problem(path, "expected 'weights:' with its num_bits")])
     under = (*path, "weights")
@@ -147,14 +147,14 @@ def _group(name: str, group: Fields) -> Fields:
     size, bits = weights.pop("group_size", None), weights.pop("num_bits", 8)
     if is_grouped and size in _UNSET:
         raise ArgumentError([Problem(under, "the strategy 'group' needs a group_size")])
-    _refuse_the_rest(weights, under)
+    _reject_unknown_keys(weights, under)
     if activations:
         under = (*path, "input_activations")
         _take(activations, "type", "int", under=under)
         _take(activations, "num_bits", 8, under=under)
         _take(activations, "strategy", "token", under=under)
         _take({"dynamic": False, **activations}, "dynamic", True, under=under)
-        _refuse_the_rest(activations, under)
+        _reject_unknown_keys(activations, under)
     return {
         "scheme": f"W{bits}A{8 if has_activations else 16}",
         "group_size": "channel" if size in _UNSET else size,
@@ -162,9 +162,9 @@ def _group(name: str, group: Fields) -> Fields:
     }
 
 
-def _refuse_the_rest(fields: Fields, under: KeyPath) -> None:
+def _reject_unknown_keys(fields: Fields, under: KeyPath) -> None:
     for key, value in fields.items():
-        if value is not None and key not in _IDLE_IN_GROUPS:
+        if value is not None and key not in _IGNORED_IN_GROUPS:
             raise ArgumentError([Problem((*under, key), unknown("key", key, _GROUP_KEYS))])
 
 

@@ -12,27 +12,40 @@ from stepwatch.utils.configurable import Configurable
 
 
 class Modifier(Configurable):
-    """One part of a recipe. Annotated fields are its configuration.
+    """The base class of every modifier: one part of a compression recipe.
 
-    The hooks stand in the order of a run. Those of a step come only while it is on.
+    Declare arguments as annotated class fields, and override the hooks that you need. The hooks are
+    listed in the order of a run. The hooks from `on_batch_start` to `on_after_optimizer` are called
+    only while the modifier is active, which is from `start` to `end`.
+
+    Attributes:
+        stays_on: If true, the modifier stays active after `end`.
     """
 
     stays_on: ClassVar[bool] = False
-    """Whether the hooks of a step still come after `end`."""
 
     targets: Targets = dataclasses.field(default=(), kw_only=True)
-    """Names, classes or `re:` patterns. A module stands for all that is inside it."""
+    """What to modify: one or more module or parameter names, classes, class names or `re:`
+    patterns. A module includes everything inside it."""
     ignore: Targets = dataclasses.field(default=(), kw_only=True)
+    """What to exclude from `targets`, in the same forms."""
     start: Time = dataclasses.field(default=0, kw_only=True)
-    """It is on once this much training is complete."""
+    """How much training must be complete before the modifier starts: a number of steps, or a time
+    string such as `1.5ep` or `0.8dur`."""
     end: Time | None = dataclasses.field(default=None, kw_only=True)
+    """When the modifier ends, in the same form as `start`. If unset, it never ends."""
     update: Time | None = dataclasses.field(default=None, kw_only=True)
-    """The time between two calls of `on_update`; by default one step."""
+    """The time between two calls of `on_update`, as a number of steps or a time string. If unset,
+    one step. Of the built-in modifiers, only magnitude pruning uses it."""
 
     _excluded: frozenset[int] = frozenset()
 
     def modules(self, run: Run) -> dict[str, Any]:
-        """The modules that `targets` and `ignore` choose, by name."""
+        """Return the modules that `targets` and `ignore` select, by name.
+
+        Args:
+            run: The run.
+        """
         modules = self._candidates(run)
         named = {
             id(module)
@@ -44,61 +57,139 @@ class Modifier(Configurable):
         )
 
     def weights(self, run: Run) -> dict[str, Any]:
-        """The weight matrices that they choose, by name. A tied one comes once."""
+        """Return the weights that `targets` and `ignore` select, by name.
+
+        A tied weight is listed once. A parameter of fewer than two dimensions is selected only by
+        its full name.
+
+        Args:
+            run: The run.
+        """
         return find_weights(self._candidates(run), self.targets, self.ignore)
 
     def on_initialize(self, run: Run) -> None:
-        """Before training, in every start of the run. Look up the targets here."""
+        """Called before training, in every launch of the run. Look up the targets here.
+
+        Args:
+            run: The run.
+        """
 
     def on_start(self, run: Run) -> None:
-        """`start` is reached, between two updates. A resume does not repeat this."""
+        """Called between two steps, when `start` is reached. It is not repeated after a resume.
+
+        Args:
+            run: The run.
+        """
 
     def on_update(self, run: Run, progress: float) -> None:
-        """At the start, each `update`, and the end; `progress` goes from 0 to 1 between them."""
+        """Called between two steps: at `start`, after each `update` interval, and at `end`.
+
+        Args:
+            run: The run.
+            progress: Rises from 0 at `start` to 1 at `end`. It stays 0 if there is no `end`.
+        """
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
-        """A training micro-batch begins."""
+        """A training micro-batch begins.
+
+        Args:
+            run: The run.
+            batch: The micro-batch, or `None` if the loop did not pass it.
+        """
 
     def on_loss(self, run: Run, loss: Array) -> Array | None:
-        """Its loss, before backward. Return a loss to replace it."""
+        """A training micro-batch has its loss, and backward has not run yet.
+
+        Args:
+            run: The run.
+            loss: The loss, including the changes of earlier modifiers.
+
+        Returns:
+            A loss to use in its place, or `None` to keep it.
+        """
         return None
 
     def on_batch_end(self, run: Run) -> None:
-        """Its backward has run."""
+        """The backward pass of a training micro-batch has run.
+
+        Args:
+            run: The run.
+        """
 
     def on_gradients(self, run: Run) -> None:
-        """The place to change gradients: they are reduced, and not yet measured or clipped."""
+        """The gradients are reduced, but not yet measured or clipped. Edit them here.
+
+        Args:
+            run: The run.
+        """
 
     def on_before_optimizer(self, run: Run) -> None:
-        """This update will be applied."""
+        """The update will be applied: no callback has skipped it. Clipping comes next.
+
+        Args:
+            run: The run.
+        """
 
     def on_after_optimizer(self, run: Run) -> None:
-        """It has been."""
+        """The optimizer has changed the weights. Not called after a skip or an fp16 overflow.
+
+        Args:
+            run: The run.
+        """
 
     def on_end(self, run: Run) -> None:
-        """`end` is reached, between two updates."""
+        """Called between two steps, when `end` is reached.
+
+        Args:
+            run: The run.
+        """
 
     def on_restore(self, run: Run, is_on: bool) -> None:
-        """A resume or a rollback has put back the weights and this modifier's state."""
+        """A resume or a rollback has restored the weights and this modifier's state.
+
+        Args:
+            run: The run.
+            is_on: Whether the modifier is active in the restored state.
+        """
 
     def on_save(self, run: Run) -> None:
-        """On all ranks, before a checkpoint asks for the state."""
+        """A checkpoint is about to call `state_dict`. Called on all ranks, so collectives are safe.
+
+        Args:
+            run: The run.
+        """
 
     def on_finalize(self, run: Run) -> None:
-        """Training is over and saved. Not called after an error or a preemption."""
+        """Training has ended and is saved. Not called after an error or a preemption.
+
+        Args:
+            run: The run.
+        """
 
     def on_close(self, run: Run) -> None:
-        """Remove what was installed. Always called."""
+        """Remove what the modifier installed. Always called.
+
+        Args:
+            run: The run.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """What checkpoints and rollback snapshots must hold, as JSON values or small tensors."""
+        """Return the state for checkpoints and rollback snapshots: JSON values or small tensors."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave, after `on_initialize`."""
+        """Restore the state on a resume, after `on_initialize`, or on a rollback.
+
+        Args:
+            state: What `state_dict` returned.
+        """
 
     def scheduled_times(self) -> Sequence[int | str]:
-        """Return every time that this modifier acts at, to check that the run can measure them."""
+        """Return the times that this modifier uses, so that stepwatch can check their units.
+
+        By default they are `start`, `end` and `update`. Override this to add times of your own. A
+        time that the run cannot measure is then an error, instead of never being reached.
+        """
         return [each for each in (self.start, self.end, self.update) if each is not None]
 
     def exclude_modules(self, modules: Iterable[Any]) -> None:
@@ -114,9 +205,9 @@ class Modifier(Configurable):
         return {key: each for key, each in super().config_arguments().items() if key != "teacher"}
 
     def _candidates(self, run: Run) -> dict[str, Any]:
-        """The model's modules, without a teacher that is kept among them."""
+        """Return the model's modules without the excluded ones, such as an embedded teacher."""
         modules = layers_of(run).modules()
-        spared = tuple(
+        excluded = tuple(
             f"{name}." for name, each in modules.items() if name and id(each) in self._excluded
         )
-        return {name: each for name, each in modules.items() if not f"{name}.".startswith(spared)}
+        return {name: each for name, each in modules.items() if not f"{name}.".startswith(excluded)}

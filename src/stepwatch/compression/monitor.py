@@ -15,14 +15,19 @@ from stepwatch.utils.errors import ConfigError
 
 
 class CompressionMonitor(Callback):
-    """Counts the zeros, the quantized parameters and the bytes that the model really has."""
+    """Logs the model's measured sparsity, its share of quantized parameters and its size in bytes.
+
+    The keys are `compression/sparsity`, `compression/quantized_share` and
+    `compression/stored_bytes`.
+    """
 
     needs = ("layers",)
 
     every: When = 100
-    """It also measures when training ends, after any conversion."""
+    """When to measure: a number of steps, a time string or a schedule. The model is also measured
+    when training ends, and again after a conversion to integers."""
     per_layer: bool = False
-    """Log `sparsity/<parameter>` too."""
+    """If true, also log each weight's share of zeros as `sparsity/<parameter>`."""
 
     def on_start(self, run: Run) -> None:
         self._has_trained = False
@@ -38,8 +43,8 @@ class CompressionMonitor(Callback):
 
     def on_close(self, run: Run) -> None:
         has_trained, self._has_trained = self._has_trained, False
-        is_whole = has_trained and run.error is None
-        if is_whole and any(map(is_really_quantized, run.model.parameters())):
+        has_finished = has_trained and run.error is None
+        if has_finished and any(map(is_really_quantized, run.model.parameters())):
             self._measure(run)
 
     def _measure(self, run: Run) -> None:
@@ -64,10 +69,10 @@ class CompressionMonitor(Callback):
         try:
             self._log_sparsity(run, layers, find_weights(modules, ["__ALL__"], []))
         except ConfigError:
-            run.warn("compression/sparsity is left out: the model has no weight matrix")
+            run.warn("compression/sparsity is not logged: the model has no weight matrix")
 
     def _log_sparsity(self, run: Run, layers: Layers, weights: dict[str, Any]) -> None:
-        """Each rank counts its own shards, and the log adds them up."""
+        """Each rank counts the zeros in its own shards, and the `sum` reduction adds them up."""
         is_sharded = any(map(layers.is_sharded, weights.values()))
         zeros = {}
         for name, weight in weights.items():
@@ -84,7 +89,7 @@ class CompressionMonitor(Callback):
 
 
 def _stored(modules: dict[str, Any]) -> list[Any]:
-    """What a `state_dict` holds, each tensor once."""
+    """Return the tensors that a `state_dict` holds, counting a tied tensor once."""
     tensors = {
         id(tensor): tensor
         for module in modules.values()

@@ -1,4 +1,4 @@
-"""Reads a recipe into modifiers. Nothing in it is ever evaluated."""
+"""Builds modifiers from a recipe. No expression in a recipe is ever evaluated."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -31,7 +31,7 @@ class Recipe:
         self.modifiers = modifiers
 
     def spec(self) -> list[dict[str, Any]]:
-        """As run.json has it."""
+        """Return the recipe as plain data, as `run.json` records it."""
         names = {cls: name for name, cls in MODIFIERS.items()}
         return [
             {names.get(type(each), import_path(each)): arguments_of(each)}
@@ -40,7 +40,7 @@ class Recipe:
 
 
 def load_recipe(source: Any, stage: str | None) -> Recipe:
-    """Raises one error that lists every fault."""
+    """Build all modifiers, or raise one error that lists every problem."""
     if isinstance(source, Recipe):
         return source
     document = None
@@ -62,10 +62,10 @@ def load_recipe(source: Any, stage: str | None) -> Recipe:
 
 
 def _entries(content: Any, stage: str | None, problems: list[Problem]) -> Iterable[Entry]:
-    if llm_compressor.is_its_layout(content):
+    if llm_compressor.matches_layout(content):
         return llm_compressor.entries(content, stage, problems)
     if stage is not None:
-        problems.append(Problem((), f"the recipe has no stages, so no stage {stage!r}"))
+        problems.append(Problem((), f"stage={stage!r} was given, but the recipe has no stages"))
     if isinstance(content, Mapping) and list(content) == ["modifiers"]:
         return entries_of(
             content["modifiers"] or [], ("modifiers",), "modifier", problems, Modifier
@@ -97,4 +97,4 @@ def _check_times(modifier: Modifier) -> None:
     start = parse_time(modifier.start)
     end = start if modifier.end is None else parse_time(modifier.end)
     if (start.unit == end.unit or not end.amount) and end.amount < start.amount:
-        raise ArgumentError([Problem(("end",), f"lies before the start, {modifier.start}")])
+        raise ArgumentError([Problem(("end",), f"must not be before start ({modifier.start})")])

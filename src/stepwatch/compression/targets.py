@@ -73,7 +73,7 @@ def find_modules(
     accepts: Callable[[Any], bool],
     what: str,
 ) -> dict[str, Any]:
-    """Those that `accepts` takes, among the matches and all that lie inside them."""
+    """Return the modules that pass `accepts`, among the targets and all of their submodules."""
 
     def found_by(target: str, among: Iterable[str]) -> set[str]:
         inside = _inside(modules, target)
@@ -84,14 +84,14 @@ def find_modules(
 
     usable = [name for name, module in modules.items() if accepts(module)]
     chosen = _choose(modules, targets, chosen_by, what, usable)
-    left_out = _choose(modules, ignore, lambda target: found_by(target, modules), "module", modules)
-    return _remaining(modules, chosen, left_out, what)
+    ignored = _choose(modules, ignore, lambda target: found_by(target, modules), "module", modules)
+    return _remaining(modules, chosen, ignored, what)
 
 
 def find_weights(
     modules: dict[str, Any], targets: Sequence[str], ignore: Sequence[str]
 ) -> dict[str, Any]:
-    """Parameters of two or more dimensions, and any other that is named in full."""
+    """Return the targets' parameters of two or more dimensions, and any that are named in full."""
     weights, owners = {}, {}
     for owner, module in modules.items():
         for key, parameter in module._parameters.items():
@@ -112,8 +112,8 @@ def find_weights(
 
     what = "weight matrix"
     chosen = _choose(modules, targets, chosen_by, what, matrices)
-    left_out = _choose(modules, ignore, lambda target: found_by(target, weights), "weight", weights)
-    return _remaining(weights, chosen, left_out, what)
+    ignored = _choose(modules, ignore, lambda target: found_by(target, weights), "weight", weights)
+    return _remaining(weights, chosen, ignored, what)
 
 
 def no_match(target: str, what: str, names: Iterable[str], modules: dict[str, Any]) -> ConfigError:
@@ -124,7 +124,7 @@ def no_match(target: str, what: str, names: Iterable[str], modules: dict[str, An
 
 
 def _without_adapters(names: set[str], target: str) -> set[str]:
-    """LoRA's matrices start at zero and are saved apart, so they count only when asked for."""
+    """Drop LoRA matrices unless the target says "lora": they start at zero and are saved apart."""
     return names if "lora" in target.lower() else {each for each in names if "lora_" not in each}
 
 
@@ -152,13 +152,13 @@ def _choose(
 
 
 def _remaining(
-    named: dict[str, Any], chosen: set[str], left_out: set[str], what: str
+    named: dict[str, Any], chosen: set[str], ignored: set[str], what: str
 ) -> dict[str, Any]:
-    """What is shared goes by its first name, and is ignored if any of its names is."""
-    wanted = {id(named[name]) for name in chosen} - {id(named[name]) for name in left_out}
+    """Remove the ignored names. A tied object is listed by its first name, and ignored by any."""
+    wanted = {id(named[name]) for name in chosen} - {id(named[name]) for name in ignored}
     if not chosen:
-        raise ConfigError("it has no targets")
+        raise ConfigError("targets is empty; name at least one module or weight")
     if not wanted:
-        raise ConfigError(f"no {what} is left between its targets and what it ignores")
+        raise ConfigError(f"ignore excludes every {what} that targets selects")
     first_names = {id(each): name for name, each in reversed(named.items()) if id(each) in wanted}
     return {name: each for name, each in named.items() if first_names.get(id(each)) == name}

@@ -1,4 +1,4 @@
-"""Where a modifier stands between its `start` and its `end`."""
+"""Tracks a modifier's progress from its `start` to its `end`."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from stepwatch.api.interval import Interval, parse_interval
 from stepwatch.api.run import Run
 from stepwatch.utils.errors import ConfigError
 
-_SLACK = 1e-9
+_EPS = 1e-9
 _BEGINNING = Interval(0, "ba")
 _ZERO = re.compile(r"\s*0+(\.0*)?\s*(ba|ep|sp|tok|dur|s)?\s*")
 _EPOCHS = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*ep\s*")
@@ -20,7 +20,7 @@ _UNITS = ("ba", "ep", "sp", "tok", "dur", "s")
 
 
 def parse_time(value: object) -> Interval:
-    """Unlike an interval, a point in a run may be zero, or lie inside an epoch."""
+    """Parse a point in a run. Unlike an interval, it may be zero or a fraction of an epoch."""
     if _ZERO.fullmatch(str(value)):
         return _BEGINNING
     if epochs := _EPOCHS.fullmatch(str(value)):
@@ -46,7 +46,7 @@ else:
 
 
 def reading(clock: Clock, unit: str) -> float:
-    """How much training is complete, between two updates."""
+    """Return how much training is complete, in `unit`. Only valid between two steps."""
     epochs = clock.epochs_done
     readings = {
         "ba": clock.step,
@@ -60,11 +60,11 @@ def reading(clock: Clock, unit: str) -> float:
 
 
 def has_reached(clock: Clock, time: Interval) -> bool:
-    return reading(clock, time.unit) + _SLACK >= time.amount
+    return reading(clock, time.unit) + _EPS >= time.amount
 
 
 def check_measurable(run: Run, owner: str, times: Iterable[int | str]) -> None:
-    """A time that can never be reached would leave the model as it is, without a word."""
+    """Raise for a time that can never be reached, which would silently disable the modifier."""
     clock = run.clock
     for time in times:
         amount, unit = parse_time(time)
@@ -79,11 +79,11 @@ def check_measurable(run: Run, owner: str, times: Iterable[int | str]) -> None:
             cause = f"the {'samples' if unit == 'sp' else 'tokens'} of a batch cannot be counted"
         else:
             continue
-        raise ConfigError(f"{owner} cannot tell when {time} is, since {cause}. Give it in steps.")
+        raise ConfigError(f"{owner} cannot schedule {time}, because {cause}. Give it in steps.")
 
 
 class Timeline:
-    """It reads only the clock, which all ranks share, so they all act at the same step."""
+    """Depends only on the clock, which all ranks share, so that all ranks act at the same step."""
 
     def __init__(self, start: int | str, end: int | str | None, update: int | str | None) -> None:
         self.phase: Literal["waiting", "on", "ended"] = "waiting"
@@ -104,16 +104,17 @@ class Timeline:
         return self._end is not None and has_reached(clock, self._end)
 
     def begin(self, clock: Clock) -> None:
-        """`end` and `update` may be in other units than `start`, so all are noted."""
+        """Record the start in every unit, because `end` and `update` may use other units."""
         self.phase = "on"
         is_from_beginning = self._start == _BEGINNING
         self._origins = {unit: 0 if is_from_beginning else reading(clock, unit) for unit in _UNITS}
         self._origins[self._start.unit] = self._start.amount
 
     def take_update(self, clock: Clock) -> bool:
-        """Whether another `update` has passed. Counted, since a float's remainder misses some."""
+        """Return whether another `update` interval has passed since the last call."""
         amount, unit = self._update
-        passed = math.floor((reading(clock, unit) - self._origins[unit]) / amount + _SLACK)
+        # Count the intervals: testing a float's remainder would miss some.
+        passed = math.floor((reading(clock, unit) - self._origins[unit]) / amount + _EPS)
         is_due, self._updates = passed > self._updates, passed
         return is_due
 

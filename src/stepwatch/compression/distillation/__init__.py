@@ -1,1 +1,1 @@
-"""Learning from a teacher's outputs."""
+"""Knowledge distillation from a teacher's outputs."""

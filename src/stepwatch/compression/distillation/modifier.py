@@ -45,40 +45,55 @@ else:
 
 
 class OutputDistillationModifier(Modifier):
-    """Adds to the loss how far the model's logits, or some layers, are from a teacher's."""
+    """Adds the distance between the model's outputs and a teacher's to the loss.
+
+    The loss becomes `orig_scale * task_loss + distill_scale * distance`, where the distance is the
+    mean over positions and layers. The two terms are logged, unscaled, as `distill/task_loss` and
+    `distill/loss`.
+    """
 
     teacher: Annotated[Any, pydantic.PlainValidator(_as_teacher)] = None
-    """By default the one given to `Compression`."""
+    """A model, or a function that returns one. If unset, the `teacher` of `Compression` is used. A
+    YAML recipe cannot set it."""
     targets: Annotated[Any, pydantic.PlainValidator(_as_pairs)] = dataclasses.field(
         default=(), kw_only=True
     )
-    """Layers that both have, or pairs of the student's and the teacher's. By default the logits."""
+    """The layers whose outputs are compared. Each entry is a name, class or `re:` pattern that
+    matches in both models, or a pair of the student's and the teacher's. If empty, the logits are
+    compared."""
     comparison: Literal["kl_divergence", "mse", "normalized_mse", "cosine"] | None = None
-    """By default `kl_divergence` for the logits and `mse` for layers."""
+    """The distance: `kl_divergence`, `mse`, `normalized_mse` or `cosine`. If unset, it is
+    `kl_divergence` for the logits and `mse` for layers."""
     temperature: Positive = 1.0
+    """The softmax temperature, above 0, for `kl_divergence` only. The distance is KL(teacher ||
+    student), multiplied by the square of the temperature."""
     dim: int = -1
-    """Where the classes or features are, for `kl_divergence` and `cosine`."""
+    """The dimension that holds the classes or features, for `kl_divergence` and `cosine`."""
     orig_scale: Scale = 1.0
+    """The weight of the task loss, 0 or more."""
     distill_scale: Scale = 1.0
+    """The weight of the distance, 0 or more."""
     pad_token_id: int | None = None
-    """For inputs that have no `attention_mask`."""
+    """The token ID that marks padding, for inputs without an `attention_mask`. If it is unset too,
+    `labels` of -100 mark the padding."""
     student: str = ""
-    """The part of the model that the teacher corresponds to, if not the whole."""
+    """The name of the submodule that corresponds to the teacher, such as `net` if the training step
+    calls `self.net(x)`. If empty, the whole model is the student."""
 
     _given_teacher: Any = None
 
     def on_initialize(self, run: Run) -> None:
-        from stepwatch.compression.distillation.pair import LOGITS, Pair
+        from stepwatch.compression.distillation.pair import LOGITS, StudentTeacher
 
         modules = layers_of(run).modules()
         if self.student not in modules:
             raise no_match(self.student, "module", modules, {})
-        student = _under(modules, self.student)
+        student = _submodules(modules, self.student)
         teacher = layers_of(run).modules(self._load_teacher())
         if teacher[""] is student[""]:
-            raise ConfigError("the teacher is the student itself; give it a copy.deepcopy of it")
+            raise ConfigError("the teacher is the student itself; pass copy.deepcopy(model)")
         layers = self._layer_pairs(student, teacher) if self.targets else [(LOGITS, LOGITS)]
-        self._pair: Pair = Pair(student, teacher, layers)
+        self._pair: StudentTeacher = StudentTeacher(student, teacher, layers)
         self._batch: Any = None
         self._losses: list[tuple[Array, Array]] = []
 
@@ -121,10 +136,13 @@ class OutputDistillationModifier(Modifier):
             pair.close()
 
     def offer_teacher(self, teacher: Any) -> Any:
-        """Use a teacher unless this modifier has its own, and return the one that it will use.
+        """Set the teacher, unless this modifier has its own. `Compression` calls this.
 
         Args:
             teacher: The `teacher` of `Compression`.
+
+        Returns:
+            The teacher that this modifier will use.
         """
         self._given_teacher = teacher if self.teacher is None else self.teacher
         return self._given_teacher
@@ -132,7 +150,7 @@ class OutputDistillationModifier(Modifier):
     def _load_teacher(self) -> Any:
         teacher = self._given_teacher
         if teacher is None:
-            raise ConfigError("it needs a teacher: Compression(recipe, teacher=model)")
+            raise ConfigError("distillation needs a teacher: Compression(recipe, teacher=model)")
         if "Module" not in class_names(teacher):
             import torch
 
@@ -148,8 +166,8 @@ class OutputDistillationModifier(Modifier):
         ignored = {name for each in self.ignore for name in _named(each, student, "student")}
         pairs: list[tuple[str, str]] = []
         for target in self.targets:
-            own, taught = (target, target) if isinstance(target, str) else target
-            students, teachers = _named(own, student, "student"), _named(taught, teacher, "teacher")
+            left, right = (target, target) if isinstance(target, str) else target
+            students, teachers = _named(left, student, "student"), _named(right, teacher, "teacher")
             if len(students) != len(teachers):
                 raise ConfigError(
                     f"{target!r} matches {len(students)} modules of the student and "
@@ -157,25 +175,25 @@ class OutputDistillationModifier(Modifier):
                 )
             pairs += zip(students, teachers, strict=True)
         if not (pairs := [pair for pair in dict.fromkeys(pairs) if pair[0] not in ignored]):
-            raise ConfigError("no module is left between its targets and what it ignores")
+            raise ConfigError("ignore excludes every module that targets selects")
         return pairs
 
-    def _distance(self, name: str, own: Array, taught: Array, inputs: Mapping[str, Any]) -> Array:
-        from stepwatch.compression.distillation import comparisons, padding
+    def _distance(self, name: str, out: Array, target: Array, inputs: Mapping[str, Any]) -> Array:
+        from stepwatch.compression.distillation import comparisons
 
         config = getattr(self._pair.student, "config", None)
-        is_encoders = "encoder" in name.split(".")
-        kept = padding.kept_positions(
-            own,
+        is_in_encoder = "encoder" in name.split(".")
+        kept = comparisons.kept_positions(
+            out,
             {**(self._batch if isinstance(self._batch, Mapping) else {}), **inputs},
-            is_decoder=getattr(config, "is_encoder_decoder", False) and not is_encoders,
+            is_decoder=getattr(config, "is_encoder_decoder", False) and not is_in_encoder,
             pad_token_id=self.pad_token_id,
         )
         comparison = self.comparison or ("mse" if self.targets else "kl_divergence")
-        return comparisons.distance(comparison, own, taught, kept, self.temperature, self.dim)
+        return comparisons.distance(comparison, out, target, kept, self.temperature, self.dim)
 
 
-def _under(modules: dict[str, Any], root: str) -> dict[str, Any]:
+def _submodules(modules: dict[str, Any], root: str) -> dict[str, Any]:
     prefix = f"{root}." if root else ""
     inside = {
         name[len(prefix) :]: each for name, each in modules.items() if name.startswith(prefix)

@@ -1,1 +1,1 @@
-"""Holds chosen weights at zero."""
+"""Pruning: modifiers that keep selected weights at zero."""

@@ -1,4 +1,4 @@
-"""What the pruning modifiers share: masks that hold through updates, resumes and rollbacks."""
+"""The base of the pruning modifiers: masks that survive updates, resumes and rollbacks."""
 
 import dataclasses
 import re
@@ -11,12 +11,14 @@ from stepwatch.utils.errors import ConfigError
 
 _REPARAMETRIZED = re.compile(r"(^|\.)(parametrizations\.|weight_[gv]$)")
 _NEGLIGIBLE = 0.05
-"""What may be left of pruned weights in an average, as a share of the norm, to be zeroed again."""
+"""Masks are reapplied to averaged weights if masked entries have at most this share of the norm."""
 
 
 class Pruning(Modifier):
     targets: Targets = dataclasses.field(default=PRUNABLE, kw_only=True)
-    """Names, classes or `re:` patterns; by default the linear and convolutional layers."""
+    """What to prune: one or more module or parameter names, classes, class names or `re:` patterns.
+    A module includes everything inside it. The default selects the linear, convolutional and
+    attention layers."""
 
     def on_initialize(self, run: Run) -> None:
         from stepwatch.compression.pruning.masks import Masks
@@ -24,14 +26,14 @@ class Pruning(Modifier):
         weights = self.weights(run)
         if derived := [name for name in weights if _REPARAMETRIZED.search(name)]:
             raise ConfigError(
-                f"{derived[0]} is not the weight that its layer computes with, and pruning it can "
-                "give NaN. Remove the layer's parametrization, or name it under ignore."
+                f"{derived[0]} belongs to a parametrization such as weight_norm, so pruning it "
+                "can give NaN. Remove the parametrization, or add the layer to ignore."
             )
         is_adapted = any("PeftModel" in class_names(each) for each in run.model.modules())
         if is_adapted and not all(each.requires_grad for each in weights.values()):
             run.warn(
                 f"{type(self).__name__} prunes frozen weights, which PEFT does not save with the "
-                "adapters. Save the base model too; merging the adapters fills the zeros in."
+                "adapters. Save the base model too. Merging the adapters will undo the pruning."
             )
         self._masks: Masks = Masks(run, weights)
 
@@ -42,20 +44,20 @@ class Pruning(Modifier):
         self._masks.zero_weights()  # Momentum moves a weight that has no gradient.
 
     def on_restore(self, run: Run, is_on: bool) -> None:
-        if strangers := self._masks.restore(self._restored):
-            self._lose_masks(run, strangers[0])
+        if mismatched := self._masks.restore(self._restored):
+            self._on_mask_mismatch(run, mismatched[0])
 
     def on_finalize(self, run: Run) -> None:
-        """An average or an earlier checkpoint may have taken the place of the trained weights."""
+        """The trainer may have replaced the weights with an average or an earlier checkpoint."""
         share = self._masks.norm_share_of_pruned()
         if share and share <= _NEGLIGIBLE:
             self._masks.zero_weights()
-            run.warn("the final weights are not the trained ones, so the masks were applied again")
+            run.warn("the weights were replaced after training, so the masks were applied again")
         elif share:
             run.warn(
                 "the model is NOT pruned: other weights, such as an average or the best "
-                f"checkpoint, were loaded at the end, with {share:.0%} of their norm where the "
-                "masks have zeros. The last checkpoint has the pruned weights."
+                f"checkpoint, were loaded at the end, and {share:.0%} of their norm is at pruned "
+                "positions. The last checkpoint has the pruned weights."
             )
 
     def on_close(self, run: Run) -> None:
@@ -68,10 +70,10 @@ class Pruning(Modifier):
         self._restored = state["masks"]
 
     def on_save(self, run: Run) -> None:
-        self._masks.agree_on_state()
+        self._masks.gather_state()
 
-    def _lose_masks(self, run: Run, name: str) -> None:
+    def _on_mask_mismatch(self, run: Run, name: str) -> None:
         run.warn(
-            f"{name} is not the weight that {type(self).__name__}'s mask was saved with, so the "
-            "mask is made anew. Load the model's weights before the run starts."
+            f"{name} does not match the mask that {type(self).__name__} saved, so the mask is "
+            "rebuilt. Load the model's weights before the run starts."
         )

@@ -7,12 +7,15 @@ _ZERO = 1e-8
 
 
 class ConstantPruningModifier(Pruning):
-    """Holds the weights that are zero at its start at zero, until its end."""
+    """Keeps the weights that are zero at `start` at zero until `end`.
+
+    Use it to fine-tune a model that is already pruned.
+    """
 
     def on_start(self, run: Run) -> None:
-        self._masks.hold_zeros(_ZERO)
+        self._masks.mask_zeros(_ZERO)
         if not self._masks.pruned_count:
-            run.warn("ConstantPruningModifier has nothing to hold: its targets have no zeros")
+            run.warn("ConstantPruningModifier has no effect: its targets contain no zeros")
 
     def on_end(self, run: Run) -> None:
         self._masks.clear()

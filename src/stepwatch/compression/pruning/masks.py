@@ -1,4 +1,4 @@
-"""Which of some weights are pruned. Each rank holds the mask of its own shard."""
+"""Pruning masks. Each rank holds the mask of its own shard."""
 
 import base64
 import functools
@@ -18,7 +18,7 @@ from stepwatch.compression.targets import class_names, layers_of
 
 
 class Masks:
-    """They live beside the model, so its `state_dict` is that of an unpruned one."""
+    """Masks are kept outside the model, so that pruning does not change its `state_dict` keys."""
 
     def __init__(self, run: Run, weights: Mapping[str, Tensor]) -> None:
         self._layers = layers_of(run)
@@ -26,7 +26,7 @@ class Masks:
         self._weights = dict(weights)
         self._pruned: dict[str, Tensor] = {}
         self._counts: dict[str, int] = {}
-        self._of_all_ranks: dict[str, list[str]] = {}
+        self._gathered: dict[str, list[str]] = {}
         # The Conv1D of transformers has its inputs first.
         modules = self._layers.modules().values()
         flipped = {id(each.weight) for each in modules if "Conv1D" in class_names(each)}
@@ -39,7 +39,7 @@ class Masks:
 
     @torch.no_grad()
     def prune_smallest(self, sparsity: float, structure: Structure, *, globally: bool) -> None:
-        """Every rank ranks the same whole weights, so all find the same masks."""
+        """Every rank sorts the same gathered weights, so all ranks compute the same masks."""
         self._layers.settle()
         names = list(self._weights)
         for group in [names] if globally else [[name] for name in names]:
@@ -49,20 +49,20 @@ class Masks:
         self.zero_weights()
 
     @torch.no_grad()
-    def hold_zeros(self, below: float) -> None:
+    def mask_zeros(self, below: float) -> None:
         for name, weight in self._weights.items():
             self._set(name, self._layers.whole(weight).abs().double() <= below)
         self.zero_weights()
 
     def clear(self) -> None:
-        self._pruned, self._counts, self._of_all_ranks = {}, {}, {}
+        self._pruned, self._counts, self._gathered = {}, {}, {}
 
     @property
     def pruned_count(self) -> int:
         return sum(self._counts.values())
 
     def zero_weights(self) -> None:
-        self._of_all_ranks = {}
+        self._gathered = {}
         for name, pruned in self._pruned.items():
             self._layers.local(self._weights[name]).masked_fill_(pruned, 0)
 
@@ -70,11 +70,11 @@ class Masks:
         for name, pruned in self._pruned.items():
             gradient = self._weights[name].grad
             if gradient is not None and not gradient.is_sparse:
-                # A product, so that an overflow which the scaler has seen stays visible.
+                # Multiply instead of filling, so that an overflow the scaler saw stays visible.
                 self._layers.local(gradient).mul_(~pruned)
 
     def norm_share_of_pruned(self) -> float:
-        """0 unless something else has written to the weights. By a collective."""
+        """Return the share of the norm at masked positions, which is normally 0. A collective."""
         self._layers.settle()
         squares = [0.0, 0.0]
         for name, pruned in self._pruned.items():
@@ -84,13 +84,13 @@ class Masks:
             )
             squares[0] += float(own[pruned].square().sum()) / copies
             squares[1] += float(own.square().sum()) / copies
-        stray, total = self._ranks.sum(squares)
-        return math.sqrt(stray / total) if stray > 0 else 0.0
+        masked, total = self._ranks.sum(squares)
+        return math.sqrt(masked / total) if masked > 0 else 0.0
 
-    # A mask is stored as its difference from the weights' own zeros, which is nearly always none.
+    # A mask is stored as its difference from the weights' own zeros, which is nearly always empty.
 
-    def agree_on_state(self) -> None:
-        """By a collective, since some checkpoints hold the state of rank 0 alone."""
+    def gather_state(self) -> None:
+        """Gather all ranks' differences, because some checkpoints hold only rank 0's state."""
         own = {
             name: difference
             for name in self._pruned
@@ -98,7 +98,7 @@ class Masks:
             and (difference := self._difference(name))
         }
         by_rank = self._ranks.gather(own or None).values()
-        self._of_all_ranks = {
+        self._gathered = {
             name: sorted({each[name] for each in by_rank if name in each})
             for name in {name for each in by_rank for name in each}
         }
@@ -106,18 +106,18 @@ class Masks:
     def state_dict(self) -> dict[str, Any]:
         state = {}
         for name, count in self._counts.items():
-            differences = self._of_all_ranks.get(name) or [self._difference(name) or ""]
+            differences = self._gathered.get(name) or [self._difference(name) or ""]
             state[name] = {"pruned": count, "differences": [each for each in differences if each]}
         return state
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Any]) -> list[str]:
-        """On all ranks. Returns the weights that are not those which the state was saved with."""
+        """Rebuild the masks, on all ranks. Return the weights that do not match the saved state."""
         self.clear()
-        strangers = []
+        mismatched = []
         for name in (name for name in self._weights if name in state):
             weight, differences = self._weights[name], state[name]["differences"]
-            if self._layers.is_sharded(weight):  # A snapshot has only this rank's.
+            if self._layers.is_sharded(weight):  # A snapshot has only this rank's differences.
                 by_rank = self._ranks.gather(differences or None).values()
                 differences = {each for own in by_rank for each in own}
             pruned = self._layers.whole(weight) == 0
@@ -126,15 +126,15 @@ class Masks:
                 pruned ^= functools.reduce(torch.logical_or, parts)
             self._set(name, pruned)
             if self._counts[name] != state[name]["pruned"]:
-                strangers.append(name)
-        return strangers
+                mismatched.append(name)
+        return mismatched
 
     def _set(self, name: str, pruned: Tensor) -> None:
         self._counts[name] = int(pruned.count_nonzero())
         self._pruned[name] = self._layers.part_of(pruned.contiguous(), self._weights[name])
 
     def _units(self, name: str, structure: Structure) -> Units:
-        """A mask is gathered in the weights: there, pruned ones stand as negative infinity."""
+        """Pruned weights are marked as -inf, so that one gather fetches both weights and mask."""
         marked = self._weights[name].detach().abs()
         if name in self._pruned:
             self._layers.local(marked).masked_fill_(self._pruned[name], -torch.inf)

@@ -1,4 +1,4 @@
-"""Picks exactly the weights of least magnitude, in one layer or across many."""
+"""Selects exactly the weights of smallest magnitude, in one layer or across many."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +14,14 @@ _PROTECTED = 2**31 - 1
 
 
 class Units(NamedTuple):
-    """What is pruned as one: single weights, blocks, channels or filters."""
+    """The units that are pruned together: single weights, blocks, channels or filters."""
 
     keys: Tensor
-    """Integers in the order of the magnitudes. What is already pruned has the least, 0."""
+    """Integers that sort like the magnitudes. Units that are already pruned have the lowest, 0."""
     size: int
-    """Weights in each."""
+    """The number of weights in each unit."""
     spread: Callable[[Tensor], Tensor]
-    """From a value for each unit to one for each weight."""
+    """Expands one value per unit to one value per weight."""
 
 
 def units_of(weight: Tensor, pruned: Tensor, structure: Structure) -> Units:
@@ -49,9 +49,9 @@ def units_of(weight: Tensor, pruned: Tensor, structure: Structure) -> Units:
 
 
 def select(layers: Sequence[Callable[[], Units]], sparsity: float) -> Iterator[Tensor]:
-    """For each layer, which weights to prune: the most that do not exceed `sparsity` in all.
+    """Yield each layer's mask, pruning as many weights as possible without exceeding `sparsity`.
 
-    The threshold is found digit by digit from histograms, so one layer is in memory at a time.
+    The threshold is found by a radix select on histograms, so one layer is in memory at a time.
     """
     if len(layers) == 1:
         only = layers[0]()
@@ -65,7 +65,7 @@ def select(layers: Sequence[Callable[[], Units]], sparsity: float) -> Iterator[T
     for layer in layers:
         keys, size, spread = layer()
         ties = (keys == threshold).flatten().nonzero()[:, 0]
-        if len(ties) > budget // size:  # The first ones would be whole rows, in a layer of zeros.
+        if len(ties) > budget // size:  # Shuffle, or a layer of zeros would lose whole rows.
             order = torch.randperm(
                 len(ties), generator=torch.Generator().manual_seed(0), device="cpu"
             )
@@ -77,7 +77,7 @@ def select(layers: Sequence[Callable[[], Units]], sparsity: float) -> Iterator[T
 
 
 def _keys(scores: Tensor, pruned: Tensor) -> Tensor:
-    # The bits of floats that are not negative sort as the floats do.
+    # The bit patterns of non-negative floats sort in the same order as the floats.
     keys = scores.contiguous().view(torch.int32) + 1
     return keys.masked_fill(pruned, 0)
 
@@ -98,6 +98,6 @@ def _histogram(layers: Sequence[Callable[[], Units]], digit: Callable[[Tensor], 
 
 
 def _spend(counts: Tensor, budget: int) -> tuple[int, int]:
-    """The first digit that the budget does not cover whole, and what is left for it."""
+    """Return the first digit whose count exceeds the remaining budget, and that remainder."""
     digit = min(int((counts.cumsum(0) <= budget).sum()), _DIGIT - 1)
     return digit, budget - int(counts[:digit].sum())

@@ -16,18 +16,18 @@ class Structure(NamedTuple):
     """A block's rows and columns, or N and M."""
 
     @property
-    def most_sparsity(self) -> float:
+    def max_sparsity(self) -> float:
         return 1 - self.sizes[0] / self.sizes[1] if self.kind == "n:m" else 1.0
 
     def check_fits(self, name: str, shape: Sequence[int]) -> None:
-        """`shape` has the outputs first."""
+        """Raise if a weight does not divide into this structure. `shape` has the outputs first."""
         if self.kind == "unstructured":
             return
         rows = self.sizes[0] if self.kind == "block" else 1
         if len(shape) < 2 or shape[0] % rows or shape[1] % self.sizes[1]:
             raise ConfigError(
                 f"{name}, of shape {tuple(shape)}, does not divide into this mask_structure. "
-                "Choose another, or name the weight under ignore."
+                "Choose another structure, or add the weight to ignore."
             )
 
 

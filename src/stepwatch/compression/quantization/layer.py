@@ -18,7 +18,7 @@ _PARTS = ("activation_fake_quantizer", "weight_fake_quantizer")
 
 
 def is_quantizable(module: nn.Module) -> bool:
-    """Not where other code reads the weight: in a subclass's forward, or in torch's attention."""
+    """Exclude layers whose weight other code reads: a subclass's forward, or torch's attention."""
     return (
         isinstance(module, nn.Linear)
         and type(module).forward is nn.Linear.forward
@@ -34,9 +34,9 @@ def make_config(bits: int, group_size: int | None, *, quantizes_inputs: bool) ->
 
 
 class FakeQuantization:
-    """torchao would swap the module for a new one, and so cut it off from FSDP and from hooks.
+    """Adds torchao's fake quantizers to a layer, which keeps its parameters and `state_dict`.
 
-    Here the module stays, with its parameters and its `state_dict`, and borrows the quantizers.
+    torchao itself would replace the module, which would detach it from FSDP and from hooks.
     """
 
     def __init__(self, layer: nn.Linear, config: Any) -> None:
@@ -47,7 +47,7 @@ class FakeQuantization:
         for name in _PARTS:
             setattr(layer, name, getattr(prepared[0], name))
         layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
-        # Seeing a hook, a TransformerEncoderLayer keeps from its kernel that bypasses `forward`.
+        # Any hook disables TransformerEncoderLayer's fused kernel, which would bypass `forward`.
         self._hook = layer.register_forward_pre_hook(_do_nothing)
 
     def remove(self) -> None:
@@ -59,7 +59,7 @@ class FakeQuantization:
 
 
 def quantized(weight: Tensor, config: Any) -> nn.Parameter:
-    """Integers and their scales, as one of torchao's tensors."""
+    """Return the weight as a torchao tensor of integers and scales."""
     holder = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     holder.weight = nn.Parameter(weight, requires_grad=False)
     quantize_(holder, config)

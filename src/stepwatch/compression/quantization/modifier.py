@@ -30,28 +30,37 @@ def _check_scheme(scheme: str) -> str:
 
 
 class QuantizationModifier(Modifier):
-    """Trains linear layers with their rounding, and makes them integers when the run ends."""
+    """Trains linear layers with fake quantization, and converts them to integers when the run ends.
+
+    The converted `state_dict` is written to `artifacts/quantized_model.pt`. Fake quantization stays
+    on after `end`. This modifier needs `stepwatch[torchao]`.
+    """
 
     stays_on = True
 
     targets: Targets = dataclasses.field(default="Linear", kw_only=True)
-    """Names, classes or `re:` patterns."""
+    """Where to quantize: one or more module names, classes, class names or `re:` patterns. The
+    `nn.Linear` layers in these modules are quantized."""
     scheme: Annotated[str, pydantic.AfterValidator(_check_scheme)] = "W8A8"
-    """Bits of the weights and of the activations, which `A16` leaves as they are."""
+    """The bits of the weights and activations, as in `W8A8` or `W4A16`. Weights take 2 to 8 bits,
+    and are symmetric. `A8` quantizes activations per token, and `A16` leaves them unquantized."""
     group_size: Annotated[int, pydantic.Field(gt=1), WHOLE] | Literal["channel"] | None = None
-    """Inputs that share a scale. By default a channel at 8 bits, and else 128, 64 or 32."""
+    """How many inputs share one scale, or `channel` for one scale per output channel. If unset,
+    8-bit weights use `channel`. Narrower weights use the largest of 128, 64 and 32 that divides the
+    layer's inputs, or `channel` if none does."""
     in_place: bool = True
-    """Whether the live model is converted. The file in `artifacts/` is written either way."""
+    """If true, the live model is converted when the run ends, and cannot be trained afterwards. The
+    file in `artifacts/` is written either way."""
 
     def __post_init__(self) -> None:
         require_extra("torchao", "torchao")
-        self._forget()
+        self._reset()
 
     def on_initialize(self, run: Run) -> None:
         from stepwatch.compression.quantization import layer
 
         modules = self._candidates(run)
-        # A head that is tied to the embedding would become a second copy, and not load again.
+        # Quantizing a head that is tied to the embedding would untie it, and break loading.
         tied = {
             id(each._parameters.get("weight"))
             for each in modules.values()
@@ -68,8 +77,8 @@ class QuantizationModifier(Modifier):
         for name, module in self._layers.items():
             if is_really_quantized(module.weight):
                 raise ConfigError(
-                    f"{name} is already quantized, and cannot be trained. To train on after a "
-                    "run has ended, give that run's modifier in_place=False."
+                    f"{name} is already quantized, and cannot be trained. To continue training "
+                    "after a run, set in_place=False on that run's QuantizationModifier."
                 )
             size = self._group_size_for(name, module.in_features, bits)
             self._configs[name] = layer.make_config(bits, size, quantizes_inputs=quantizes_inputs)
@@ -103,8 +112,8 @@ class QuantizationModifier(Modifier):
         if replaces:
             layers.note_quantization(self._configs)
             run.warn(
-                "the model now has integer weights. To train on, or to load checkpoints into it, "
-                "give QuantizationModifier in_place=False."
+                "the model now has integer weights. To continue training it, or to load "
+                "checkpoints into it, set in_place=False on QuantizationModifier."
             )
         elif self.in_place:
             path = run.artifacts.folder / FILE
@@ -112,9 +121,9 @@ class QuantizationModifier(Modifier):
 
     def on_close(self, run: Run) -> None:
         self._switch(is_on=False)
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._layers = {}
         self._configs: dict[str, Any] = {}
         self._installed: list[Any] = []
@@ -146,8 +155,8 @@ class QuantizationModifier(Modifier):
         share = covered / sum(each.numel() for each in run.model.parameters())
         if share < 0.5:
             run.warn(
-                f"QuantizationModifier covers {share:.0%} of the parameters: it quantizes "
-                "nn.Linear, and no convolution, embedding or Conv1D"
+                f"QuantizationModifier covers only {share:.0%} of the parameters: it quantizes "
+                "nn.Linear layers, but not convolutions, embeddings or Conv1D"
             )
 
 
@@ -159,12 +168,12 @@ def check_disjoint(modifiers: Sequence[Modifier]) -> None:
     seen: set[str] = set()
     for modifier in _quantizing(modifiers):
         if twice := sorted(seen & modifier._layers.keys()):
-            raise ConfigError(f"two quantization schemes target {twice[0]}; let one ignore it")
+            raise ConfigError(f"two quantization schemes target {twice[0]}; ignore it in one")
         seen |= modifier._layers.keys()
 
 
 def write_quantized_model(run: Run, modifiers: Sequence[Modifier]) -> None:
-    """The whole `state_dict` with the converted weights, even of a sharded model. On all ranks."""
+    """Write the full `state_dict` with the converted weights. Call it on all ranks."""
     import torch
 
     converting = [each for each in _quantizing(modifiers) if each._has_converted]

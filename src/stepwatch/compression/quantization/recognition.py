@@ -1,4 +1,4 @@
-"""Tells quantization by names, whoever set it up and without importing them."""
+"""Detects quantization by class and attribute names, without importing the library behind it."""
 
 import functools
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ def _is_on(module: Any) -> bool:
 
 
 def _has_scheme(module: Any) -> bool:
-    """As compressed-tensors marks a layer."""
+    """Return whether compressed-tensors has marked the layer as quantized."""
     own = vars(module)
     return own.get("quantization_scheme") is not None and own.get("quantization_enabled", True)
 
