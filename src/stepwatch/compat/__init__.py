@@ -1,1 +1,1 @@
-"""The names, arguments and metric keys of five earlier callback sets, mapped onto ours."""
+"""The class names, arguments and metric keys of five earlier callback libraries, on stepwatch."""

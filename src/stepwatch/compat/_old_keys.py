@@ -1,4 +1,4 @@
-"""Has one of our monitors log under a predecessor's keys too."""
+"""Makes a stepwatch monitor also log under the keys of an earlier library."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -10,7 +10,7 @@ from stepwatch.api.run import Run
 Translate = Callable[[Mapping[str, Scalar]], Mapping[str, Scalar]]
 
 
-class _Logging:
+class _RunWithOldKeys:
     def __init__(self, run: Run, translate: Translate, groups: Mapping[str, str]) -> None:
         self._run, self._translate, self._groups = run, translate, groups
 
@@ -26,14 +26,14 @@ class _Logging:
 
 
 def with_old_keys(run: Run, translate: Translate, **groups: str) -> Run:
-    """`run`, for one hook. `groups` renames what is logged for each parameter."""
-    return cast(Run, _Logging(run, translate, groups))
+    """Wrap `run` for one hook. `groups` maps the prefixes of per-parameter keys to old prefixes."""
+    return cast(Run, _RunWithOldKeys(run, translate, groups))
 
 
 def renamed(old_keys: Mapping[str, str], unit: float = 1) -> Translate:
-    """`old_keys` has the old key for each of ours."""
+    """Return a translation from stepwatch's keys to `old_keys`, which divides values by `unit`."""
     return lambda metrics: {
-        old: metrics[ours] if unit == 1 else metrics[ours] / unit
-        for ours, old in old_keys.items()
-        if ours in metrics
+        old: metrics[key] if unit == 1 else metrics[key] / unit
+        for key, old in old_keys.items()
+        if key in metrics
     }

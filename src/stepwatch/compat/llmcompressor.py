@@ -12,7 +12,16 @@ __all__ = ["DisableHalfPrecisionCallback", "TrainingLoopCallbacks"]
 
 
 class TrainingLoopCallbacks(Callback):
-    """Finds the run's `Compression`, which fires the modifiers' events itself."""
+    """Finds the run's `Compression`, or warns if there is none. `Compression` does the work.
+
+    Args:
+        trainer: The trainer. It is stored as `self.trainer`.
+        *args: Ignored.
+        **kwargs: Ignored.
+
+    Attributes:
+        compression: The run's `Compression`, once the run has started.
+    """
 
     def __init__(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self.trainer = trainer
@@ -28,7 +37,13 @@ class TrainingLoopCallbacks(Callback):
 
 
 class DisableHalfPrecisionCallback(DisableHalfPrecision):
-    """A `DisableHalfPrecision` that can be asked about its trainer's model."""
+    """A `DisableHalfPrecision` with llm-compressor's constructor and `qat_active()`.
+
+    Args:
+        trainer: The trainer whose `model` is inspected by `qat_active()`.
+        *args: Ignored.
+        **kwargs: Ignored.
+    """
 
     def __init__(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -36,7 +51,7 @@ class DisableHalfPrecisionCallback(DisableHalfPrecision):
         self.on_begin_called = False
 
     def qat_active(self) -> bool:
-        """Whether any layer fake-quantizes."""
+        """Return whether any layer of the trainer's model uses fake quantization."""
         return any_fake_quantizes(self.trainer.model.modules())
 
     def on_start(self, run: Run) -> None:

@@ -11,11 +11,31 @@ __all__ = ["TrainingStateMonitor"]
 
 
 class _WrongTypeError(ArgumentError, TypeError):
-    """MindFormers raises a `TypeError` for these, and a `ValueError` for other faults."""
+    """MindFormers raises `TypeError` for a wrong type, and `ValueError` for other mistakes."""
 
 
 class TrainingStateMonitor(monitor.TrainingStateMonitor):
-    """Ours, with the arguments in the old order, and those that later versions added."""
+    """stepwatch's `TrainingStateMonitor`, with MindFormers' arguments in their old order.
+
+    The keyword-only arguments are those that later versions of MindFormers added.
+
+    Args:
+        origin_epochs: The number of epochs to show in the log line, or `None`.
+        config: What to measure and where to log it, as in MindFormers' `monitor_config`.
+        per_print_times: The number of steps between two measurements, unless `config` has a
+            `step_interval`.
+        dataset_size: The number of steps per epoch to show in the log line.
+        initial_epoch: The epochs that the log line counts as done before this launch.
+        initial_step: The steps that the log line counts as done before this launch.
+        global_batch_size: The samples in a step, over all ranks. With 0, they are counted.
+        step_interval: The later name of `per_print_times`. If given, it overrides that argument.
+        micro_batch_num: Ignored.
+        tensor_model_parallel_size: Ignored.
+        check_for_nan_in_loss_and_grad: Has no effect, and warns if true. Use `NonFiniteGuard`.
+        use_skip_data_by_global_norm: Has no effect, and warns if true. Use `SpikeGuard`.
+        embedding_size: Ignored.
+        use_local_norm: Ignored.
+    """
 
     def __init__(
         self,
@@ -61,5 +81,5 @@ class TrainingStateMonitor(monitor.TrainingStateMonitor):
             ("use_skip_data_by_global_norm", "SpikeGuard"),
         ):
             if getattr(self, argument):
-                run.warn(f"TrainingStateMonitor's {argument} has no effect: {guard} does that")
+                run.warn(f"TrainingStateMonitor's {argument} has no effect; use {guard} instead")
         super().on_start(run)

@@ -32,7 +32,11 @@ _MPS_MEMORY = {"memory/allocated_bytes": "mps_memory"}
 
 
 class GradientNormCallback(GradMonitor):
-    """A `GradMonitor` that also prints the norm every so many steps."""
+    """A `GradMonitor` that also prints the gradient norm, on rank 0.
+
+    Args:
+        log_every_n_steps: The number of steps between two printed lines.
+    """
 
     def __init__(self, log_every_n_steps: int = 100) -> None:
         super().__init__()
@@ -44,7 +48,10 @@ class GradientNormCallback(GradMonitor):
 
 
 class MemoryCallback(MemoryMonitor):
-    """A `MemoryMonitor` that also logs the device's memory in MiB, under the old keys."""
+    """A `MemoryMonitor` that also logs the device's memory in MiB, under neuralops' keys.
+
+    The keys are `gpu_memory_allocated` and `gpu_memory_reserved`, or `mps_memory` on MPS.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,14 +62,21 @@ class MemoryCallback(MemoryMonitor):
 
 
 class TimeCallback(Callback):
-    """Logs the run's clock as `elapsed_time`."""
+    """Logs the run's wall time in seconds, over all launches, as `elapsed_time`."""
 
     def on_step_end(self, run: Run) -> None:
         run.log({"elapsed_time": run.clock.elapsed_s}, reduce="none")
 
 
 class PreemptionCallback(Preemption):
-    """A `Preemption` after which training returns to its caller."""
+    """A `Preemption` that saves and then returns from training, instead of exiting the process.
+
+    Args:
+        preempt_flag_dir: The folder to watch for a flag file named after the job. In the default
+            folder, a flag counts only if you or root own it.
+        job_id: The name of the flag file. With `None`, it is Slurm's job ID. If there is neither,
+            the callback warns and reacts only to signals.
+    """
 
     def __init__(
         self,
@@ -76,16 +90,22 @@ class PreemptionCallback(Preemption):
         has_job = self.job_id is not None or "SLURM_JOB_ID" in os.environ
         self.flag_dir = Path(self.preempt_flag_dir) if has_job else None
         if not has_job:
-            run.warn("PreemptionCallback has no job_id, so it reacts to signals but to no flag")
+            run.warn("PreemptionCallback has no job_id, so it ignores flag files; signals work")
         super().on_start(run)
 
     def _is_flag(self, status: os.stat_result) -> bool:
-        """Anyone can write to the default folder."""
+        """Ignore other users' files in the default folder, which anyone can write to."""
         return self.flag_dir != Path(_SHARED_FLAGS) or status.st_uid in (0, os.getuid())
 
 
 class SVDAttentionCallback(LowRankMonitor):
-    """A `LowRankMonitor` whose two old keys are in every step's row, and so in every log."""
+    """A `LowRankMonitor` that repeats `svd_layers` and `compression_ratio` on every step.
+
+    The two keys therefore appear in every log, whatever the trainer's logging interval.
+
+    Args:
+        log_attention_stats: If false, nothing is measured or logged.
+    """
 
     def __init__(self, log_attention_stats: bool = True) -> None:
         super().__init__()

@@ -38,6 +38,6 @@ __all__ = [
     "ThresholdStopper",
 ]
 
-# A run's configuration names these classes by their module, and must find them there for good.
+# run.json records each class by its module, so use this public path, which never changes.
 for _name in __all__:
     globals()[_name].__module__ = __name__

@@ -1,4 +1,4 @@
-"""Our monitors, with Composer's keys beside ours."""
+"""stepwatch's monitors, which here also log Composer's keys."""
 
 from collections import Counter
 from typing import Any
@@ -22,11 +22,15 @@ _MEMORY = renamed(
 
 
 class GradMonitor(grad.GradMonitor):
+    """A `GradMonitor` that also logs `grad_l2_norm/step` and `layer_grad_l2_norm/<parameter>`."""
+
     def on_step_end(self, run: Run) -> None:
         super().on_step_end(with_old_keys(run, _GRAD, grad_norm="layer_grad_l2_norm"))
 
 
 class LRMonitor(lr.LRMonitor):
+    """An `LRMonitor` that also logs `lr-<Optimizer>/group<i>`."""
+
     @read_only
     def on_before_update(self, run: Run) -> None:
         seen: Counter[str] = Counter()
@@ -41,13 +45,20 @@ class LRMonitor(lr.LRMonitor):
 
 
 class MemoryMonitor(memory.MemoryMonitor):
+    """A `MemoryMonitor` that also logs Composer's keys, such as `memory/allocated_mem`."""
+
     def on_step_end(self, run: Run) -> None:
         super().on_step_end(with_old_keys(run, _MEMORY))
 
 
 class SpeedMonitor(speed.SpeedMonitor):
+    """A `SpeedMonitor` that also logs Composer's keys.
+
+    They are `throughput/step`, `throughput/epoch` and `wall_clock_train`.
+    """
+
     _epoch_began: tuple[int, float] = (0, 0.0)
-    """The samples and the training time until then."""
+    """The samples and the training seconds at the start of this epoch."""
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
@@ -72,8 +83,10 @@ class SpeedMonitor(speed.SpeedMonitor):
 
 
 class MLPerfCallback(mlperf.MLPerfCallback):
+    """An `MLPerfCallback` with Composer's default system name and `host_processors_per_node`."""
+
     host_processors_per_node: Count | None = None
-    """By default they are counted."""
+    """The number of CPUs per node, for the system description. If unset, they are counted."""
 
     def on_start(self, run: Run) -> None:
         self.system_name = self.system_name or default_name(run, "composer")

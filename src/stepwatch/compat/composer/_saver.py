@@ -1,4 +1,4 @@
-"""Our saver, with Composer's defaults and its way to ask a function."""
+"""`CheckpointSaver` with Composer's defaults and its `(state, event)` functions."""
 
 import enum
 import sys
@@ -15,7 +15,20 @@ from stepwatch.utils.imports import is_instance
 
 
 class Event(enum.StrEnum):
-    """Under another trainer. Equal to Composer's event, and to its name in either case."""
+    """The event that a `save_interval` function receives when the trainer is not Composer.
+
+    Its members are `BATCH_CHECKPOINT` and `EPOCH_CHECKPOINT`. Each equals Composer's event of the
+    same name, and that name as a string in upper or lower case.
+
+    Args:
+        value: The name of the member to look up, in lower case.
+        names: Inherited from `enum.Enum`. Do not pass it.
+        module: Like `names`.
+        qualname: Like `names`.
+        type: Like `names`.
+        start: Like `names`.
+        boundary: Like `names`.
+    """
 
     BATCH_CHECKPOINT = enum.auto()
     EPOCH_CHECKPOINT = enum.auto()
@@ -30,7 +43,7 @@ class Event(enum.StrEnum):
 
 
 class _Time(int):
-    """As Composer's, it compares with a time string such as `100ba`."""
+    """An integer that, like Composer's `Time`, can be compared with a string such as `100ba`."""
 
     @property
     def value(self) -> int:
@@ -53,7 +66,25 @@ for _name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
 
 
 class CheckpointSaver(saver.CheckpointSaver):
-    """A whole number as `save_interval` counts epochs."""
+    """A `CheckpointSaver` with Composer's defaults, where an integer interval counts epochs.
+
+    Args:
+        save_folder: The path or fsspec URL of the folder that holds the checkpoints.
+        filename: The name of each checkpoint's folder, as a template.
+        artifact_name: Each checkpoint's name in the sinks that take files, as a template. With
+            `None`, those sinks get no checkpoints.
+        latest_filename: The name of the link to the newest checkpoint. With `None`, there is no
+            link.
+        overwrite: If true, the run may start in a folder that has checkpoints from later steps.
+        weights_only: If true, save only the model. A run never resumes from such a checkpoint.
+        save_interval: When to save: a number of epochs, a time string, a schedule, or a function of
+            `(state, event)` that returns whether to save.
+        num_checkpoints_to_keep: How many of the newest checkpoints to keep. -1 keeps all, and 0
+            deletes each one once a sink has stored it.
+        folder: The name that Composer's callback has for `save_folder`. If given, it overrides that
+            argument.
+        latest_artifact_name: Ignored, because the link is never uploaded.
+    """
 
     def __init__(
         self,
@@ -69,7 +100,6 @@ class CheckpointSaver(saver.CheckpointSaver):
         folder: str | None = None,
         latest_artifact_name: str | None = None,
     ) -> None:
-        """`folder` is the callback's name for `save_folder`. No link is uploaded."""
         is_count = isinstance(save_interval, int) and not isinstance(save_interval, bool)
         super().__init__(
             folder or save_folder,

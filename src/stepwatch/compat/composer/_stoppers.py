@@ -1,4 +1,4 @@
-"""Our stoppers, for a metric as Composer names it."""
+"""stepwatch's stoppers, with the metric named as in Composer."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -33,23 +33,23 @@ def _mode(metric: str, comp: Comparison) -> Literal["min", "max"]:
     return _MODES[comp.lower()]
 
 
-class _Labelled(stoppers.Stopper):
-    """A training metric counts at the end of each epoch, unless every batch is asked for."""
+class _ComposerStopper(stoppers.Stopper):
+    """Checks a training metric only at the end of each epoch, unless `checks_each_step` is set."""
 
-    def __init__(self, *args: Any, hears_every_step: bool, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, checks_each_step: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._hears_every_step = hears_every_step
-        self._given: dict[str, Any] = {}
+        self._checks_each_step = checks_each_step
+        self._arguments: dict[str, Any] = {}
 
     def config_arguments(self) -> dict[str, Any]:
-        return self._given
+        return self._arguments
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
         self._times: dict[int, Any] = {}
 
     def on_step_end(self, run: Run) -> None:
-        if self._hears_every_step or not run.clock.batch_in_epoch:
+        if self._checks_each_step or not run.clock.batch_in_epoch:
             self._times[run.step] = run.clock.latest
 
     def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
@@ -60,8 +60,20 @@ class _Labelled(stoppers.Stopper):
             super().on_metrics(run, step, metrics)
 
 
-class EarlyStopper(_Labelled, stoppers.EarlyStopper):
-    """Stops when more than `patience`, in epochs or batches, has passed since the best value."""
+class EarlyStopper(_ComposerStopper, stoppers.EarlyStopper):
+    """Stops the run when more than `patience` has passed since a metric's best value.
+
+    Args:
+        monitor: The metric's name in Composer, such as `Accuracy`.
+        dataloader_label: The data that the metric is computed on: `train`, `eval` or an evaluator's
+            label.
+        comp: Which direction is better: `greater`, `gt`, `less`, `lt`, or a function such as
+            `torch.greater`. With `None`, lower is better if `monitor` contains "loss", "error" or
+            "perplexity", and higher is better otherwise.
+        min_delta: An improvement must be larger than this to count.
+        patience: A number of epochs, or a time string in epochs or batches, such as `2ep` or
+            `500ba`. With epochs, a training metric is checked only at the end of each epoch.
+    """
 
     def __init__(
         self,
@@ -76,9 +88,9 @@ class EarlyStopper(_Labelled, stoppers.EarlyStopper):
         allowed, unit = Interval(0, "ep") if patience == 0 else parse_interval(text)
         if unit not in _COUNTS:
             raise ConfigError(f"patience counts epochs or batches, such as '2ep'; got {patience!r}")
-        super().__init__(key, mode=mode, min_delta=min_delta, hears_every_step=unit == "ba")
+        super().__init__(key, mode=mode, min_delta=min_delta, checks_each_step=unit == "ba")
         self._allowed, self._unit = allowed, unit
-        self._given = {
+        self._arguments = {
             "monitor": monitor,
             "dataloader_label": dataloader_label,
             "comp": "greater" if mode == "max" else "less",
@@ -107,7 +119,19 @@ class EarlyStopper(_Labelled, stoppers.EarlyStopper):
         return bool(self._waited) and self._passed > self._allowed
 
 
-class ThresholdStopper(_Labelled, stoppers.ThresholdStopper):
+class ThresholdStopper(_ComposerStopper, stoppers.ThresholdStopper):
+    """Stops the run when a metric reaches a threshold.
+
+    Args:
+        monitor: The metric's name in Composer, such as `Accuracy`.
+        dataloader_label: The data that the metric is computed on: `train`, `eval` or an evaluator's
+            label.
+        threshold: The value to reach.
+        comp: Which direction is better, as in `compat.composer.EarlyStopper`.
+        stop_on_batch: If true, check a training metric after every step. If false, check it at the
+            end of each epoch.
+    """
+
     def __init__(
         self,
         monitor: str,
@@ -117,8 +141,8 @@ class ThresholdStopper(_Labelled, stoppers.ThresholdStopper):
         stop_on_batch: bool = False,
     ) -> None:
         key, mode = trainers_key(monitor, dataloader_label), _mode(monitor, comp)
-        super().__init__(key, threshold, mode, hears_every_step=stop_on_batch)
-        self._given = {
+        super().__init__(key, threshold, mode, checks_each_step=stop_on_batch)
+        self._arguments = {
             "monitor": monitor,
             "dataloader_label": dataloader_label,
             "threshold": threshold,
