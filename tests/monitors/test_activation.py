@@ -64,7 +64,7 @@ def test_the_first_module_that_is_not_finite_is_named_once(host, run_dir):
 
     (incident,) = [each for each in incidents(run_dir) if "module" in each["evidence"]]
     assert (incident["step"], incident["evidence"]["module"]) == (1, "drop")
-    assert "is drop, after up gave" in incident["message"]
+    assert "is drop, after up peaked at" in incident["message"]
 
 
 def test_recomputed_and_nested_outputs_count_once(run_dir):

@@ -185,4 +185,4 @@ def test_without_gradients_the_norm_is_left_out_and_never_0(run_dir, said):
     assert [row.keys() & {"grad/norm", "train/loss"} for row in sw.read_metrics(run_dir)] == [
         set()
     ] * 2
-    assert len(said("grad/norm is left out")) == len(said("train/loss is left out")) == 1
+    assert len(said("grad/norm is not logged")) == len(said("train/loss is not logged")) == 1

@@ -7,7 +7,7 @@ from torch import nn
 import stepwatch as sw
 from stepwatch.backends.torch.device import TorchDevice
 from stepwatch.demo.model import ByteTransformer
-from stepwatch.monitors.peak_flops import peak_flops
+from stepwatch.monitors.mfu import peak_flops
 from tests.support import toy
 
 

@@ -153,7 +153,7 @@ def test_what_cannot_be_measured_is_left_out_with_one_warning(run_dir, said):
     callback = monitor(optimizer_state_format="log", max_attention_logit_format="log")
     toy.train(run_dir, 3, callbacks=[callback])
     assert keys(run_dir, "adam_m_norm") == []
-    assert len(said("adam_m_norm and adam_v_norm are left out")) == len(said("no effect")) == 1
+    assert len(said("adam_m_norm and adam_v_norm are not logged")) == len(said("no effect")) == 1
 
 
 def test_print_struct_lists_the_trainable_parameters_and_stops(host, run_dir, capsys):

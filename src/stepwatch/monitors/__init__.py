@@ -1,1 +1,1 @@
-"""Callbacks that measure and change nothing."""
+"""Callbacks that measure training without changing it."""

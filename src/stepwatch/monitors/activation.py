@@ -1,4 +1,4 @@
-"""The size of each module's output."""
+"""`ActivationMonitor`: the magnitude of each module's output."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,28 +10,34 @@ from stepwatch.api.host import ActivationProbe
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.monitors.forward_watcher import ForwardWatcher
-from stepwatch.monitors.targets import ALL, Patterns, choose
+from stepwatch.monitors.targets import ALL, Patterns, select_names
 
 
 class ActivationMonitor(ForwardWatcher):
-    """Logs the RMS and the largest magnitude of modules' outputs, and names the first NaN."""
+    """Logs the size of modules' outputs, and reports the first one that is not finite.
+
+    It logs `activation_rms/<module>` and `activation_max/<module>`, the largest absolute value,
+    over all micro-batches and ranks of a step.
+    """
 
     needs = ("statistics", "activations")
 
     every: When = 100
-    """The steps to measure. No hook is attached in the others."""
+    """The steps to measure: a number of steps, a time string or a schedule. Other steps run without
+    forward hooks."""
     target: Patterns = pydantic.Field(default_factory=lambda: [ALL])
-    """Regular expressions to search for in the modules' names, or `*` for all."""
+    """The modules to measure: one or more regular expressions to search for in their names, or `*`
+    for all."""
     invert: bool = False
-    """Measure the modules that no pattern matches."""
+    """If true, measure the modules that `target` does not match."""
 
     _pending: tuple[int, Sequence[str], Callable[[], list[float]]] | None = None
 
     def on_start(self, run: Run) -> None:
         names = _probe(run).module_names()
-        self._names = choose("module", names, self.target, self.invert)
+        self._names = select_names("module", names, self.target, self.invert)
         self._is_attached = False
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     def on_stage_start(self, run: Run) -> None:
         if run.stage != "train" and self._is_attached:
@@ -53,11 +59,11 @@ class ActivationMonitor(ForwardWatcher):
         found = _probe(run).take(self)
         if found is None:
             run.warn(
-                "ActivationMonitor's hooks were not called. It cannot see into torch.compile, "
-                "nor a forward pass that was made before its step."
+                "ActivationMonitor's forward hooks were not called. It cannot see into "
+                "torch.compile, or measure a forward pass that ran before the step began."
             )
             return
-        # The norm over ranks of these is the RMS over all of them.
+        # Scaled so that reduce="norm" gives the RMS over all ranks.
         rms = found.rms._replace(values=found.rms.values / math.sqrt(run.world_size))
         run.log_each("activation_rms", rms, reduce="norm")
         run.log_each("activation_max", found.largest, reduce="max")
@@ -73,22 +79,22 @@ class ActivationMonitor(ForwardWatcher):
             _probe(run).watch(self, self._names)
 
     def _report_pending(self, run: Run) -> None:
-        """A step later, when the values have reached the host without anyone waiting."""
+        """Check the previous step's values, which have reached the CPU by now without a sync."""
         pending, self._pending = self._pending, None
         if pending is None:
             return
         step, calls, wait = pending
         sizes = wait()
         index = next((index for index, size in enumerate(sizes) if not math.isfinite(size)), None)
-        if index is None or calls[index] in self._told:
+        if index is None or calls[index] in self._reported:
             return
         name = calls[index]
-        self._told.add(name)
-        before = f", after {calls[index - 1]} gave {sizes[index - 1]:.4g} at most" if index else ""
+        self._reported.add(name)
+        before = f", after {calls[index - 1]} peaked at {sizes[index - 1]:.4g}" if index else ""
         run.report(
             "nonfinite",
-            f"The first module whose output was not finite is {name}{before}. Check that module's "
-            "input and weights, and whether it overflows in this precision.",
+            f"The first module whose output was not finite is {name}{before}. "
+            "Check that module's input and weights, and whether it overflows in this precision.",
             evidence={"module": name, "largest": sizes[index]},
             step=step,
         )

@@ -1,4 +1,4 @@
-"""The base of monitors that need hooks in place before a step's first forward pass."""
+"""The base class of monitors that need hooks in place before a step's first forward pass."""
 
 from typing import ClassVar
 
@@ -8,10 +8,11 @@ from stepwatch.api.run import Run
 
 
 class ForwardWatcher(Callback):
-    """A loop without `watch.batches()` tells of a step only after its forward pass.
+    """Calls `_attach_if_due` early enough for the coming step's first forward pass.
 
-    So there the hooks go on when the step before has ended. They also go on before the first step,
-    when the kind of loop is not known yet.
+    A plain loop without `watch.batches()` reports a step only after its forward pass, so there the
+    hooks are attached at the end of the previous step. They are also attached when training begins,
+    because the kind of loop is not known yet.
     """
 
     needs: ClassVar[tuple[Capability, ...]] = ("statistics",)

@@ -9,15 +9,19 @@ from stepwatch.api.schedules import When
 
 
 class GradMonitor(Callback):
-    """Logs the global gradient norm before clipping, and whether the step was clipped."""
+    """Logs the global gradient norm before clipping, and whether the step was clipped.
+
+    The keys are `grad/norm`, `grad/clipped`, `grad/norm_after_clip` and, with a loss scaler,
+    `grad/overflow`.
+    """
 
     needs = ("statistics",)
 
     log_layer_grad_norms: bool = False
-    """Also log each parameter's norm, as `grad_norm/<parameter>`."""
+    """If true, also log each parameter's gradient norm, as `grad_norm/<parameter>`."""
 
     every: When = 1
-    """The steps to measure."""
+    """The steps to measure: a number of steps, a time string or a schedule."""
 
     _norm: Statistic | None = None
 
@@ -27,13 +31,13 @@ class GradMonitor(Callback):
         if run.due(self.every):
             self._norm = run.statistic("grad_norm")
             if self._norm is None:
-                run.warn("grad/norm is left out of steps in which no parameter has a gradient")
+                run.warn("grad/norm is not logged for steps in which no parameter has a gradient")
 
     def on_step_end(self, run: Run) -> None:
         norm, self._norm = self._norm, None
         if norm is None:
             return
-        # The guards have already read it, and a number is far cheaper to work with.
+        # Reuse the float that the guards have read: it is far cheaper to work with than a tensor.
         vitals = run.update.vitals
         known = vitals.grad_norms[run.rank] if vitals else None
         total = norm.total if known is None else known
@@ -42,7 +46,7 @@ class GradMonitor(Callback):
         assert statistics is not None
         limit = statistics.clip_norm
         if limit is None:
-            run.warn("grad/clipped is left out: this run does not clip by a norm that is known")
+            run.warn("grad/clipped is not logged: stepwatch knows of no clipping norm in this run")
         elif limit == math.inf or run.update.skipped:
             metrics["grad/clipped"] = 0.0
         else:

@@ -5,7 +5,7 @@ from stepwatch.api.run import Run
 
 
 class LRMonitor(Callback):
-    """Logs the rate that each parameter group uses in this step, as `lr/group<i>`."""
+    """Logs the learning rate that each parameter group used in the step, as `lr/group<i>`."""
 
     needs = ("learning_rates",)
 
@@ -15,5 +15,5 @@ class LRMonitor(Callback):
         rates = run.host.learning_rates.current()
         known = {f"lr/group{index}": rate for index, rate in enumerate(rates) if rate is not None}
         if len(known) < len(rates):
-            run.warn("lr/group<i> is left out for groups whose optimizer sets no learning rate")
+            run.warn("lr/group<i> is not logged for groups whose optimizer sets no learning rate")
         run.log(known, reduce="none")

@@ -1,4 +1,4 @@
-"""Host and device memory."""
+"""CPU and device memory."""
 
 import contextlib
 import mmap
@@ -12,15 +12,18 @@ from stepwatch.api.schedules import When
 
 
 class MemoryMonitor(Callback):
-    """Logs resident memory and the device allocator's figures; of several ranks, the highest."""
+    """Logs the process's resident memory and the device allocator's statistics.
+
+    The keys start with `memory/`. With several ranks, each value is the maximum over the ranks.
+    """
 
     every: When = 1
-    """The steps to measure."""
+    """The steps to measure: a number of steps, a time string or a schedule."""
 
     _statm: int | None = None
 
     def on_start(self, run: Run) -> None:
-        # psutil opens this file for each reading, which was a fifth of all that watching cost.
+        # psutil reopens this file for each reading, which would be a fifth of our overhead.
         with contextlib.suppress(OSError):
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
 

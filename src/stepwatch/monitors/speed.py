@@ -11,7 +11,7 @@ from stepwatch.utils.errors import ConfigError
 
 
 class _Totals(NamedTuple):
-    """Sums since this start, so that a window is one subtraction and a resume skews nothing."""
+    """Running sums over this launch. A window is the difference between two of them."""
 
     seconds: float = 0.0
     samples: float = 0
@@ -21,28 +21,37 @@ class _Totals(NamedTuple):
 
 
 class SpeedMonitor(Callback):
-    """Logs step time, data wait, throughput, MFU and ETA. Evaluation and saving do not count."""
+    """Logs step time, data wait, throughput, MFU and ETA.
+
+    The keys start with `speed/` and `time/`. It also logs the totals `train/samples` and
+    `train/tokens`. Evaluation and saving do not count as step time.
+    """
 
     window_size: Count = 100
-    """Rates and the ETA are over this many of the latest steps."""
+    """The number of recent steps that throughput, MFU and the ETA are averaged over."""
 
     flops_per_token: Positive | None = None
-    """Forward and backward FLOPs for one token; about 6 times the parameters of a transformer."""
+    """The forward and backward FLOPs for one token, for MFU. For a transformer, this is about 6
+    times the number of parameters."""
 
     flops_per_sample: Positive | None = None
-    """Forward and backward FLOPs for one sample."""
+    """The forward and backward FLOPs for one sample. Give this or `flops_per_token`, not both."""
 
     count_flops: bool = False
-    """Get the FLOPs from torch's flop counter. Implied by `peak_flops` without FLOPs."""
+    """If true, and neither of the two FLOP figures is given, count the first step's FLOPs with
+    torch's flop counter. Setting `peak_flops` implies this."""
 
     peak_flops: Positive | None = None
-    """FLOP/s of one device. By default its dense peak for the dtype, where that is known."""
+    """The peak FLOP/s of one device. By default, the dense peak for the device and dtype is looked
+    up in a built-in table."""
 
     count_samples: Function | None = None
-    """Gives the samples in a micro-batch, where its shapes do not."""
+    """A function, or `module:function`, that takes a micro-batch and returns its number of samples.
+    By default they are counted from the batch's shapes."""
 
     count_tokens: Function | None = None
-    """Gives the tokens in a micro-batch, where its shapes and mask do not."""
+    """A function, or `module:function`, that takes a micro-batch and returns its number of tokens.
+    By default they are counted from the batch's shapes and attention mask."""
 
     def __post_init__(self) -> None:
         if self.flops_per_token is not None and self.flops_per_sample is not None:
@@ -113,8 +122,8 @@ class SpeedMonitor(Callback):
         rates = {}
         if run.update.samples is None:
             run.warn(
-                "speed/samples_per_s is left out, since the batch was not seen or its size is "
-                "unclear. Use watch.batches(), or give SpeedMonitor a count_samples function."
+                "speed/samples_per_s is not logged: stepwatch did not see the batch or cannot "
+                "count it. Use watch.batches(), or give SpeedMonitor a count_samples function."
             )
         else:
             rates["speed/samples_per_s"] = (last.samples - first.samples) / seconds

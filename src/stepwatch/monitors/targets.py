@@ -1,4 +1,4 @@
-"""Chooses parameters or modules by patterns."""
+"""Selects parameters or modules by regular expressions."""
 
 import difflib
 import re
@@ -12,7 +12,7 @@ from stepwatch.utils.errors import ConfigError
 ALL = "*"
 
 
-def _checked(value: Any) -> Any:
+def _validate_patterns(value: Any) -> Any:
     patterns = [value] if isinstance(value, str) else value
     for pattern in patterns if isinstance(patterns, list | tuple) else ():
         try:
@@ -26,24 +26,24 @@ def _checked(value: Any) -> Any:
 Patterns = Annotated[
     list[str],
     pydantic.Field(min_length=1),
-    pydantic.BeforeValidator(_checked, json_schema_input_type=str | list[str]),
+    pydantic.BeforeValidator(_validate_patterns, json_schema_input_type=str | list[str]),
 ]
 
 
-def choose(
-    what: str, names: Sequence[str], patterns: Sequence[str], invert: bool
+def select_names(
+    kind: str, names: Sequence[str], patterns: Sequence[str], invert: bool
 ) -> frozenset[str]:
-    """Those that a pattern is found in, or with `invert` the others."""
+    """Return the names that a pattern matches or, with `invert`, all the other names."""
     matched: set[str] = set()
     for pattern in patterns:
         found = [name for name in names if pattern == ALL or re.search(pattern, name)]
         if not found:
             near = difflib.get_close_matches(pattern, names, n=5, cutoff=0) or ["there is none"]
             raise ConfigError(
-                f"the target {pattern!r} matches no {what}. Nearest: {', '.join(near)}"
+                f"the target {pattern!r} matches no {kind}. Nearest: {', '.join(near)}"
             )
         matched.update(found)
     chosen = frozenset(name for name in names if (name in matched) != invert)
     if not chosen:
-        raise ConfigError(f"the target matches every {what}, so with invert none is left")
+        raise ConfigError(f"the target matches every {kind}, so invert leaves nothing to measure")
     return chosen

@@ -15,7 +15,7 @@ from stepwatch.api.callback import Callback
 from stepwatch.api.metrics import never_appeared
 from stepwatch.api.run import Run
 from stepwatch.monitors.mlperf.result_log import ResultLog
-from stepwatch.monitors.mlperf.system import AVAILABILITY, default_name, measured
+from stepwatch.monitors.mlperf.system import AVAILABILITY, default_name, describe_system
 from stepwatch.utils.configurable import WHOLE, Count, UserPath
 from stepwatch.utils.errors import ConfigError, SubmissionExistsError, describe
 from stepwatch.utils.files import atomic_write
@@ -30,42 +30,52 @@ class MLPerfCallback(Callback):
     critical = True
 
     root_folder: UserPath
-    """Gets `results/` and `systems/`."""
+    """The submission's folder. `results/` and `systems/` are created in it."""
     index: Annotated[int, pydantic.Field(ge=0), WHOLE]
-    """Which of the submission's runs this is."""
+    """The number of this run in the submission, from 0. The log is `result_<index>.txt`, and an
+    existing log is never overwritten."""
     benchmark: FileName = "resnet"
-    """As the ruleset names it."""
+    """The benchmark's name in the ruleset."""
     target: float = 0.759
-    """The run succeeds at the first evaluation that reaches it. Training goes on."""
+    """The score to reach. The first evaluation at or above it ends the log with `success`, and
+    training continues. Any other ending is logged as `aborted`."""
     division: Literal["open", "closed"] = "open"
-    """The closed one also needs `hyperparameters`."""
+    """`open` or `closed`. The closed division also needs `hyperparameters`."""
     metric_name: str = "Accuracy"
-    """The score, which is looked for under `eval/` in any case."""
+    """The evaluation metric to compare with `target`. It is looked up as `eval/<name>`,
+    `eval/val_<name>` or `eval/val/<name>`, ignoring case."""
     metric_label: str = "eval"
-    """The evaluation set's name, where the trainer puts one before the metric's."""
+    """The evaluation set's name, if the trainer puts it before the metric's name. With a label
+    other than `eval`, the score is `eval/<label>_<name>`, `eval/<label>/<name>` or
+    `<label>/<name>`."""
     submitter: Annotated[str, pydantic.Field(min_length=1)] = "unnamed"
-    """The organisation's name."""
+    """The name of the submitting organisation."""
     system_name: FileName | None = None
-    """By default the number of ranks and the device's name."""
+    """The system's name, which is also used in the paths. By default
+    `<ranks>x<device>_stepwatch`."""
     status: Literal["onprem", "cloud", "preview", "research"] = "onprem"
-    """How the system is available."""
+    """The system's availability: `onprem`, `cloud`, `preview` or `research`."""
     cache_clear_cmd: str | list[str] | None = None
-    """Run once on each node, without a shell."""
+    """A command that clears the caches, as a string or a list of arguments. It runs once on each
+    node, without a shell. If there is none, the log says that the caches were not cleared."""
     ruleset: Annotated[str, pydantic.Field(pattern=r"^[1-9]\d*\.\d+\.\d+$")] = "4.0.0"
-    """The version of MLPerf Training."""
+    """The version of the MLPerf Training rules. 4.0.0 is the last one that has `resnet`."""
     train_samples: Count | None = None
-    """By default those of the first epoch."""
+    """The size of the training set. By default the first epoch's samples are counted, so set it if
+    the run may end within its first epoch."""
     hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Further keys for the log, as the closed division asks for. `seed` replaces torch's."""
+    """A mapping of further keys and values for the log, as the closed division requires. A `seed`
+    here overrides the one that is read from torch."""
     system: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Fields of the system description."""
+    """A mapping of fields for the system description. They override the detected values and those
+    already in the file."""
 
     def __post_init__(self) -> None:
         self._version = tuple(map(int, self.ruleset.split(".")))
         if self.benchmark == "resnet" and self._version > _LAST_WITH_RESNET:
             raise ConfigError(f"ruleset {self.ruleset} has no resnet; 4.0.0 is the last that does")
         self._log: ResultLog | None = None
-        self._is_on = self._is_timing = False
+        self._is_active = self._is_timing = False
 
     def on_start(self, run: Run) -> None:
         if not run.is_training:
@@ -77,13 +87,13 @@ class MLPerfCallback(Callback):
         nodes = len(set(run.ranks.gather(socket.gethostname()).values()))
         self._clear_caches(run)
         run.ranks.on_rank_zero(lambda: self._create_files(run, nodes))
-        self._is_on = True
+        self._is_active = True
         self._epoch: int | None = None
         self._block: int | None = None
         self._score: float | None = None
-        self._seen: set[str] = set()
-        self._told: set[str] = set()
-        self._evaluated: float | None = 0
+        self._eval_keys: set[str] = set()
+        self._written: set[str] = set()
+        self._eval_samples: float | None = 0
         self._write("cache_clear", self.cache_clear_cmd is not None)
         self._write("init_start")
         submission = {"benchmark": self.benchmark, "division": self.division}
@@ -97,13 +107,13 @@ class MLPerfCallback(Callback):
         self._write_once("train_samples", self.train_samples)
 
     def on_stage_start(self, run: Run) -> None:
-        if self._is_on and run.stage == "train":
+        if self._is_active and run.stage == "train":
             run.ranks.barrier()  # The clock starts when every rank is ready.
             self._write("init_stop")
             self._write("run_start")
             self._is_timing = True
         elif self._is_timing and run.stage == "validation":
-            self._score, self._evaluated = None, 0
+            self._score, self._eval_samples = None, 0
             self._write("eval_start", epoch_num=self._epoch_number(run))
 
     def on_epoch_start(self, run: Run) -> None:
@@ -117,12 +127,12 @@ class MLPerfCallback(Callback):
             self._write("block_start", first_epoch_num=self._block, epoch_count=1)
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
-        if self._is_timing and run.stage == "validation" and self._evaluated is not None:
+        if self._is_timing and run.stage == "validation" and self._eval_samples is not None:
             samples = run.count(batch).samples
-            self._evaluated = None if samples is None else self._evaluated + int(samples)
+            self._eval_samples = None if samples is None else self._eval_samples + int(samples)
 
     def on_step_end(self, run: Run) -> None:
-        if self._is_on:
+        if self._is_active:
             self._write_once("global_batch_size", run.update.samples)
             self._write_once("gradient_accumulation_steps", run.update.micro_batches)
             if run.clock.epoch:
@@ -131,11 +141,11 @@ class MLPerfCallback(Callback):
     def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
         if self._is_timing and run.stage == "validation":
             scores = {key.lower(): value for key, value in metrics.items()}
-            self._seen.update(key for key in metrics if key.startswith("eval/"))
+            self._eval_keys.update(key for key in metrics if key.startswith("eval/"))
             self._score = next((scores[k] for k in self._keys() if k in scores), self._score)
 
     def on_epoch_end(self, run: Run) -> None:
-        if self._is_on:
+        if self._is_active:
             self._write_once("train_samples", run.clock.samples)
         if self._is_timing and self._epoch is not None:
             self._write("epoch_stop", epoch_num=self._epoch)
@@ -143,30 +153,30 @@ class MLPerfCallback(Callback):
     def on_stage_end(self, run: Run) -> None:
         if not (self._is_timing and run.stage == "validation"):
             return
-        counts = run.ranks.gather([self._evaluated]).values()
+        counts = run.ranks.gather([self._eval_samples]).values()
         if all(count for (count,) in counts):
             replicas = run.world_size // run.ranks.data_parallel_size
             self._write_once("eval_samples", sum(count for (count,) in counts) // replicas)
         epoch = self._epoch_number(run)
         self._write("eval_stop", epoch_num=epoch)
         if self._score is not None:
-            self._told.add("eval_accuracy")
+            self._written.add("eval_accuracy")
             self._write("eval_accuracy", self._score, epoch_num=epoch)
-        elif "eval_accuracy" not in self._told and self._seen:
-            raise ConfigError(never_appeared(self, self._keys()[0], self._seen))
+        elif "eval_accuracy" not in self._written and self._eval_keys:
+            raise ConfigError(never_appeared(self, self._keys()[0], self._eval_keys))
         self._end_block()
         if self._score is not None and self._score >= self.target:
             self._stop("success")
 
     def on_close(self, run: Run) -> None:
-        if not self._is_on:
+        if not self._is_active:
             return
         if self._is_timing:
             self._end_block()
             self._stop("aborted")
-        for key in sorted({"train_samples", "eval_samples", "eval_accuracy"} - self._told):
+        for key in sorted({"train_samples", "eval_samples", "eval_accuracy"} - self._written):
             run.warn(f"the MLPerf log has no {key}, which the compliance checker asks for")
-        log, self._log, self._is_on = self._log, None, False
+        log, self._log, self._is_active = self._log, None, False
         for path in [log.path, self._system_file] if log else ():
             run.artifacts.upload(path, path.relative_to(self._root).as_posix())
 
@@ -180,18 +190,18 @@ class MLPerfCallback(Callback):
         return run.clock.epoch if done is None or done == run.clock.epoch else done
 
     def _clear_caches(self, run: Run) -> None:
-        command, fault = self.cache_clear_cmd, None
+        command, failure = self.cache_clear_cmd, None
         if command is None:
-            run.warn("MLPerf asks for cleared caches; without cache_clear_cmd the log says false")
+            run.warn("the MLPerf log says that the caches were not cleared: set cache_clear_cmd")
             return
         if run.local_rank == 0:
             try:
                 words = shlex.split(command) if isinstance(command, str) else command
                 subprocess.run(words, check=True)
             except (OSError, ValueError, IndexError, subprocess.CalledProcessError) as error:
-                fault = describe(error)
-        if faults := run.ranks.gather(fault):
-            raise ConfigError(f"cache_clear_cmd failed: {faults[min(faults)]}")
+                failure = describe(error)
+        if failures := run.ranks.gather(failure):
+            raise ConfigError(f"cache_clear_cmd failed: {failures[min(failures)]}")
 
     def _create_files(self, run: Run, nodes: int) -> None:
         self._root = root = self.root_folder.absolute()
@@ -204,7 +214,7 @@ class MLPerfCallback(Callback):
         except FileExistsError:
             raise SubmissionExistsError(f"{result} exists; give this run another index") from None
         self._log = ResultLog(result)
-        description = measured(run, nodes)
+        description = describe_system(run, nodes)
         if self._system_file.exists():  # It may have been filled in by hand since the last run.
             description |= json.loads(self._system_file.read_bytes())
         description |= {
@@ -227,8 +237,8 @@ class MLPerfCallback(Callback):
         self._is_timing = False
 
     def _write_once(self, key: str, value: Any) -> None:
-        if value is not None and key not in self._told:
-            self._told.add(key)
+        if value is not None and key not in self._written:
+            self._written.add(key)
             self._write(key, value)
 
     def _write(self, key: str, value: Any = None, **metadata: Any) -> None:

@@ -1,4 +1,4 @@
-"""One `result_<index>.txt`."""
+"""Writes the `result_<index>.txt` of one run."""
 
 import time
 from pathlib import Path
@@ -8,7 +8,7 @@ from stepwatch.run_folder import strict_json
 
 
 class ResultLog:
-    """Each line is written at once, and no handle or logger outlives it."""
+    """Opens the file for each line, so that no file handle or logger needs closing."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -23,7 +23,7 @@ class ResultLog:
             "event_type": kind,
             "key": key,
             "value": value,
-            # The seed checker refuses a line that does not say where it was logged.
+            # The seed checker rejects a line that does not say where it was logged.
             "metadata": {"file": __name__, "lineno": 0, **metadata},
         }
         with self.path.open("a", encoding="utf-8") as file:

@@ -17,7 +17,7 @@ AVAILABILITY = {
     "preview": "Preview",
     "research": "Research, Development, or Internal (RDI)",
 }
-# Required, but beyond what a program can find out. The checker takes them empty.
+# These fields are required, but cannot be detected. The checker accepts empty values.
 _LEFT_TO_THE_SUBMITTER = (
     *(f"host_processor_{each}" for each in ("frequency", "caches", "interconnect")),
     *("host_memory_configuration", "host_storage_type", "host_storage_capacity"),
@@ -33,7 +33,7 @@ def default_name(run: Run, software: str = "stepwatch") -> str:
     return f"{run.world_size}x{device}_{software}"
 
 
-def measured(run: Run, nodes: int) -> dict[str, str]:
+def describe_system(run: Run, nodes: int) -> dict[str, str]:
     found = versions(run.host.packages)
     frameworks = ", ".join(f"{name} {found[name]}" for name in run.host.packages if name in found)
     sockets, cores = len(set(_cpu_info("physical id"))), psutil.cpu_count(logical=False)

@@ -1,4 +1,4 @@
-"""MindFormers' log line."""
+"""Prints metrics in the format of MindFormers' log."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ _REMEMBERED_STEPS = 16
 
 
 class LogLines:
-    """Rank 0 prints all, and the other ranks what is local to them."""
+    """Prints one line per metric. Ranks other than 0 print only their local metrics."""
 
     def __init__(
         self,
@@ -31,27 +31,27 @@ class LogLines:
         self._initial = initial_epoch, initial_step
         self._first_step = run.clock.step
         self._accumulation = 1
-        self._places: dict[int, str] = {}
+        self._positions: dict[int, str] = {}
 
-    def note(self, run: Run) -> None:
-        """Where the step stands, for when its values arrive."""
+    def record_position(self, run: Run) -> None:
+        """Remember this step's epoch and step number, because its metrics arrive later."""
         self._accumulation = max(self._accumulation, run.update.micro_batches)
-        self._places[run.step] = self._place(run)
-        self._places.pop(run.step - _REMEMBERED_STEPS, None)
+        self._positions[run.step] = self._position(run)
+        self._positions.pop(run.step - _REMEMBERED_STEPS, None)
 
     def print(self, row: Row) -> None:
-        place = self._places.get(row.step)
+        position = self._positions.get(row.step)
         lines = [
-            f"{self._rank}{place} {key}: {_number(value)}\n"
+            f"{self._rank}{position} {key}: {_number(value)}\n"
             for key, value in row.metrics.items()
-            if place and key.partition("/")[0] in self._groups
+            if position and key.partition("/")[0] in self._groups
         ]
         if lines:
-            with contextlib.suppress(OSError, ValueError):  # The run folder has them.
+            with contextlib.suppress(OSError, ValueError):  # The run folder still has the values.
                 sys.stdout.write("".join(lines))
                 sys.stdout.flush()
 
-    def _place(self, run: Run) -> str:
+    def _position(self, run: Run) -> str:
         clock, (initial_epoch, initial_step) = run.clock, self._initial
         length = self._steps_per_epoch or math.ceil(
             (clock.batches_per_epoch or 0) / self._accumulation
@@ -66,5 +66,5 @@ class LogLines:
 
 
 def _number(value: float) -> str:
-    """Four decimals, unless they would hide the value."""
+    """Format with four decimals, in scientific notation if the value is small."""
     return f"{value:.4e}" if 0 < abs(value) < 0.01 else f"{value:.4f}"

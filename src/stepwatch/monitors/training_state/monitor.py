@@ -13,35 +13,44 @@ from stepwatch.api.records import Row
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.monitors.forward_watcher import ForwardWatcher, inspector_of
-from stepwatch.monitors.targets import choose
+from stepwatch.monitors.targets import select_names
 from stepwatch.monitors.training_state.config import StateConfig, built_from_mapping
 from stepwatch.monitors.training_state.log_lines import LogLines
 from stepwatch.sinks.tensorboard import TensorBoard
 from stepwatch.sinks.trainer_loggers import TrainerLoggers
 from stepwatch.utils.configurable import WHOLE, Count
 
-_Whole = Annotated[int, pydantic.Field(ge=0), WHOLE]
+_NonNegative = Annotated[int, pydantic.Field(ge=0), WHOLE]
 _LOCAL = frozenset({"local_norm", "device_local_norm", "local_loss"})
 _HIDDEN_EXPERTS = {"full": r"/expert_(max|min|mean)$", "statistics": r"/expert_\d+$"}
 
 
 class TrainingStateMonitor(ForwardWatcher):
-    """Logs each rank's own gradient norms and loss, and the norms of weights and Adam's moments."""
+    """Logs each rank's own gradient norms and loss, and norms of the weights and Adam's moments.
+
+    It also logs update ratios and stable ranks. Nothing is measured until `config` turns it on. The
+    keys and the log lines are those of MindFormers.
+    """
 
     config: Annotated[StateConfig | None, built_from_mapping(StateConfig)] = None
-    """What to measure and where it goes, as in MindFormers' `monitor_config`."""
+    """What to measure and where to send it: a mapping with the keys of `StateConfig`, as in
+    MindFormers' `monitor_config`."""
     per_print_times: When = 1
-    """The steps to measure, unless `config` has a `step_interval`."""
+    """The steps to measure: a number of steps, a time string or a schedule. A `step_interval` in
+    `config` overrides it."""
     origin_epochs: Count | None = None
-    """The number of epochs in the log line."""
+    """The total number of epochs to show in log lines. By default it comes from the trainer."""
     dataset_size: Count | None = None
-    """The steps per epoch in the log line."""
-    initial_epoch: _Whole = 0
-    """Epochs that the log line counts as done before this start."""
-    initial_step: _Whole = 0
-    """Steps that the log line counts as done before this start."""
-    global_batch_size: _Whole | None = None
-    """Samples in a step over all ranks. By default they are counted."""
+    """The number of steps per epoch to show in log lines. By default it comes from the trainer."""
+    initial_epoch: _NonNegative = 0
+    """The number of epochs that log lines count as done before this launch. It does not change the
+    step that metrics are logged to."""
+    initial_step: _NonNegative = 0
+    """The number of steps that log lines count as done before this launch. Unless it is 0, it
+    overrides `initial_epoch`."""
+    global_batch_size: _NonNegative | None = None
+    """The number of samples in a step over all ranks, for `throughput_linearity`. By default, or
+    with 0, they are counted."""
 
     def on_start(self, run: Run) -> None:
         config = self.config or StateConfig()
@@ -49,9 +58,9 @@ class TrainingStateMonitor(ForwardWatcher):
         self._outputs = outputs = config.outputs()
         self._is_due = False
         names = inspector_of(run).parameter_names(trainable=False)
-        self._names = choose("parameter", names, config.target, config.invert)
-        self._matrices = choose("parameter", names, config.stable_rank_config.target, False)
-        for message in config.unserved():
+        self._names = select_names("parameter", names, config.target, config.invert)
+        self._matrices = select_names("parameter", names, config.stable_rank_config.target, False)
+        for message in config.warnings():
             run.warn(f"TrainingStateMonitor's {message}")
         if config.monitor_on and not (outputs or config.print_struct):
             run.warn("TrainingStateMonitor measures nothing, since its config sets no *_format")
@@ -61,7 +70,7 @@ class TrainingStateMonitor(ForwardWatcher):
             if isinstance(sink, TensorBoard | TrainerLoggers):
                 run.withhold(outputs.keys() - charted, sink)
         if charted - logged and not any(isinstance(sink, TensorBoard) for sink in run.sinks):
-            run.warn("this run has no TensorBoard sink, so TrainingStateMonitor uses the log")
+            run.warn("this run has no TensorBoard sink, so TrainingStateMonitor prints its metrics")
             logged |= charted
         self._lines = LogLines(
             run,
@@ -95,7 +104,7 @@ class TrainingStateMonitor(ForwardWatcher):
 
     def on_step_end(self, run: Run) -> None:
         is_due, self._is_due = self._is_due, False
-        self._lines.note(run)
+        self._lines.record_position(run)
         if is_due:
             self._log_state(run)
         if "weight_stable_rank" in self._outputs:
@@ -111,7 +120,7 @@ class TrainingStateMonitor(ForwardWatcher):
             self._is_due = True
             if self._wants_local_norms and run.world_size > 1:
                 inspector_of(run).watch_local_gradients()
-            if "updates" in run.host.lacks:  # Such a host tells of an update once it is made.
+            if "updates" in run.host.lacks:  # This trainer reports an update only afterwards.
                 self._keep_weights(run)
 
     def _keep_weights(self, run: Run) -> None:
@@ -125,8 +134,8 @@ class TrainingStateMonitor(ForwardWatcher):
             norms = inspector_of(run).local_gradient_norms()
         if norms is None:
             run.warn_here(
-                "local norms are left out of steps in which they could not be seen: under FSDP1, "
-                "inside a compiled FSDP2 model, or in the first that reduces more than once"
+                "local norms are not logged where they cannot be measured: under FSDP1, in a "
+                "compiled FSDP2 model, and in the first step that reduces gradients more than once"
             )
             return
         weight = run.update.local_weight
@@ -135,7 +144,7 @@ class TrainingStateMonitor(ForwardWatcher):
             run.log({"device_local_norm": norms.total}, reduce="local")
         if "local_norm" in self._outputs:
             chosen = [name in self._names for name in norms.names]
-            _log_some(run, "local_norm", norms, chosen, "local")
+            _log_where(run, "local_norm", norms, chosen, "local")
 
     def _log_state(self, run: Run) -> None:
         inspector, outputs = inspector_of(run), self._outputs
@@ -145,7 +154,7 @@ class TrainingStateMonitor(ForwardWatcher):
             if norms := inspector.moment_norms(self._names, moment):
                 run.log_each(f"adam_{moment}_norm", norms.statistic, reduce=norms.reduce)
             elif not run.update.skipped:
-                run.warn("adam_m_norm and adam_v_norm are left out while the optimizer has none")
+                run.warn("adam_m_norm and adam_v_norm are not logged: no Adam state was found")
         if "update_ratio" in outputs and (ratios := inspector.update_ratios(self)):
             run.log_each("update_ratio", ratios)
         baseline, update = self._config.throughput_baseline, run.update
@@ -154,7 +163,7 @@ class TrainingStateMonitor(ForwardWatcher):
             run.log({"throughput_linearity": per_device / baseline})
         elif baseline:
             run.warn(
-                "throughput_linearity is left out: give TrainingStateMonitor a global_batch_size"
+                "throughput_linearity is not logged: give TrainingStateMonitor a global_batch_size"
             )
 
     def _log_stable_ranks(self, run: Run) -> None:
@@ -163,22 +172,24 @@ class TrainingStateMonitor(ForwardWatcher):
             return
         found = inspector_of(run).stable_ranks(self._matrices, config.power_iteration_num)
         if found is None:
-            run.warn("the stable rank is left out: no parameter that it targets is a matrix")
+            run.warn("the stable rank is not logged: none of the targeted parameters is a matrix")
             return
         hidden = _HIDDEN_EXPERTS.get(config.moe_show_mode)
         shown = [not (hidden and re.search(hidden, name)) for name in found[0].names]
         for group, statistic in zip(
             ("weight_eigenvalue", "weight_stable_rank"), found, strict=True
         ):
-            _log_some(run, group, statistic, shown, "none")
+            _log_where(run, group, statistic, shown, "none")
 
 
-def _log_some(run: Run, group: str, statistic: Statistic, chosen: list[bool], how: Reduce) -> None:
-    """By slices: an index would have to be copied to the device, which waits for it."""
+def _log_where(
+    run: Run, group: str, statistic: Statistic, mask: list[bool], reduce: Reduce
+) -> None:
+    """Log the entries that `mask` selects. It uses slices, because an index tensor would sync."""
     start = 0
-    for is_chosen, members in itertools.groupby(chosen):
+    for is_chosen, members in itertools.groupby(mask):
         end = start + len(list(members))
         if is_chosen:
             part = Statistic(statistic.names[start:end], statistic.values[start:end], None)
-            run.log_each(group, part, reduce=how)
+            run.log_each(group, part, reduce=reduce)
         start = end
