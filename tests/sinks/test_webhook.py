@@ -21,7 +21,7 @@ SECRET = "T0000/B0000/hush-hush"
 @pytest.fixture
 def slack(monkeypatch):
     """A server that notes each post, and answers with `answers` and then with 200."""
-    monkeypatch.setattr(webhook, "_LEAST_INTERVAL_S", 0.01)
+    monkeypatch.setattr(webhook, "_MIN_GAP_S", 0.01)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):

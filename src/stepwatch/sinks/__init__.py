@@ -1,1 +1,1 @@
-"""Places that metrics and incidents go, besides the run folder."""
+"""The built-in sinks, which send metrics and incidents to places besides the run folder."""

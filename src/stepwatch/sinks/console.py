@@ -1,4 +1,4 @@
-"""Progress for the person who is watching."""
+"""`Console`: progress on standard output."""
 
 import logging
 import math
@@ -21,13 +21,18 @@ _BAR_WIDTH = 16
 
 
 class Console(Sink):
-    """A progress bar with ETA on a terminal, and plain lines in a log file."""
+    """Shows a progress bar with ETA on a terminal, and plain lines in a log file.
+
+    It also prints incidents and evaluation results. If the trainer has its own progress bar, a
+    terminal gets only the incidents.
+    """
 
     keys: list[str] | None = None
-    """The metrics to show. By default loss, gradient norm, learning rate and throughput."""
+    """A list of the metric keys to show. By default the loss, gradient norm, learning rate,
+    throughput, MFU and peak memory, as far as they are logged."""
 
     line_interval_s: Positive = 10.0
-    """Seconds between plain lines. The first and the last step always get one."""
+    """The seconds between plain lines. The first and the last step always get a line."""
 
     def open(self, run: RunInfo) -> None:
         self._run = run
@@ -36,7 +41,7 @@ class Console(Sink):
         self._printed_at = -math.inf
         self._terminal = Terminal(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._live: Live | None = None
-        # Not rich's own test, which FORCE_COLOR turns on for log files too.
+        # rich's own check is not enough: FORCE_COLOR makes it true for log files too.
         is_terminal = sys.stdout.isatty() and self._terminal.is_interactive
         self._prints_lines = not is_terminal
         if is_terminal and not run.host_draws_progress:
@@ -48,7 +53,7 @@ class Console(Sink):
             )
             streams = sys.stdout, sys.stderr
             self._live.start()
-            self._terminal.show_cursor()  # Or a killed job would leave it hidden.
+            self._terminal.show_cursor()  # Otherwise a killed job would leave it hidden.
             self._streams = list(zip(streams, (sys.stdout, sys.stderr), strict=True))
             for stream, proxy in self._streams:
                 _redirect_logging(stream, proxy)
@@ -75,7 +80,7 @@ class Console(Sink):
             live.stop()
         elif self._prints_lines and self._step != self._printed_step:
             self._print_progress()
-        # Nothing that belongs to this process stays, so that the sink can be pickled.
+        # Drop the objects that are tied to this process, so that the sink can be pickled.
         del self._terminal, self._run
 
     def _print_progress(self) -> None:
@@ -108,8 +113,8 @@ class Console(Sink):
         bar = ProgressBar(
             total=None if done is None else 1.0, completed=done or 0.0, width=_BAR_WIDTH
         )
-        share = [] if done is None else [f"{done:.0%}"]
-        figures = "  ".join([*share, *self._eta(), *self._figures()])
+        percent = [] if done is None else [f"{done:.0%}"]
+        figures = "  ".join([*percent, *self._eta(), *self._figures()])
         # One line: redrawing several would erase what others print in between.
         line = Table.grid(padding=(0, 1))
         line.add_row(
@@ -118,12 +123,12 @@ class Console(Sink):
         return line
 
     def _fit(self, figures: str) -> str:
-        room = self._terminal.width - len(self._position(self._run.clock.step)) - _BAR_WIDTH - 3
-        return figures if len(figures) <= room else figures[: max(room, 0)].rpartition("  ")[0]
+        width = self._terminal.width - len(self._position(self._run.clock.step)) - _BAR_WIDTH - 3
+        return figures if len(figures) <= width else figures[: max(width, 0)].rpartition("  ")[0]
 
 
 def _redirect_logging(old: Any, new: Any) -> None:
-    """Handlers hold on to their stream, and would write across the bar."""
+    """Switch logging handlers to a new stream. They would otherwise write across the bar."""
     for logger in [logging.root, *logging.root.manager.loggerDict.copy().values()]:
         for handler in getattr(logger, "handlers", ()):
             if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:

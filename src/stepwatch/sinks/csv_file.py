@@ -15,32 +15,36 @@ from stepwatch.utils.messages import warn
 
 
 class CSV(Sink):
-    """Writes a table with a line for each step and a column for each metric."""
+    """Writes a CSV file with a line for each step and a column for each metric.
+
+    A resume replaces the lines of the steps that it repeats. A file from another run is renamed,
+    for example to `metrics.1.csv`.
+    """
 
     close_timeout_s = 30.0
 
     path: UserPath | None = None
-    """By default `metrics.csv` in the run folder."""
+    """The file to write. By default `metrics.csv` in the run folder."""
 
     def open(self, run: RunInfo) -> None:
         self._path = (self.path or run.folder / layout.CSV).absolute()
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._columns = ["step", "time"]
         self._last: dict[str, object] = {}
-        self._waiting: list[dict[str, object]] = []
-        if self._path.exists() and not (run.continues and self._is_ours()):
+        self._pending: list[dict[str, object]] = []
+        if self._path.exists() and not (run.continues and self._adopt_header()):
             self._move_aside()
         # A resumed run repeats the steps after its checkpoint.
         self._rewrite(line for line in self._read() if int(line["step"]) <= run.first_step)
 
     def write(self, row: Row) -> None:
-        if self._waiting and self._waiting[-1]["step"] == row.step:
-            self._waiting[-1].update(row.metrics)
+        if self._pending and self._pending[-1]["step"] == row.step:
+            self._pending[-1].update(row.metrics)
         else:
-            self._waiting.append({"step": row.step, "time": row.time, **row.metrics})
+            self._pending.append({"step": row.step, "time": row.time, **row.metrics})
 
     def flush(self) -> None:
-        lines, self._waiting = self._waiting, []
+        lines, self._pending = self._pending, []
         known = dict.fromkeys(itertools.chain(self._columns, *lines))
         if len(known) > len(self._columns):
             self._columns = list(known)
@@ -48,7 +52,7 @@ class CSV(Sink):
         with self._path.open("r+b") as file:
             file.seek(0, os.SEEK_END)
             for line in lines:
-                if str(line["step"]) == str(self._last.get("step")):  # As an evaluation's is.
+                if str(line["step"]) == str(self._last.get("step")):  # Such as an evaluation's row.
                     line = {**self._last, **line, "time": self._last["time"]}
                     file.seek(self._last_offset)
                     file.truncate()
@@ -59,7 +63,7 @@ class CSV(Sink):
         file.write(_encoded(line.get(column, "") for column in self._columns))
 
     def _rewrite(self, lines: Iterable[Mapping[str, object]]) -> None:
-        """A new metric needs a new header."""
+        """Replace the whole file, as is needed when a new metric changes the header."""
         with atomic_write(self._path) as staged, staged.open("wb") as file:
             file.write(_encoded(self._columns))
             for line in lines:
@@ -68,10 +72,11 @@ class CSV(Sink):
     def _read(self) -> Iterator[dict[str, str]]:
         if self._path.exists():
             with self._path.open(encoding="utf-8", newline="") as file:
-                # A kill may have torn the last line.
+                # A kill may have left the last line incomplete.
                 yield from csv.DictReader(line for line in file if line.endswith("\n"))
 
-    def _is_ours(self) -> bool:
+    def _adopt_header(self) -> bool:
+        """Take the columns from the existing file. Return false if this sink did not write it."""
         with self._path.open(encoding="utf-8", errors="replace", newline="") as file:
             header = next(csv.reader(file), [])
         if header[:2] == self._columns:

@@ -1,4 +1,4 @@
-"""Metrics as people read them."""
+"""Formats metrics for people to read."""
 
 import math
 from collections.abc import Callable, Mapping

@@ -15,24 +15,29 @@ from stepwatch.api.sink import RunInfo, Sink
 from stepwatch.utils.imports import require_extra
 
 _RUN_TAG = "stepwatch.run_id"
-_BATCH = 1000
+_MAX_BATCH = 1000
 """The most metrics that MLflow takes in one call."""
 _STATUSES = {"finished": "FINISHED", "stopped": "FINISHED", "crashed": "FAILED"}
 
 
 class MLflow(Sink):
-    """Logs to an MLflow run that is tagged with our id, so that a resumed run goes on in it."""
+    """Logs metrics, incidents and files to MLflow. A resumed run continues the same MLflow run.
+
+    It needs the `mlflow` extra. The MLflow run is found again by its `stepwatch.run_id` tag.
+    """
 
     close_timeout_s = 60.0
 
     tracking_uri: str | None = None
-    """By default MLflow's own setting, such as `$MLFLOW_TRACKING_URI`."""
+    """The URI of the tracking server or store. By default MLflow's own setting, such as
+    `$MLFLOW_TRACKING_URI`."""
     experiment: str | None = None
-    """By default `$MLFLOW_EXPERIMENT_NAME`, or else `Default`."""
+    """The experiment's name. It is created if it does not exist. By default
+    `$MLFLOW_EXPERIMENT_NAME`, or else `Default`."""
     tags: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Set when the run is created."""
+    """A mapping of tags, which are set when the MLflow run is created."""
     files: bool = True
-    """Whether it takes checkpoints and artifacts."""
+    """If true, also upload checkpoints and the files in `artifacts/`."""
 
     def __post_init__(self) -> None:
         require_extra("mlflow", "mlflow")
@@ -53,7 +58,7 @@ class MLflow(Sink):
         tags = {**self.tags, _RUN_TAG: run.run_id}
         tracked = earlier[0] if earlier else client.create_run(experiment, None, tags, run.name)
         self._client, self._id = client, tracked.info.run_id
-        self._waiting: list[Any] = []
+        self._pending: list[Any] = []
         self._names: dict[str, str] = {}
         client.update_run(self._id, status="RUNNING")
         client.log_dict(self._id, dict(run.config), "stepwatch.json")
@@ -63,7 +68,7 @@ class MLflow(Sink):
 
         for key, value in row.metrics.items():
             name = self._names.get(key) or self._names.setdefault(key, _as_name(key))
-            self._waiting.append(Metric(name, value, int(row.time * 1000), row.step))
+            self._pending.append(Metric(name, value, int(row.time * 1000), row.step))
 
     def write_incident(self, incident: Incident) -> None:
         self.write(Row(incident.step, incident.time, {f"incidents/{incident.kind}": 1.0}))
@@ -78,9 +83,9 @@ class MLflow(Sink):
             self._client.log_artifact(self._id, str(path), posixpath.dirname(inside) or None)
 
     def flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for start in range(0, len(waiting), _BATCH):
-            self._client.log_batch(self._id, waiting[start : start + _BATCH], synchronous=True)
+        pending, self._pending = self._pending, []
+        for start in range(0, len(pending), _MAX_BATCH):
+            self._client.log_batch(self._id, pending[start : start + _MAX_BATCH], synchronous=True)
 
     def close(self) -> None:
         client, self._client = self._client, None
@@ -93,7 +98,10 @@ class MLflow(Sink):
 
 
 def _as_name(key: str) -> str:
-    """One name that MLflow refuses would cost the whole batch. A changed one stays distinct."""
+    """Return a name that MLflow accepts, because one invalid name fails the whole batch.
+
+    A name that had to change gets a hash, so that different keys stay different.
+    """
     parts = re.sub(r"[^\w\-. /]", "_", key, flags=re.ASCII).split("/")
     name = "/".join(part.lstrip(".") or "_" for part in parts)
     if name == key and len(name) <= 250:

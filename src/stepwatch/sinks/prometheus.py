@@ -14,12 +14,16 @@ from stepwatch.utils.imports import require_extra
 
 
 class Prometheus(Sink):
-    """Serves each metric's latest value, the step and the count of incidents at `/metrics`."""
+    """Serves each metric's latest value, the step and the incident counts at `/metrics`.
+
+    It needs the `prometheus` extra. The server runs while the run lasts, and has no authentication.
+    """
 
     port: Annotated[int, pydantic.Field(ge=1, le=65535), WHOLE] = 9464
-    """A run needs one of its own."""
+    """The TCP port to listen on. Each run on a machine needs its own."""
     host: str = "127.0.0.1"
-    """Anyone who can reach this address can read the metrics. `0.0.0.0` is every interface."""
+    """The address to listen on, or `0.0.0.0` for all interfaces. Anyone who can reach it can read
+    the metrics."""
 
     def __post_init__(self) -> None:
         require_extra("prometheus_client", "prometheus")
@@ -28,7 +32,7 @@ class Prometheus(Sink):
     def open(self, run: RunInfo) -> None:
         from prometheus_client import CollectorRegistry, start_http_server
 
-        self._latest = _Latest(run.name)
+        self._latest = _Collector(run.name)
         registry = CollectorRegistry()
         registry.register(self._latest)
         self._server = start_http_server(self.port, self.host, registry)
@@ -51,7 +55,7 @@ class Prometheus(Sink):
             thread.join()
 
 
-class _Latest:
+class _Collector:
     def __init__(self, name: str) -> None:
         self.lock = threading.Lock()
         self.row: Row | None = None
@@ -64,12 +68,12 @@ class _Latest:
 
         with self.lock:
             row, values, counts = self.row, dict(self.values), dict(self.incidents)
-        # Keys are labels, since as names `grad/norm` and `grad_norm` would be the same.
+        # Keys are labels, because as Prometheus names `grad/norm` and `grad_norm` would collide.
         metrics = GaugeMetricFamily("stepwatch_metric", "The latest value", labels=["run", "key"])
         for key, value in values.items():
             metrics.add_metric([self._name, key], value)
         incidents = CounterMetricFamily(
-            "stepwatch_incidents", "Incidents in this start", labels=["run", "kind", "action"]
+            "stepwatch_incidents", "Incidents in this launch", labels=["run", "kind", "action"]
         )
         for labels, count in counts.items():
             incidents.add_metric([self._name, *labels], count)
@@ -77,7 +81,7 @@ class _Latest:
         if row is not None:
             for name, meaning, value in [
                 ("stepwatch_step", "The latest step", row.step),
-                ("stepwatch_step_timestamp_seconds", "When it was made", row.time),
+                ("stepwatch_step_timestamp_seconds", "The time of the latest step", row.time),
             ]:
                 gauge = GaugeMetricFamily(name, meaning, labels=["run"])
                 gauge.add_metric([self._name], value)

@@ -11,14 +11,17 @@ from stepwatch.utils.imports import require_extra
 
 
 class TensorBoard(Sink):
-    """Writes every metric as a scalar, and incidents as text."""
+    """Writes TensorBoard event files, with metrics as scalars and incidents as text.
+
+    It needs the `tensorboard` extra. The local metrics of other ranks go to `rank<r>/` subfolders.
+    """
 
     # Importing TensorBoard, which `open` does, can outlast a short run.
     close_timeout_s = 30.0
     takes_local_metrics = True
 
     log_dir: UserPath | None = None
-    """By default `tensorboard/` in the run folder."""
+    """The folder for the event files. By default `tensorboard/` in the run folder."""
 
     def __post_init__(self) -> None:
         require_extra("tensorboard", "tensorboard")
@@ -31,12 +34,12 @@ class TensorBoard(Sink):
         log_dir = self.log_dir or run.folder / layout.TENSORBOARD
         if run.rank:
             log_dir /= f"rank{run.rank}"
-        # Files are read in the order of their names, which tell the time only to the second.
+        # TensorBoard reads files in name order, and the names have the time only to the second.
         if any(log_dir.glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
             time.sleep(1.01 - time.time() % 1)
         self._writer = EventFileWriter(str(log_dir), max_queue_size=256)
         if run.first_step:
-            # Makes TensorBoard forget the steps that this start is about to repeat.
+            # Makes TensorBoard forget the steps that this launch is about to repeat.
             self._add(run.first_step + 1, 0.0, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, row: Row) -> None:

@@ -11,22 +11,25 @@ from stepwatch.utils.imports import require_extra
 
 
 class WandB(Sink):
-    """Logs to a W&B run that has the id of ours, so that a resumed run goes on in it."""
+    """Logs metrics, incidents and files to W&B. A resumed run continues the same W&B run.
+
+    It needs the `wandb` extra. The W&B run has the same ID as the stepwatch run.
+    """
 
     close_timeout_s = 60.0
 
     project: str | None = None
-    """By default `$WANDB_PROJECT`."""
+    """The W&B project. By default `$WANDB_PROJECT`."""
     entity: str | None = None
-    """The team or user; by default `$WANDB_ENTITY`."""
+    """The W&B team or user. By default `$WANDB_ENTITY`."""
     group: str | None = None
-    """Puts several runs together."""
+    """A name under which W&B groups related runs. By default there is none."""
     tags: list[str] = dataclasses.field(default_factory=list)
-    """For filtering runs."""
+    """A list of tags, for filtering runs in W&B."""
     mode: Literal["online", "offline"] | None = None
-    """By default `$WANDB_MODE`, or else online."""
+    """`online` or `offline`. By default `$WANDB_MODE`, or else `online`."""
     files: bool = True
-    """Whether it takes checkpoints and artifacts."""
+    """If true, also upload checkpoints and the files in `artifacts/`."""
 
     def __post_init__(self) -> None:
         require_extra("wandb", "wandb")
@@ -50,10 +53,10 @@ class WandB(Sink):
             config={"stepwatch": dict(run.config)},
             dir=run.folder,
             resume="allow",
-            reinit="create_new",  # `wandb.run` stays the user's own.
+            reinit="create_new",  # Leaves the user's `wandb.run` alone.
             settings=wandb.Settings(console="off", quiet=True),
         )
-        # W&B's own step may never go back, and ours does after a resume.
+        # W&B's built-in step cannot decrease, but the run's step does after a resume.
         self._run.define_metric("*", step_metric="step")
 
     def write(self, row: Row) -> None:
