@@ -7,7 +7,7 @@ import torch
 from torch.cuda import _memory_viz
 
 import stepwatch as sw
-from stepwatch.gpu.memory import sites
+from stepwatch.gpu.memory import analysis
 from tests.gpu.conftest import MIB, snapshot
 from tests.gpu.helpers import At, Files, artifacts
 from tests.support import toy
@@ -27,7 +27,7 @@ def test_an_oom_leaves_a_snapshot_a_drawing_and_an_incident(host, run_dir, cuda)
     assert [(each["site"], each["bytes"] / MIB) for each in incident["evidence"]["sites"]] == [
         ("attend (model.py:40)", 800),
         ("a<b&c (model.py:7)", 100),
-        (sites.NO_STACK, 50),
+        (analysis.NO_STACK, 50),
     ]
     assert "800.0 MiB at attend (model.py:40)" in incident["message"]
     assert "expandable_segments" in incident["message"]

@@ -130,7 +130,7 @@ def test_keys_are_lists_and_ranges_and_the_narrower_wins():
         ({"1-5": "warn", "5-9": "stop"}, "shares Xid 5 with '1-5'"),
         ({"79": "stpo"}, "did you mean 'stop'"),
         ({"79": "sudo reboot"}, "a command is a list"),
-        ({"79": {"command": "sudo reboot"}}, "no shell splits it"),
+        ({"79": {"command": "sudo reboot"}}, "a list of arguments; it runs without a shell"),
         ({"79": None}, "got None"),
     ],
 )

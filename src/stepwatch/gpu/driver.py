@@ -1,4 +1,4 @@
-"""Every call into CUDA and NVML that the diagnostics make. Importing this loads neither."""
+"""All calls that the GPU diagnostics make into CUDA and NVML. Importing this loads neither."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 FELL_OFF_THE_BUS, RECOVERY_CHANGED = 79, 154
 
 Snapshot = Mapping[str, Any]
-"""As `torch.cuda.memory._snapshot` documents it."""
+"""An allocator snapshot, in the format of `torch.cuda.memory._snapshot`."""
 
 _THROTTLE_REASONS = {
     "power_cap": 0x4,
@@ -25,7 +25,7 @@ _oom_listeners: list[Callable[[], None]] = []
 
 
 class UnavailableError(Exception):
-    """This machine cannot do it, and the text says why."""
+    """A feature is not available on this machine. The message says why."""
 
 
 def _cuda() -> Any:
@@ -44,12 +44,12 @@ def why_no_cuda() -> str | None:
 
 
 def device_uuid(index: int | None) -> str:
-    """NVML numbers devices in another order than CUDA, and ignores CUDA_VISIBLE_DEVICES."""
+    """Return the UUID. NVML's indices differ from CUDA's and ignore CUDA_VISIBLE_DEVICES."""
     return f"GPU-{_cuda().get_device_properties(index).uuid}"
 
 
 def devices_in_use() -> list[int]:
-    """Those on which this process holds memory."""
+    """Return the indices of the devices on which this process holds memory."""
     cuda = _cuda()
     count = cuda.device_count() if cuda.is_initialized() else 0
     return [index for index in range(count) if cuda.memory_reserved(index)]
@@ -67,12 +67,12 @@ def synchronize() -> None:
 def is_recording_history() -> bool:
     import torch
 
-    torch.cuda.init()  # The binding does not, and would read an allocator that is not there.
+    torch.cuda.init()  # The binding below would otherwise read an uninitialised allocator.
     return bool(torch._C._cuda_isHistoryEnabled())
 
 
 def record_history(options: Mapping[str, Any] | None) -> None:
-    """`None` stops it, and drops what was recorded."""
+    """Start recording the allocator's history. `None` stops the recording and discards it."""
     _cuda().memory._record_memory_history(**({"enabled": None} if options is None else options))
 
 
@@ -82,7 +82,7 @@ def snapshot() -> Snapshot:
 
 
 def on_out_of_memory(listener: Callable[[], None]) -> Callable[[], None]:
-    """`listener` runs inside the failing allocation. Returns what removes it."""
+    """Call `listener` inside each failing allocation. Return a function that removes it."""
     _attach_observer()
     _oom_listeners.append(listener)
     return functools.partial(_oom_listeners.remove, listener)
@@ -90,19 +90,19 @@ def on_out_of_memory(listener: Callable[[], None]) -> Callable[[], None]:
 
 @functools.cache
 def _attach_observer() -> None:
-    """torch cannot detach one, so there is one for the process, and it idles."""
+    """Attach a single observer for the life of the process, because torch cannot detach one."""
     import torch
 
     def observe(*_: int) -> None:
         for listener in _oom_listeners:
-            with contextlib.suppress(Exception):  # It must not take the place of the real error.
+            with contextlib.suppress(Exception):  # A listener's error must not replace the OOM.
                 listener()
 
     torch._C._cuda_attach_out_of_memory_observer(observe)  # type: ignore[attr-defined]
 
 
 def on_tensor_cycle(listener: Callable[[str], None]) -> Callable[[], None]:
-    """`listener` gets a page of HTML. This also starts the allocator's history."""
+    """Call `listener` with an HTML page per cycle. This also starts the allocator's history."""
     from torch.utils.viz._cycles import observe_tensor_cycles
 
     remove: Callable[[], None] = observe_tensor_cycles(listener)
@@ -110,7 +110,7 @@ def on_tensor_cycle(listener: Callable[[str], None]) -> Callable[[], None]:
 
 
 def operator_ranges(*, record_shapes: bool) -> contextlib.AbstractContextManager[Any]:
-    """An NVTX range for each of torch's operators."""
+    """Return a context manager that emits an NVTX range for each torch operator."""
     import torch
 
     ranges: contextlib.AbstractContextManager[Any] = torch.autograd.profiler.emit_nvtx(
@@ -127,7 +127,7 @@ class XidEvent(NamedTuple):
 
 
 class Nvml:
-    """One use of NVML, which counts its users. Any thread may call it."""
+    """A session with NVML, which is reference-counted. Any thread may use it."""
 
     def __init__(self) -> None:
         try:
@@ -137,7 +137,7 @@ class Nvml:
         self._nvml: Any = pynvml
         self._events: Any = None
         self._watched: list[tuple[Any, str]] = []
-        with self._explained():
+        with self._translate_errors():
             pynvml.nvmlInit()
 
     def close(self) -> None:
@@ -147,13 +147,13 @@ class Nvml:
             self._nvml.nvmlShutdown()
 
     def bus_id(self, uuid: str) -> str:
-        with self._explained():
+        with self._translate_errors():
             return self._bus_id(self._nvml.nvmlDeviceGetHandleByUUID(uuid))
 
     def sample(self, uuid: str) -> dict[str, float]:
-        """By metric name. What this device does not report is left out."""
-        nvml, figures = self._nvml, {}
-        with self._explained():
+        """Return the readings by metric name, without those that the device does not support."""
+        nvml, readings = self._nvml, {}
+        with self._translate_errors():
             device = nvml.nvmlDeviceGetHandleByUUID(uuid)
         readers: dict[str, Callable[[], float]] = {
             "utilization": lambda: nvml.nvmlDeviceGetUtilizationRates(device).gpu / 100,
@@ -166,19 +166,19 @@ class Nvml:
         }
         for name, read in readers.items():
             with contextlib.suppress(nvml.NVMLError):
-                figures[name] = float(read())
+                readings[name] = float(read())
         # Drivers before 535 have only the second name.
         for function in ("ClocksEventReasons", "ClocksThrottleReasons"):
             with contextlib.suppress(nvml.NVMLError):
                 mask = getattr(nvml, f"nvmlDeviceGetCurrent{function}")(device)
                 reasons = _THROTTLE_REASONS.items()
-                return figures | {f"throttle/{k}": float(bool(mask & bit)) for k, bit in reasons}
-        return figures
+                return readings | {f"throttle/{k}": float(bool(mask & bit)) for k, bit in reasons}
+        return readings
 
     def listen_for_xids(self) -> None:
-        """On every device that allows it."""
-        nvml, refusals = self._nvml, []
-        with self._explained():
+        """Subscribe to Xid events on every device that allows it."""
+        nvml, failures = self._nvml, []
+        with self._translate_errors():
             self._events = nvml.nvmlEventSetCreate()
             count = nvml.nvmlDeviceGetCount()
         for index in range(count):
@@ -189,12 +189,12 @@ class Nvml:
                 )
                 self._watched.append((device, self._bus_id(device)))
             except nvml.NVMLError as error:
-                refusals.append(str(error))
-        if len(refusals) == count:
-            raise UnavailableError(f"NVML gives no events ({', '.join(set(refusals)) or 'no GPU'})")
+                failures.append(str(error))
+        if len(failures) == count:
+            raise UnavailableError(f"NVML gives no events ({', '.join(set(failures)) or 'no GPU'})")
 
     def next_xids(self) -> list[XidEvent]:
-        """Without waiting. A lost GPU is in the answer to every call."""
+        """Return new events without blocking. A lost GPU is reported again on every call."""
         nvml = self._nvml
         try:
             event = nvml.nvmlEventSetWait_v2(self._events, 0)
@@ -225,7 +225,7 @@ class Nvml:
         return str(bus_id.decode() if isinstance(bus_id, bytes) else bus_id)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except self._nvml.NVMLError as error:
@@ -233,13 +233,13 @@ class Nvml:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Also where a trainer has wrapped it, or a library has its own error for it."""
+    """Detect an OOM, also if a trainer wrapped it or a library raised its own error for it."""
     kind = getattr(sys.modules.get("torch"), "OutOfMemoryError", ())
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        is_worded_so = isinstance(error, RuntimeError) and "out of memory" in str(error)
-        if isinstance(error, kind) or is_worded_so:
+        mentions_oom = isinstance(error, RuntimeError) and "out of memory" in str(error)
+        if isinstance(error, kind) or mentions_oom:
             return True
         error = error.__cause__ or error.__context__
     return False

@@ -1,4 +1,4 @@
-"""`GpuMonitor`: what NVML says of each rank's device."""
+"""`GpuMonitor`: NVML's readings for each rank's device."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from stepwatch.api.metrics import Reduce
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.gpu import driver
-from stepwatch.gpu.tool import Periodic, Turns, say_idle
+from stepwatch.gpu.tool import Periodic, Turns, warn_idle
 
 _CLOSE_WAIT_S = 2.0
 _STALE_AFTER_S = 10.0
@@ -17,22 +17,22 @@ _MEANS = ("utilization", "power_w", "sm_clock_mhz")
 
 
 class _Sampler:
-    """A driver can take seconds to answer, so only this thread ever waits for it."""
+    """Polls NVML on a background thread, because the driver can take seconds to answer."""
 
     def __init__(self, nvml: driver.Nvml, uuid: str, interval_s: float) -> None:
-        self.fault: str | None = None
+        self.error: str | None = None
         self.energy_j: float | None = None
-        """Since the first sample."""
+        """The energy used since the first sample."""
         self._nvml, self._uuid, self._interval_s = nvml, uuid, interval_s
         self._latest: dict[str, float] = {}
         self._latest_at = 0.0
         self._throttled: set[str] = set()
         self._lock, self._closing = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="stepwatch-nvml", daemon=True)
+        self._thread = threading.Thread(target=self._poll, name="stepwatch-nvml", daemon=True)
         self._thread.start()
 
     def take(self) -> dict[str, float]:
-        """The latest sample, with every reason for throttling that was seen since the last call."""
+        """Return the latest sample, with every throttle reason seen since the last call."""
         with self._lock:
             throttled, self._throttled = self._throttled, set()
             is_stale = time.monotonic() - self._latest_at > _STALE_AFTER_S + self._interval_s
@@ -42,13 +42,13 @@ class _Sampler:
         self._closing.set()
         self._thread.join(_CLOSE_WAIT_S)
 
-    def _serve(self) -> None:
+    def _poll(self) -> None:
         first_j = None
         while not self._closing.is_set():
             try:
                 sample = self._nvml.sample(self._uuid)
             except driver.UnavailableError as error:
-                self.fault = str(error)
+                self.error = str(error)
             else:
                 if (total_j := sample.pop("energy_j", None)) is not None:
                     first_j = total_j if first_j is None else first_j
@@ -61,31 +61,36 @@ class _Sampler:
 
 
 class GpuMonitor(Periodic):
-    """Logs utilisation, power, energy, temperature and throttling, sampled in the background."""
+    """Logs GPU utilisation, power, energy, clock speed, temperature and throttling.
+
+    The keys start with `gpu/`. A background thread on each rank samples NVML, so training never
+    waits for the driver.
+    """
 
     needs = ("torch",)
 
     schedule: When = 1
-    """When to log the latest sample."""
+    """The steps at which to log the latest sample: a number of steps, a time string or a
+    schedule."""
     interval: Seconds = 1
-    """Time between samples."""
+    """The time between samples, in seconds or as a time string."""
 
     _sampler: _Sampler | None = None
     _energy_j: float = 0.0
-    """This rank's, in earlier starts."""
+    """The energy that this rank's GPU used in earlier launches."""
 
     def on_start(self, run: Run) -> None:
         self._turns = None
         if not run.clock.step:
             self._energy_j = 0.0
         if reason := driver.why_no_cuda():
-            say_idle(self, run, reason)
+            warn_idle(self, run, reason)
             return
         uuid = driver.device_uuid(run.host.device.cuda_index)
         try:
             self._sampler = _Sampler(driver.Nvml(), uuid, as_seconds(self.interval))
         except driver.UnavailableError as error:
-            say_idle(self, run, str(error))
+            warn_idle(self, run, str(error))
         else:
             self._turns = Turns(self.schedule)
 
@@ -105,10 +110,12 @@ class GpuMonitor(Periodic):
 
     def _act(self, run: Run, turn: str) -> None:
         assert self._sampler is not None
-        if self._sampler.fault:
-            run.warn_here(f"gpu/... is left out while it cannot be read ({self._sampler.fault})")
+        if self._sampler.error:
+            run.warn_here(
+                f"gpu/* is not logged while the GPU cannot be read ({self._sampler.error})"
+            )
         for name, value in self._sampler.take().items():
-            how: Reduce = "mean" if name in _MEANS else "max"
-            run.log({f"gpu/{name}": value}, reduce=how)
+            reduce: Reduce = "mean" if name in _MEANS else "max"
+            run.log({f"gpu/{name}": value}, reduce=reduce)
         if self._sampler.energy_j is not None:
             run.log({"gpu/energy_j": self._total_j()}, reduce="sum")

@@ -1,4 +1,4 @@
-"""`Nvtx`: a run's structure, for a profiler's timeline."""
+"""`Nvtx`: labels a profiler's timeline with the run's epochs, steps and phases."""
 
 import importlib.util
 import os
@@ -8,9 +8,9 @@ from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.clock import Phase
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
-from stepwatch.gpu.tool import Turns, say_idle
+from stepwatch.gpu.tool import Turns, warn_idle
 
-# As numbers: the package knows only a few names without matplotlib.
+# RGB values, because without matplotlib the nvtx package knows only a few colour names.
 _COLOURS = {
     "train": 0x008000,
     "validation": 0x0000FF,
@@ -34,10 +34,13 @@ def why_no_nvtx() -> str | None:
 
 
 class Nvtx(Callback):
-    """Emits nested NVTX ranges for epochs, steps and their phases, and marks for single events."""
+    """Emits nested NVTX ranges for epochs, steps and their phases, and marks for single events.
+
+    It needs the `nvtx` extra, and a profiler that records the ranges, such as `Nsys`.
+    """
 
     schedule: When = 1
-    """The steps that get ranges."""
+    """The steps that get ranges: a number of steps, a time string or a schedule."""
 
     _nvtx: Any = None
 
@@ -49,35 +52,35 @@ class Nvtx(Callback):
         self._batch: _Range | None = None
         self._phase: Phase = "idle"
         if reason := why_no_nvtx():
-            say_idle(self, run, reason)
+            warn_idle(self, run, reason)
             return
         self._nvtx = importlib.import_module("nvtx")
         if "NVTX_INJECTION64_PATH" not in os.environ:
-            say_idle(self, run, "no profiler is listening. Add Nsys(), or start under nsys.")
+            warn_idle(self, run, "no profiler is listening. Add Nsys(), or start under nsys.")
 
     def on_stage_start(self, run: Run) -> None:
         self._turns.enter_stage(run)
         self._batch = None
-        self._show(run)
+        self._update_ranges(run)
 
     def on_epoch_start(self, run: Run) -> None:
         self._epoch, self._phase = _Range("train", f"epoch {run.clock.epoch + 1}"), "between"
-        self._show(run)
+        self._update_ranges(run)
 
     def on_epoch_end(self, run: Run) -> None:
         self._epoch = None
-        self._show(run)
+        self._update_ranges(run)
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
         if run.stage != "train":
             turns = self._turns
             is_due = turns.begin_batch(run) if turns.counts_batches else turns.is_due
             self._batch = _Range(run.stage, "forward") if is_due else None
-            self._show(run)
+            self._update_ranges(run)
 
     def on_batch_end(self, run: Run) -> None:
         self._batch = None
-        self._show(run)
+        self._update_ranges(run)
 
     def on_stage_end(self, run: Run) -> None:
         self._turns.leave_stage()
@@ -85,7 +88,7 @@ class Nvtx(Callback):
     @read_only
     def on_phase(self, run: Run, phase: Phase) -> None:
         self._phase = phase
-        if run.error is not None:  # Now, since Nsys may be closed before this callback is.
+        if run.error is not None:  # Mark it now, because Nsys may close before this callback.
             self.on_close(run)
             return
         is_in_step = run.step > run.clock.step
@@ -97,7 +100,7 @@ class Nvtx(Callback):
                     self._step = _Range("train", f"step {run.step}")
             if not is_in_step:
                 self._step = None
-        self._show(run)
+        self._update_ranges(run)
 
     def on_mark(self, run: Run, name: str, topic: str | None) -> None:
         if topic or self._step:
@@ -107,15 +110,15 @@ class Nvtx(Callback):
         if self._nvtx and run.error is not None:
             self._mark(f"exception {type(run.error).__name__}", "error")
         if self._nvtx:
-            self._become([])
+            self._set_ranges([])
         self._nvtx = None
 
     def _mark(self, name: str, domain: str) -> None:
         if self._nvtx:
             self._nvtx.mark(name, color=_COLOURS[domain], domain=domain)
 
-    def _show(self, run: Run) -> None:
-        """The ranges follow from where the run stands, so no path can leave one open."""
+    def _update_ranges(self, run: Run) -> None:
+        """Derive the open ranges from the run's state, so that no code path can leave one open."""
         if self._nvtx is None:
             return
         wanted, phase, is_due = [self._epoch, self._step], self._phase, self._turns.is_due
@@ -126,9 +129,9 @@ class Nvtx(Callback):
             wanted.append(_Range("checkpoint", "checkpoint"))
         elif is_due and (phase == "data" or (phase in _IN_A_STEP and self._step)):
             wanted.append(_Range("train", phase))
-        self._become([each for each in wanted if each])
+        self._set_ranges([each for each in wanted if each])
 
-    def _become(self, wanted: list[_Range]) -> None:
+    def _set_ranges(self, wanted: list[_Range]) -> None:
         while self._open != wanted[: len(self._open)]:
             self._nvtx.pop_range(domain=self._open.pop().domain)
         for domain, name in wanted[len(self._open) :]:

@@ -13,29 +13,34 @@ from stepwatch.utils.configurable import Count
 
 
 class Profiler(Windowed):
-    """Writes a Chrome trace and a table of the top operators for each window, on a CPU too."""
+    """Runs `torch.profiler` on scheduled steps, and writes a trace and a table of operators.
+
+    Each window of up to 50 consecutive steps gets its own files in `artifacts/profiler/`. It also
+    works without a GPU.
+    """
 
     needs = ("torch",)
 
     schedule: When = pydantic.Field(default_factory=lambda: Fixed(5, 3))
-    """The steps to trace. Add `& GlobalRank(0)` to leave the other ranks out."""
+    """The steps to trace: a number of steps, a time string or a schedule. Combine it with a
+    `GlobalRank` schedule to trace only some ranks."""
     record_shapes: bool = False
-    """Record the operators' input shapes."""
+    """If true, record the operators' input shapes, and group the table by them."""
     profile_memory: bool = False
-    """Record allocations."""
+    """If true, record memory allocations."""
     with_stack: bool = False
-    """Record Python stacks."""
+    """If true, record the Python stack of each operator."""
     top: Count = 25
-    """Rows in the table."""
+    """The number of operators in the table, which starts with the slowest."""
 
-    # torch keeps all of a trace in memory.
+    # Windows are capped because torch keeps the whole trace in memory.
     _max_turns: float = 50
     _profile: Any = None
 
     def on_start(self, run: Run) -> None:
         self._turns = Turns(self.schedule)
 
-    def _open(self, run: Run) -> None:
+    def _start_recording(self, run: Run) -> None:
         from torch.profiler import ProfilerActivity, profile
 
         activities = [ProfilerActivity.CPU]
@@ -51,7 +56,7 @@ class Profiler(Windowed):
         started.start()
         self._profile = started
 
-    def _finish(self, run: Run, name: str | None) -> None:
+    def _stop_recording(self, run: Run, name: str | None) -> None:
         profile, self._profile = self._profile, None
         profile.stop()
         if name is None:

@@ -1,4 +1,4 @@
-"""`MemoryObserver`: what held the memory when it ran out."""
+"""`MemoryObserver`: shows what held the GPU's memory when it ran out."""
 
 import functools
 import pickle
@@ -10,9 +10,9 @@ import pydantic
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.gpu import driver
-from stepwatch.gpu.memory import sites
-from stepwatch.gpu.memory.flamegraph import flamegraph
-from stepwatch.gpu.tool import Periodic, Turns, say_idle
+from stepwatch.gpu.memory import analysis
+from stepwatch.gpu.memory.analysis import flamegraph, format_bytes
+from stepwatch.gpu.tool import Periodic, Turns, warn_idle
 from stepwatch.utils.configurable import fields_of
 from stepwatch.utils.errors import ArgumentError, Problem, describe, unknown
 
@@ -26,47 +26,56 @@ _MAX_SURVIVED, _MAX_CYCLES, _SITES = 3, 10, 5
 
 
 class MemoryObserver(Periodic):
-    """Records the CUDA allocator's history, and dumps it when memory runs out or on a schedule."""
+    """Records CUDA allocations, and writes a snapshot when memory runs out or on a schedule.
+
+    The files go to `artifacts/memory/`. An out-of-memory error (OOM) also gets an `oom` incident
+    that names the lines of code that hold the most memory.
+    """
 
     needs = ("torch",)
     extra_arguments_field = "history"
 
     flamegraph: bool = True
-    """Draw each snapshot as an SVG file."""
+    """If true, draw each snapshot as a flame graph in an SVG file."""
     reset_memory_history: bool = False
-    """Start the history anew after each snapshot."""
+    """If true, clear the recorded history after each snapshot."""
     snapshot_pickle: bool = False
-    """Keep scheduled snapshots for PyTorch's viewer. That of an OOM is always kept."""
+    """If true, also write scheduled snapshots as pickles for PyTorch's memory viewer. The snapshot
+    of an OOM is always written as a pickle."""
     tensor_cycles: bool = False
-    """Write a page for the first ten reference cycles that held a CUDA tensor. This is slow."""
+    """If true, write an HTML page for each of the first ten reference cycles that held a CUDA
+    tensor. This is slow."""
     schedule: When | None = None
-    """When to take a snapshot."""
+    """The steps after which to take a snapshot: a number of steps, a time string or a schedule. By
+    default there are no scheduled snapshots."""
     oom: bool = True
-    """Take one when memory runs out."""
+    """If true, take a snapshot and report an incident when memory runs out."""
     history: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Further arguments, such as `max_entries`, for `torch.cuda.memory._record_memory_history`."""
+    """A mapping of arguments for `torch.cuda.memory._record_memory_history`. You can also pass them
+    directly, beside the other arguments. Unless you override them, `max_entries` is 100,000 and
+    `stacks` is `python`."""
 
     _installed: ExitStack | None = None
-    _at_oom: driver.Snapshot | None = None
+    _oom_snapshot: driver.Snapshot | None = None
 
     def __post_init__(self) -> None:
         known = [*_HISTORY_OPTIONS, *fields_of(type(self))]
-        strange = [key for key in self.history if key not in _HISTORY_OPTIONS]
-        problems = [Problem((key,), unknown("argument", key, known)) for key in strange]
+        invalid = [key for key in self.history if key not in _HISTORY_OPTIONS]
+        problems = [Problem((key,), unknown("argument", key, known)) for key in invalid]
         if self.schedule is not None and not (self.flamegraph or self.snapshot_pickle):
-            problems.append(Problem(("schedule",), "it needs flamegraph or snapshot_pickle"))
+            problems.append(Problem(("schedule",), "set flamegraph or snapshot_pickle too"))
         if problems:
             raise ArgumentError(problems, type(self).__name__)
 
     def on_start(self, run: Run) -> None:
-        self._turns = self._at_oom = None
+        self._turns = self._oom_snapshot = None
         self._survived = self._cycles = 0
         self._has_closed = False
         if reason := driver.why_no_cuda():
-            say_idle(self, run, reason)
+            warn_idle(self, run, reason)
             return
         self._installed = installed = ExitStack()
-        if not driver.is_recording_history():  # Otherwise it is the user's, and goes on.
+        if not driver.is_recording_history():  # A recording that the user started stays on.
             installed.callback(driver.record_history, None)
         if self.tensor_cycles:
             installed.callback(driver.on_tensor_cycle(functools.partial(self._write_cycle, run)))
@@ -85,18 +94,18 @@ class MemoryObserver(Periodic):
         with installed or ExitStack():
             is_new, self._has_closed = not self._has_closed, True
             if is_new and self.oom and driver.is_out_of_memory(run.error):
-                snapshot, self._at_oom = self._at_oom, None
-                if snapshot is None and installed:  # Not the allocator's, but cuBLAS's or NCCL's.
+                snapshot, self._oom_snapshot = self._oom_snapshot, None
+                if snapshot is None and installed:  # The OOM came from cuBLAS or NCCL.
                     snapshot = driver.snapshot()
                 self._report(run, snapshot, is_fatal=True)
             self._report_survived(run)
 
     def _keep_snapshot(self) -> None:
-        """Nothing is written yet: libraries try an allocation, and then do with less."""
-        self._at_oom = driver.snapshot()
+        """Only keep the snapshot for now: a library may catch the OOM and use less memory."""
+        self._oom_snapshot = driver.snapshot()
 
     def _report_survived(self, run: Run) -> None:
-        snapshot, self._at_oom = self._at_oom, None
+        snapshot, self._oom_snapshot = self._oom_snapshot, None
         if snapshot is not None and self._survived < _MAX_SURVIVED:
             self._survived += 1
             self._report(run, snapshot, is_fatal=False)
@@ -112,7 +121,7 @@ class MemoryObserver(Periodic):
             if keeps_pickle:
                 files.append(artifacts.write(f"{name}.pickle", pickle.dumps(snapshot)))
             if self.flamegraph:
-                drawing = flamegraph(sites.stacks(snapshot), f"Rank {run.rank}, {moment}")
+                drawing = flamegraph(analysis.stacks(snapshot), f"Rank {run.rank}, {moment}")
                 files.append(artifacts.write(f"{name}.svg", drawing))
         if self.reset_memory_history and self._installed:
             driver.record_history(None)
@@ -121,21 +130,20 @@ class MemoryObserver(Periodic):
 
     def _report(self, run: Run, snapshot: driver.Snapshot | None, *, is_fatal: bool) -> None:
         place = f"step {run.step}" if run.stage == "train" else f"{run.stage} at step {run.step}"
-        message = f"Out of memory in {place}{'' if is_fatal else ', but the run went on'}."
+        message = f"Out of memory in {place}{'' if is_fatal else ', but the run continued'}."
         evidence: dict[str, Any] = {}
         advice = "Use smaller batches with more accumulation, or activation checkpointing."
         if snapshot is not None:
-            allocated, reserved = sites.totals(snapshot)
-            largest = sites.largest_sites(snapshot, _SITES)
-            listed = "; ".join(f"{sites.readable(size)} at {site}" for site, size in largest)
-            message += (
-                f" Of {sites.readable(allocated)} allocated, the most is: {listed or 'none'}."
-            )
+            allocated, reserved = analysis.totals(snapshot)
+            largest = analysis.largest_sites(snapshot, _SITES)
+            listed = "; ".join(f"{format_bytes(size)} at {site}" for site, size in largest)
+            message += f" PyTorch had allocated {format_bytes(allocated)}."
+            message += f" The largest allocation sites are: {listed or 'none'}."
             evidence = {"allocated_bytes": allocated, "reserved_bytes": reserved}
             evidence["sites"] = [{"site": site, "bytes": size} for site, size in largest]
             if reserved - allocated > reserved / 5:
                 advice = (
-                    f"{sites.readable(reserved - allocated)} more are reserved but in pieces: try "
+                    f"Another {format_bytes(reserved - allocated)} is reserved but fragmented: try "
                     f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. {advice}"
                 )
             moment = f"oom-step{run.step}" + ("" if is_fatal else f"-survived{self._survived}")

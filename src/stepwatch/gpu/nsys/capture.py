@@ -15,7 +15,7 @@ from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.gpu import driver
 from stepwatch.gpu.nsys import command, restart
-from stepwatch.gpu.tool import Turns, Windowed, say_idle
+from stepwatch.gpu.tool import Turns, Windowed, warn_idle
 from stepwatch.utils.configurable import WHOLE, UserPath, fields_of
 from stepwatch.utils.errors import ArgumentError, Problem, StepwatchError, unknown
 from stepwatch.utils.messages import warn
@@ -25,34 +25,41 @@ _SUFFIX = ".nsys-rep"
 
 
 class Nsys(Windowed):
-    """Starts the program again under Nsight Systems, and writes a report for each window."""
+    """Captures scheduled steps with Nsight Systems, and writes a report for each window.
+
+    nsys must be loaded when a process starts, so this callback restarts your program from its first
+    line when the run begins. The reports go to `artifacts/nsys/`.
+    """
 
     needs = ("torch",)
     extra_arguments_field = "flags"
 
     ranks: list[Annotated[int, pydantic.Field(ge=0), WHOLE]] | None = None
-    """The ranks to capture. By default all."""
+    """A list of the global ranks to capture. By default all."""
     output_path_prefix: UserPath | None = None
-    """A folder that gets a copy of each report."""
+    """A folder that gets a copy of each report. By default no copy is made."""
     schedule: When | None = None
-    """The steps to capture. With null, none."""
+    """The steps to capture: a number of steps, a time string or a schedule. Consecutive steps go
+    into one report. Without a schedule, the callback does nothing."""
     compress: bool = True
-    """Gzip the reports."""
+    """If true, gzip the reports."""
     record_shapes: bool = False
-    """Put input shapes into the ranges of torch's operators, on CUDA."""
+    """If true, add input shapes to the NVTX ranges of torch's operators. This needs CUDA."""
     flags: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Further arguments are nsys's own flags: `cuda_memory_usage=True`, `trace="cuda,nvtx"`."""
+    """A mapping of flags for `nsys launch` or `nsys start`, with underscores for dashes, such as
+    `cuda_memory_usage`. You can also pass them directly, beside the other arguments. Unless you
+    override them, `trace` is `cuda,nvtx`, and `sample` and `cpuctxsw` are `none`."""
 
-    _idle: str | None = None
+    _idle_reason: str | None = None
     _capture: ExitStack | None = None
 
     def __post_init__(self) -> None:
-        # Without nsys there is nothing to check its flags against, but a slip in ours shows.
+        # nsys may not be installed, so only check for misspellings of this class's own arguments.
         names = list(fields_of(type(self)))
-        slips = [key for key in self.flags if difflib.get_close_matches(key, names, cutoff=0.85)]
-        problems = [Problem((key,), unknown("argument", key, names)) for key in slips]
-        taken = [key for key in self.flags if command.dashed(key) in command.OURS]
-        problems += [Problem((key,), "Nsys sets this flag itself") for key in taken]
+        typos = [key for key in self.flags if difflib.get_close_matches(key, names, cutoff=0.85)]
+        problems = [Problem((key,), unknown("argument", key, names)) for key in typos]
+        reserved = [key for key in self.flags if command.dashed(key) in command.RESERVED_FLAGS]
+        problems += [Problem((key,), "Nsys sets this flag itself") for key in reserved]
         if problems:
             raise ArgumentError(problems, type(self).__name__)
 
@@ -67,15 +74,15 @@ class Nsys(Windowed):
             reason = f"this run has none of the ranks {self.ranks}"
         is_ready = _HAS_RESTARTED in os.environ or command.SESSION_VARIABLE in os.environ
         if reason is None and not is_ready and (why := restart.why_impossible(ranks)):
-            reason = f"{why} under nsys. Start it with `nsys launch`."
-        self._idle = next(iter(ranks.gather(reason).values()), None)
-        if self._idle is None and not is_ready:
+            reason = f"{why}. Start the program with `nsys launch` yourself."
+        self._idle_reason = next(iter(ranks.gather(reason).values()), None)
+        if self._idle_reason is None and not is_ready:
             self._restart(ranks, is_chosen)
 
     def on_start(self, run: Run) -> None:
         self._turns = None
-        if self._idle:
-            say_idle(self, run, self._idle)
+        if self._idle_reason:
+            warn_idle(self, run, self._idle_reason)
         elif self.schedule is not None and self._is_chosen(run.rank):
             self._start_flags = command.flags(self.flags)["start"]
             self._turns = Turns(self.schedule)
@@ -84,22 +91,22 @@ class Nsys(Windowed):
         return self.ranks is None or rank in self.ranks
 
     def _restart(self, ranks: Ranks, is_chosen: bool) -> None:
-        """All ranks do, or the others would never meet the chosen ones again."""
+        """Restart every rank, captured or not, because all must form a new process group."""
         launch_flags = command.flags(self.flags)["launch"] if is_chosen else []
-        environment, fault = dict(os.environ), None
+        environment, failure = dict(os.environ), None
         try:
             environment = command.open_session(launch_flags) if is_chosen else environment
         except (OSError, StepwatchError) as error:
-            fault = str(error)
-        if faults := ranks.gather(fault):
-            self._idle = next(iter(faults.values()))
+            failure = str(error)
+        if failures := ranks.gather(failure):
+            self._idle_reason = next(iter(failures.values()))
             return
-        environment |= {_HAS_RESTARTED: "1", **restart.new_meeting_place(ranks)}
+        environment |= {_HAS_RESTARTED: "1", **restart.new_rendezvous(ranks)}
         if ranks.rank == 0:
-            warn("starting the program again, so that nsys can trace it")
+            warn("restarting the program, so that nsys can trace it")
         restart.restart(environment)
 
-    def _open(self, run: Run) -> None:
+    def _start_recording(self, run: Run) -> None:
         with ExitStack() as capture:
             self._scratch = Path(capture.enter_context(tempfile.TemporaryDirectory()))
             driver.synchronize()  # Earlier steps' kernels must not fall into the window.
@@ -121,20 +128,20 @@ class Nsys(Windowed):
                 ranges = driver.operator_ranges(record_shapes=self.record_shapes)
                 self._operators.enter_context(ranges)
             except RuntimeError as error:  # torch has one profiler, and Profiler may be using it.
-                run.warn_here(f"Nsys has no ranges for torch's operators ({error})")
+                run.warn_here(f"Nsys cannot add ranges for torch's operators ({error})")
 
-    def _finish(self, run: Run, name: str | None) -> None:
+    def _stop_recording(self, run: Run, name: str | None) -> None:
         capture, self._capture = self._capture, None
         assert capture is not None
         with capture:
             try:
-                self._operators.close()  # It waits for the window's kernels.
+                self._operators.close()  # This waits for the window's kernels.
             finally:
                 command.run("stop", _session())  # It returns once the report is complete.
             if name is not None:
-                self._keep(run, self._scratch / f"report{_SUFFIX}", name)
+                self._save_report(run, self._scratch / f"report{_SUFFIX}", name)
 
-    def _keep(self, run: Run, report: Path, name: str) -> None:
+    def _save_report(self, run: Run, report: Path, name: str) -> None:
         name += _SUFFIX + ".gz" * self.compress
         path = run.artifacts.copy(report, f"nsys/{name}")
         if self.output_path_prefix:

@@ -1,4 +1,4 @@
-"""The `nsys` program."""
+"""Runs the `nsys` program."""
 
 import contextlib
 import functools
@@ -20,18 +20,18 @@ HOW_TO_GET_IT = (
     "nsys is not on the PATH. It comes with the CUDA toolkit, and by itself as Nsight Systems "
     "from developer.nvidia.com/nsight-systems."
 )
-# Sampling follows only nsys's own children, and this process is none.
+# CPU sampling only follows nsys's child processes, and the job is not one of them.
 _DEFAULTS = {"trace": "cuda,nvtx", "sample": "none", "cpuctxsw": "none"}
-OURS = ("output", "session", "session-new", "capture-range", "capture-range-end", "wait")
+RESERVED_FLAGS = ("output", "session", "session-new", "capture-range", "capture-range-end", "wait")
 _TIMEOUT_S = 1200
 
-# Run by nsys in the place of a program. It hands over the environment that nsys has prepared, and
-# keeps the session open for as long as the process that took it over lives.
-_STAND_IN = """
+# nsys launches this script instead of the job. It prints the environment that nsys has prepared,
+# then keeps the session open by reading a FIFO until the job exits.
+_PLACEHOLDER = """
 import json, os, sys
-lifeline = open(sys.argv[1])
+fifo = open(sys.argv[1])
 print("\\n" + json.dumps(dict(os.environ)), flush=True)
-lifeline.read()
+fifo.read()
 """
 
 
@@ -44,7 +44,7 @@ def dashed(keyword: str) -> str:
 
 
 def flags(options: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Those for `nsys launch` and those for `nsys start`."""
+    """Split the options into the flags of `nsys launch` and those of `nsys start`."""
     given = {dashed(key): value for key, value in options.items()}
     split: dict[str, list[str]] = {"start": [], "launch": []}
     for key, value in (_DEFAULTS | given).items():
@@ -79,18 +79,18 @@ def run(*arguments: str) -> str:
 
 
 def open_session(launch_flags: list[str]) -> dict[str, str]:
-    """Returns the environment in which a program joins the session.
+    """Start an nsys session, and return the environment that makes a program join it.
 
-    Under `nsys launch` itself the job would get another process id, parent and terminal, and
-    signals such as SIGUSR1 would end nsys and never arrive.
+    Running the job under `nsys launch` itself would change its process ID, parent and terminal.
+    Signals such as SIGUSR1 would then kill nsys and never reach the job.
     """
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as errors:
-        os.mkfifo(lifeline := Path(scratch, "lifeline"))
-        held = os.open(lifeline, os.O_RDWR)
+        os.mkfifo(fifo := Path(scratch, "fifo"))
+        fifo_fd = os.open(fifo, os.O_RDWR)
         launched = subprocess.Popen(
             [
                 *(find() or "nsys", "launch", f"--session-new=stepwatch-{os.getpid()}"),
-                *(*launch_flags, sys.executable, "-I", "-S", "-c", _STAND_IN, str(lifeline)),
+                *(*launch_flags, sys.executable, "-I", "-S", "-c", _PLACEHOLDER, str(fifo)),
             ],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -99,16 +99,16 @@ def open_session(launch_flags: list[str]) -> dict[str, str]:
             start_new_session=True,
         )
         assert launched.stdout is not None
-        said = []
+        output = []
         for line in launched.stdout:
             with contextlib.suppress(ValueError):
                 environment = dict(json.loads(line))
-                # Both must outlive the exec: nsys goes on writing, and the stand-in reading.
-                os.set_inheritable(held, True)
+                # Both must survive the exec: nsys still writes, and the placeholder still reads.
+                os.set_inheritable(fifo_fd, True)
                 os.set_inheritable(os.dup(launched.stdout.fileno()), True)
                 return environment
-            said.append(line)
-        os.close(held)
+            output.append(line)
+        os.close(fifo_fd)
         launched.wait()
         errors.seek(0)
-        raise StepwatchError(f"`nsys launch` failed: {(errors.read() + ''.join(said)).strip()}")
+        raise StepwatchError(f"`nsys launch` failed: {(errors.read() + ''.join(output)).strip()}")

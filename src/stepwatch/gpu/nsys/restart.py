@@ -1,4 +1,4 @@
-"""Starts this program again, in the same process and another environment."""
+"""Restarts this program in the same process, with a new environment."""
 
 import multiprocessing
 import os
@@ -11,7 +11,7 @@ from typing import NoReturn
 from stepwatch.api.host import Ranks
 
 CHILD_RANKS = "STEPWATCH_CHILD_RANKS"
-"""The process ids of the ranks that this one launched."""
+"""The environment variable that lists the process IDs of the ranks that this rank launched."""
 
 
 def why_impossible(ranks: Ranks) -> str | None:
@@ -22,16 +22,19 @@ def why_impossible(ranks: Ranks) -> str | None:
         or hasattr(sys, "ps1")
         or "ipykernel" in sys.modules
     ):
-        return "an interactive session cannot be started again"
+        return "an interactive session cannot be restarted under nsys"
     if multiprocessing.parent_process() is not None:
-        return "a spawned worker cannot be started again"
+        return "a spawned worker cannot be restarted under nsys"
     if ranks.world_size > 1 and "MASTER_PORT" not in os.environ:
-        return "ranks that did not meet through MASTER_ADDR and MASTER_PORT cannot meet again"
+        return "without MASTER_ADDR and MASTER_PORT, the ranks cannot reconnect after a restart"
     return None
 
 
-def new_meeting_place(ranks: Ranks) -> dict[str, str]:
-    """On all ranks. The launcher's store would give them each other's old addresses."""
+def new_rendezvous(ranks: Ranks) -> dict[str, str]:
+    """Return the environment for a new rendezvous. Call this on all ranks.
+
+    The launcher's store cannot be reused, because it holds the ranks' old addresses.
+    """
     if ranks.world_size == 1:
         return {}
 
@@ -41,29 +44,29 @@ def new_meeting_place(ranks: Ranks) -> dict[str, str]:
             return int(probe.getsockname()[1])
 
     port = ranks.on_rank_zero(free_port)
-    ours = [socket.gethostname(), os.getpid()]
-    family = ranks.gather([socket.gethostname(), os.getppid(), os.getpid()]).values()
+    this_rank = [socket.gethostname(), os.getpid()]
+    processes = ranks.gather([socket.gethostname(), os.getppid(), os.getpid()]).values()
     return {
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "False",
-        CHILD_RANKS: " ".join(str(pid) for *parent, pid in family if parent == ours),
+        CHILD_RANKS: " ".join(str(pid) for *parent, pid in processes if parent == this_rank),
     }
 
 
-def _first_folder() -> str:
-    """Where the program began, as far as Python's start has left a trace of it."""
+def _initial_directory() -> str:
+    """Infer the working directory that the program was started in."""
     main, here = sys.modules["__main__"], str(Path.cwd())
     script = str(getattr(main, "__file__", ""))
     if script.endswith(os.sep + sys.argv[0]) and sys.argv[0] in sys.orig_argv:
         return script.removesuffix(sys.argv[0])
-    shells = os.environ.get("PWD", "")  # `-m` puts the first folder on the path.
-    is_moved = getattr(main, "__spec__", None) and here not in sys.path and shells in sys.path
-    return shells if is_moved and shells else here
+    shell_cwd = os.environ.get("PWD", "")  # `-m` puts the initial directory on `sys.path`.
+    moved = getattr(main, "__spec__", None) and here not in sys.path and shell_cwd in sys.path
+    return shell_cwd if moved and shell_cwd else here
 
 
 def restart(environment: Mapping[str, str]) -> NoReturn:
-    """`sys.orig_argv` has the interpreter's flags and `-m`, which `sys.argv` has lost."""
-    os.chdir(_first_folder())
+    """Replace this process. Unlike `sys.argv`, `sys.orig_argv` has Python's flags and `-m`."""
+    os.chdir(_initial_directory())
     sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)

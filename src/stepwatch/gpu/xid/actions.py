@@ -1,4 +1,4 @@
-"""What the user wants done about which Xid."""
+"""Parses the `actions` argument of `Xid`."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ class Actions(NamedTuple):
 
 
 def by_code(actions: Mapping[Any, Any]) -> dict[int, Actions]:
-    """Of two keys that name a code, the one that names fewer codes wins."""
+    """Return the actions for each code. If two keys cover a code, the narrower key wins."""
     entries, problems = [], []
     for key, value in actions.items():
         try:
@@ -29,8 +29,8 @@ def by_code(actions: Mapping[Any, Any]) -> dict[int, Actions]:
             problems.append(Problem((str(key),), str(error)))
     for (first, these, _), (second, those, _) in itertools.combinations(entries, 2):
         if these & those and not (these < those or those < these):
-            fault = f"it shares Xid {min(these & those)} with {str(first)!r}"
-            problems.append(Problem((str(second),), f"{fault}, and neither lies within the other"))
+            overlap = f"it shares Xid {min(these & those)} with {str(first)!r}"
+            problems.append(Problem((str(second),), f"{overlap}, and neither contains the other"))
     if problems:
         raise ArgumentError(problems)
     entries.sort(key=lambda entry: -len(entry[1]))
@@ -55,7 +55,9 @@ def _actions(value: Any) -> Actions:
         if isinstance(part, Mapping) and list(part) == ["command"]:
             part = part["command"]
             if not _is_command(part):
-                raise ConfigError("a command is a list of arguments; no shell splits it")
+                raise ConfigError(
+                    "give the command as a list of arguments; it runs without a shell"
+                )
         if _is_command(part):
             commands.append(tuple(map(str, part)))
         elif part in WORDS:

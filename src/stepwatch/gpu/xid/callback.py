@@ -9,7 +9,7 @@ import pydantic
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.gpu import driver
-from stepwatch.gpu.tool import Periodic, Turns, say_idle
+from stepwatch.gpu.tool import Periodic, Turns, warn_idle
 from stepwatch.gpu.xid.actions import Actions, by_code
 from stepwatch.gpu.xid.parsing import address
 from stepwatch.gpu.xid.sources import open_sources
@@ -19,22 +19,30 @@ from stepwatch.utils.errors import describe
 from stepwatch.utils.messages import warn
 
 
-def _checked(actions: dict[Any, Any]) -> dict[Any, Any]:
+def _validate_actions(actions: dict[Any, Any]) -> dict[Any, Any]:
     by_code(actions)
     return actions
 
 
 class Xid(Periodic):
-    """Watches each node for GPU errors, through NVML and the kernel's log, and acts on them."""
+    """Watches each node for GPU errors (Xids), through NVML and the kernel log, and acts on them.
+
+    Each error gets an `xid` incident. By default, serious errors stop training and the others only
+    warn.
+    """
 
     needs = ("torch",)
 
-    actions: Annotated[dict[Any, Any], pydantic.AfterValidator(_checked)] | None = None
-    """By codes such as `13,43,63-64`: warn, save, stop, ignore, a command or a function."""
+    actions: Annotated[dict[Any, Any], pydantic.AfterValidator(_validate_actions)] | None = None
+    """A mapping from Xid codes, such as `13,43,63-64`, to what to do: `ignore`, `warn`, `save`,
+    `stop`, a command as a list of arguments, a function or `module:function`, or a list of these.
+    An entry replaces the default action for its codes."""
     schedule: When = 1
-    """When training takes up save, stop and functions. Incidents and commands never wait."""
+    """The steps at which `save`, `stop` and functions are carried out: a number of steps, a time
+    string or a schedule. Incidents and commands happen at once."""
     kernel_log: UserPath | None = None
-    """A file to follow instead of the kernel's own log, such as the host's in a container."""
+    """A file to follow instead of the kernel log, such as the node's log mounted in a container. By
+    default the first readable one of `/dev/kmsg`, `/var/log/kern.log` and `dmesg`."""
 
     _watcher: Watcher | None = None
 
@@ -43,7 +51,7 @@ class Xid(Periodic):
         no_cuda = driver.why_no_cuda()
         on_node = self._gpus_on_node(run)
         if no_cuda and self.kernel_log is None:
-            say_idle(self, run, no_cuda)
+            warn_idle(self, run, no_cuda)
         elif run.rank == min(on_node):
             sources, faults = open_sources(self.kernel_log)
             if not sources:
@@ -53,13 +61,13 @@ class Xid(Periodic):
                 )
                 return
             if self.kernel_log and faults and faults[0].startswith(str(self.kernel_log)):
-                run.warn_here(f"Xid has only NVML's events ({faults[0]})")
+                run.warn_here(f"Xid cannot read kernel_log, so it uses only NVML ({faults[0]})")
             actions, hostname = self._actions_by_code(), socket.gethostname()
             self._watcher = Watcher(run, sources, actions, _ranks_by_gpu(on_node), hostname)
             self._turns = Turns(self.schedule)
 
     def on_batch_end(self, run: Run) -> None:
-        # Before the step's collective, so that no rank saves this step.
+        # This runs before the step's collective, so that no rank saves this step.
         self._forbid_saves_if_corrupt(run)
         is_waiting = self._watcher and self._watcher.waiting and run.stage == "train"
         if is_waiting and run.due_next(self.schedule):
@@ -68,7 +76,7 @@ class Xid(Periodic):
 
     def on_step_end(self, run: Run) -> None:
         self._forbid_saves_if_corrupt(run)
-        if run.step == self._first_step:  # DataParallel takes its devices only in a forward pass.
+        if run.step == self._first_step:  # DataParallel uses its GPUs only once forward has run.
             on_node = self._gpus_on_node(run)
             if self._watcher:
                 self._watcher.own_gpus = _ranks_by_gpu(on_node)
@@ -96,7 +104,7 @@ class Xid(Periodic):
         while self._watcher and self._watcher.waiting:
             error, actions = self._watcher.waiting.popleft()
             reason = f"Xid {error.code} on GPU {error.gpu or 'unknown'}"
-            if "distrust" in actions.words:
+            if "forbid_saves" in actions.words:
                 run.forbid_saves(reason)
             if can_request and "save" in actions.words:
                 run.request_save(reason)
@@ -110,7 +118,7 @@ class Xid(Periodic):
 
 
 def _own_gpus(run: Run) -> list[str]:
-    """Empty if they are unknown. Never raises, since the other ranks wait for the answer."""
+    """Return this rank's PCI addresses, or `[]`. It must not raise: a collective follows."""
     if driver.why_no_cuda():
         return []
     with contextlib.suppress(Exception), contextlib.closing(driver.Nvml()) as nvml:

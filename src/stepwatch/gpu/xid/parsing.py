@@ -12,18 +12,25 @@ _PROCESS = re.compile(r"(?:pid=(?:(\d+)|'[^']*'|[^,]*),\s*)?(?:name=([^,]*),\s*)
 
 
 class XidError(NamedTuple):
-    """One error of one GPU."""
+    """One Xid error of one GPU. A function in `Xid`'s `actions` receives it.
+
+    Attributes:
+        code: The Xid code.
+        gpu: The GPU's PCI address, such as `0000:9b:00`. Empty if it is unknown.
+        text: The driver's description of the error, if any.
+        pid: The ID of the process that the driver names, if any.
+        process: That process's name, if known.
+    """
 
     code: int
     gpu: str
-    """Its PCI address, such as `0000:9b:00`. Empty if it is not known."""
     text: str = ""
     pid: int | None = None
     process: str | None = None
 
 
 def address(bus_id: str) -> str:
-    """The kernel's short form, also of NVML's `00000000:9B:00.0`."""
+    """Convert a PCI address, such as NVML's `00000000:9B:00.0`, to the kernel's `0000:9b:00`."""
     if not bus_id:
         return ""
     domain, bus, device = bus_id.partition(".")[0].lower().split(":")

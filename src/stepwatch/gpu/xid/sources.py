@@ -1,4 +1,4 @@
-"""Where Xid errors are read from. Each source starts at its end, and none is ever cleared."""
+"""The sources of Xid errors. Each reports only new errors, and never clears its log."""
 
 import os
 import stat
@@ -18,7 +18,7 @@ _RECOVERIES = {0: "None", 1: "GPU Reset", 2: "Node Reboot", 3: "Drain P2P", 4: "
 
 class Source(Protocol):
     def read(self, *, is_last: bool) -> list[XidError]:
-        """What is new. Raises `driver.UnavailableError` or `OSError` once it has broken."""
+        """Return the new errors. Raise `driver.UnavailableError` or `OSError` if it is broken."""
 
     def close(self) -> None: ...
 
@@ -32,7 +32,7 @@ class LogFile:
         self._unfinished = b""
         try:
             os.lseek(self._descriptor, 0, os.SEEK_END)
-            self._drain()  # A folder opens, and fails only here.
+            self._drain()  # Opening a folder succeeds, so fail on the first read.
         except OSError:
             self.close()
             raise
@@ -52,10 +52,8 @@ class LogFile:
         while True:
             try:
                 chunk = os.read(self._descriptor, 1 << 16)
-            except (
-                BrokenPipeError
-            ):  # The ring buffer has overtaken us, and goes on from its oldest.
-                continue
+            except BrokenPipeError:
+                continue  # The ring buffer overflowed. The next read gives its oldest line.
             except BlockingIOError:
                 chunk = b""
             if not chunk:
@@ -63,11 +61,11 @@ class LogFile:
             chunks.append(chunk)
 
     def _reopen_if_rotated(self) -> bool:
-        ours = os.fstat(self._descriptor)
-        if not stat.S_ISREG(ours.st_mode) or not self._path.exists():
+        opened = os.fstat(self._descriptor)
+        if not stat.S_ISREG(opened.st_mode) or not self._path.exists():
             return False
-        is_cut = ours.st_size < os.lseek(self._descriptor, 0, os.SEEK_CUR)
-        if not is_cut and os.path.samestat(ours, self._path.stat()):
+        is_truncated = opened.st_size < os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        if not is_truncated and os.path.samestat(opened, self._path.stat()):
             return False
         descriptor = os.open(self._path, os.O_RDONLY)
         self.close()
@@ -76,7 +74,7 @@ class LogFile:
 
 
 class Dmesg:
-    """For a container that may ask the kernel, but has no /dev/kmsg."""
+    """Polls `dmesg`, for a container that may read the kernel log but has no /dev/kmsg."""
 
     def __init__(self) -> None:
         self._read_at = 0.0
@@ -120,7 +118,7 @@ class NvmlEvents:
         while len(errors) < _MAX_EVENTS and (events := self._nvml.next_xids()):
             for code, bus_id, recovery in events:
                 text = ""
-                if recovery is not None:  # As the kernel's log has it.
+                if recovery is not None:  # Use the kernel log's wording, which `look_up` parses.
                     name = _RECOVERIES.get(recovery, "see nvidia-smi -q")
                     text = f"GPU recovery action changed to {recovery:#x} ({name})"
                 errors.append(XidError(code, address(bus_id), text))
@@ -131,7 +129,7 @@ class NvmlEvents:
 
 
 def open_sources(kernel_log: Path | None) -> tuple[list[Source], list[str]]:
-    """Those that work, the one with the most detail first, and why the others do not."""
+    """Return the sources that work, most detailed first, and why the others do not."""
     sources: list[Source] = []
     faults: list[str] = []
     for path in [kernel_log] if kernel_log else [*_KERNEL_LOGS, None]:

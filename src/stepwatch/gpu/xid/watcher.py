@@ -16,12 +16,12 @@ from stepwatch.utils.errors import describe
 from stepwatch.utils.messages import warn
 
 _POLL_S = 0.1
-_SAME_FAULT_S = 60.0
+_DUPLICATE_S = 60.0
 _COMMAND_TIMEOUT_S = 60
 
 
 class Watcher:
-    """Writes incidents and runs commands at once: after an Xid, training may never get on."""
+    """Reports incidents and runs commands on its own thread, because training may be stuck."""
 
     def __init__(
         self,
@@ -31,9 +31,9 @@ class Watcher:
         own_gpus: Mapping[str, int] | None,
         hostname: str,
     ) -> None:
-        """`own_gpus` gives the rank for each address, if all of this node's are known."""
+        """`own_gpus` maps the job's PCI addresses on this node to ranks, if all are known."""
         self.waiting: deque[tuple[XidError, Actions]] = deque()
-        """For the training thread."""
+        """The errors that the training thread has yet to act on."""
         self.has_seen_corruption = False
         self._run = run
         self._sources = list(sources)
@@ -42,15 +42,15 @@ class Watcher:
         self._hostname = hostname
         self._seen_at: dict[tuple[int, str], dict[str, float]] = {}
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="stepwatch-xid", daemon=True)
+        self._thread = threading.Thread(target=self._poll, name="stepwatch-xid", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        """After one last look."""
+        """Read the sources one last time, then stop the thread."""
         self._closing.set()
         self._thread.join(2 * _COMMAND_TIMEOUT_S)
 
-    def _serve(self) -> None:
+    def _poll(self) -> None:
         is_last = False
         while not is_last:
             is_last = self._closing.wait(_POLL_S)
@@ -58,7 +58,7 @@ class Watcher:
                 try:
                     errors = source.read(is_last=is_last)
                 except (OSError, driver.UnavailableError) as error:
-                    warn(f"Xid has lost a source on {self._hostname} ({describe(error)})")
+                    warn(f"Xid can no longer read a source on {self._hostname} ({describe(error)})")
                     self._sources.remove(source)
                     source.close()
                 else:
@@ -68,11 +68,14 @@ class Watcher:
             source.close()
 
     def _is_new(self, error: XidError) -> bool:
-        """One fault prints many lines, and both sources tell of it, one maybe without the GPU."""
+        """Drop duplicates: an error prints many lines, and two sources report it.
+
+        One of the reports may lack the GPU's address.
+        """
         now = time.monotonic()
         seen = self._seen_at.setdefault((error.code, look_up(error).action), {})
         same: Collection[str] = (error.gpu, "") if error.gpu else list(seen)
-        is_new = all(now - seen.get(gpu, -_SAME_FAULT_S * 2) > _SAME_FAULT_S for gpu in same)
+        is_new = all(now - seen.get(gpu, -_DUPLICATE_S * 2) > _DUPLICATE_S for gpu in same)
         seen[error.gpu] = now
         return is_new
 
@@ -84,8 +87,8 @@ class Watcher:
             return
         if not is_ours:
             actions = Actions(("warn",))
-        if entry.spoils_state and "stop" in actions.words and "save" not in actions.words:
-            actions = actions._replace(words=(*actions.words, "distrust"))
+        if entry.corrupts_state and "stop" in actions.words and "save" not in actions.words:
+            actions = actions._replace(words=(*actions.words, "forbid_saves"))
             self.has_seen_corruption = True
         self._report(error, actions, is_ours)
         for command in actions.commands:
@@ -102,7 +105,7 @@ class Watcher:
             message += f' The driver says "{error.text}".'
         if not is_ours:
             message += " This job does not use that GPU."
-        elif "distrust" in words:
+        elif "forbid_saves" in words:
             message += " Training stops without saving, so resume from the last checkpoint."
         elif "stop" in words:
             message += " Training stops."
@@ -120,7 +123,7 @@ class Watcher:
 
 
 def _run_command(template: Sequence[str], error: XidError) -> None:
-    """Only the code and the address are filled in: a process can choose its own name."""
+    """Fill in only the code and the address. The process name is not safe to pass on."""
     command = [
         each.replace("{xid}", str(error.code)).replace("{gpu}", error.gpu) for each in template
     ]
