@@ -1,4 +1,4 @@
-"""What every callback must do, in every host. A new built-in is picked up from the registry."""
+"""What every callback must do, in every trainer. A new built-in is picked up from the registry."""
 
 import atexit
 import gc

@@ -1,4 +1,4 @@
-"""The host protocols that callbacks use to change a run."""
+"""The trainer capabilities that callbacks use to change a run."""
 
 import copy
 
@@ -36,7 +36,7 @@ def test_a_snapshot_restores_weights_buffers_and_optimizer_state_twice(run_dir):
     assert optimizer.param_groups[0]["lr"] == 0.5**6
 
 
-def test_a_scaled_rate_is_used_and_does_not_compound_under_a_scheduler(run_dir):
+def test_a_scaled_learning_rate_is_used_and_does_not_compound_under_a_scheduler(run_dir):
     class Halve(sw.Callback):
         def on_step_end(self, run):
             run.host.learning_rates.scale(0.5)

@@ -1,4 +1,4 @@
-"""The same job and the same callbacks mean the same in every host."""
+"""The same job and the same callbacks mean the same in every trainer."""
 
 import copy
 import math
@@ -124,7 +124,7 @@ def test_a_stop_on_an_evaluations_metrics_takes_no_further_step(host, run_dir):
     assert list(toy.series(run_dir, "train/loss")) == [1, 2]
 
 
-def test_a_replaced_loss_and_a_scaled_rate_train_the_same_model(trainer, tmp_path):
+def test_a_replaced_loss_and_a_scaled_learning_rate_train_the_same_model(trainer, tmp_path):
     class Meddler(sw.Callback):
         def on_loss(self, run, loss):
             return loss + run.model.gain.square().sum()
@@ -249,6 +249,6 @@ def test_a_checkpoint_from_before_stepwatch_resumes_on_the_trainers_step(trainer
     assert len(said("starts at step 5 with no stepwatch state")) == 1
 
 
-def test_what_is_no_trainer_is_refused():
+def test_an_object_that_is_not_a_trainer_is_refused():
     with pytest.raises(sw.UnsupportedError, match=r"got TinyLM.*stepwatch\.Watch"):
         sw.attach(TinyLM())

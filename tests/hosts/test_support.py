@@ -1,4 +1,4 @@
-"""Keeps the docs' table of callbacks and hosts true, each column in its host's environment."""
+"""Checks the support table in the docs, each column in its own environment."""
 
 import importlib
 import re

@@ -1,1 +1,1 @@
-"""Translations from each trainer to the engine. The only code that imports a trainer."""
+"""The adapters between each trainer and the engine. No other code imports a trainer."""

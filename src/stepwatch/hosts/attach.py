@@ -33,7 +33,29 @@ def attach(
     run_name: str | None = None,
     resume: bool = True,
 ) -> Handle:
-    """Watch everything that a trainer does from now on."""
+    """Add stepwatch to a trainer, and watch all its training and evaluation from now on.
+
+    Call it before `train()` or `fit()`. If a callback cannot work in the trainer's set-up, a
+    default one is dropped with a warning, and one that you passed raises `UnsupportedError`.
+
+    Args:
+        trainer: A Hugging Face, Lightning or Composer `Trainer`, or a MindSpore `Model`.
+        callbacks: Callbacks to run in addition to `defaults()`. A callback of the same class as a
+            default one replaces it.
+        config: More callbacks and sinks, as the path of a YAML file or a mapping with the same
+            content.
+        defaults: If false, the default callbacks are not added. The two default guards stay if you
+            pass a `Rollback`, which depends on them.
+        sinks: Where to send metrics, incidents and files, instead of the console and the trainer's
+            own loggers. The run folder is always written.
+        run_dir: The run folder. By default `runs/<run_name>`.
+        run_name: The run's name. By default the name of the script.
+        resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
+            run in the folder is moved aside.
+
+    Returns:
+        A `Handle`, to log your own metrics and to detach.
+    """
     for (module, name), host in _TRAINERS.items():
         if is_instance(trainer, module, name):
             plan = make_plan(

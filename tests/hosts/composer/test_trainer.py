@@ -1,4 +1,4 @@
-"""What is Composer's own. The tests that every host must pass run in its environment too."""
+"""Tests specific to Composer. The tests for every trainer also run in its environment."""
 
 import contextlib
 import gc
@@ -73,7 +73,7 @@ def test_a_trainer_that_is_dropped_is_freed(run_dir):
     assert trainer() is None
 
 
-def test_a_second_fit_goes_on_with_the_run_even_after_a_stop(run_dir):
+def test_a_second_fit_continues_the_run_even_after_a_stop(run_dir):
     trainer = fit(Job(), run_dir, Ask("stop", 2), sw.GradMonitor(True))
     trainer.fit()
     assert list(toy.series(run_dir, "train/loss")) == [1, 2, 3, 4, 5, 6]
@@ -125,7 +125,7 @@ def test_every_kind_of_duration_gives_progress_and_an_eta(run_dir, duration):
     assert toy.values(run_dir, "time/eta_s")[-1] == 0
 
 
-def test_a_data_specs_own_counts_stand(run_dir):
+def test_a_data_specs_own_counts_win(run_dir):
     job = Job(steps=2)
     data = DataSpec(job.train_loader(), get_num_tokens_in_batch=lambda batch: 5)
     fit(job, run_dir, train_dataloader=data)
@@ -249,7 +249,7 @@ def test_a_script_with_several_fits_resumes_in_the_right_one(run_dir, at):
     assert list(toy.series(run_dir, "train/loss")) == list(range(1, 14))
 
 
-def test_a_stopper_hears_evaluations_between_fits_and_a_preemption_holds(run_dir):
+def test_a_stopper_counts_evaluations_between_fits_and_a_preemption_holds(run_dir):
     def script(*callbacks):
         trainer = trainer_for(job := Job())
         sw.attach(trainer, run_dir=run_dir, callbacks=callbacks, resume=False)

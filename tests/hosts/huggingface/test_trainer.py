@@ -58,7 +58,7 @@ def own_log(trainer, key):
     return [(entry["step"], entry[key]) for entry in trainer.state.log_history if key in entry]
 
 
-def test_the_private_parts_that_we_lean_on_exist():
+def test_the_private_parts_that_we_depend_on_exist():
     def parameters(name):
         return list(inspect.signature(getattr(Trainer, name)).parameters)[1:]
 
@@ -341,7 +341,7 @@ def test_an_epochs_remainder_and_a_stream_without_length(tmp_path):
         assert trace.steps("epoch_end") == [3]
 
 
-def test_a_set_up_that_hides_its_updates_is_told_so_at_attach(run_dir, said):
+def test_a_set_up_that_hides_its_updates_is_reported_at_attach(run_dir, said):
     trainer = trainer_for(Job(steps=2), "out")
     trainer.is_deepspeed_enabled = True  # All that the check reads. DeepSpeed itself is not run.
     with pytest.raises(sw.UnsupportedError, match=r"GradMonitor needs statistics, but DeepSpeed"):

@@ -54,7 +54,7 @@ class Reporter(Logger):
 
 
 @pytest.mark.parametrize("package", [pl, pytorch_lightning])
-def test_the_private_parts_that_we_lean_on_exist(package):
+def test_the_private_parts_that_we_depend_on_exist(package):
     trainer = trainer_for(Job(), ".", package=package)
     epoch_loop = trainer.fit_loop.epoch_loop
     for owner, name, parameters in [
@@ -256,7 +256,7 @@ def test_clipping_by_value_leaves_grad_clipped_out(run_dir, said):
     assert len(said("grad/clipped is left out")) == 1
 
 
-def test_a_batch_that_the_module_passes_over_has_no_loss_and_no_norm(run_dir):
+def test_a_batch_that_the_module_skips_has_no_loss_and_no_norm(run_dir):
     class Choosy(Model):
         def training_step(self, batch, index):
             return None if index == 1 else super().training_step(batch, index)
@@ -269,7 +269,7 @@ def test_a_batch_that_the_module_passes_over_has_no_loss_and_no_norm(run_dir):
     )
 
 
-def test_manual_optimization_gets_what_can_be_right_and_is_told_so(run_dir, said):
+def test_manual_optimization_keeps_the_callbacks_that_work_and_warns(run_dir, said):
     class Manual(Model):
         def __init__(self, dropout):
             super().__init__()
@@ -296,7 +296,7 @@ def test_manual_optimization_gets_what_can_be_right_and_is_told_so(run_dir, said
     assert toy.series(run_dir, "grad/norm") == toy.series(run_dir, "train/loss") == {}
 
 
-def test_a_strategy_that_is_not_tested_is_told_so_at_attach(said):
+def test_a_strategy_that_is_not_tested_is_reported_at_attach(said):
     class Unknown(pl.strategies.Strategy):
         root_device, is_global_zero = torch.device("cpu"), True
         model_to_device = reduce = barrier = broadcast = all_gather = None

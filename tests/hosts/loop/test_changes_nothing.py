@@ -1,4 +1,4 @@
-"""A watched loop ends with the very bits of the same loop written by hand."""
+"""A watched loop gives bit-identical results to the same loop written by hand."""
 
 import random
 

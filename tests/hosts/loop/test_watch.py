@@ -147,7 +147,7 @@ def test_evaluation_metrics_join_the_row_of_the_last_completed_step(run_dir):
     assert watch.clock.samples == 12
 
 
-def test_training_goes_on_after_an_evaluation_that_raised(run_dir):
+def test_training_continues_after_an_evaluation_that_raised(run_dir):
     model, watch = toy.watch(run_dir)
     with watch:
         for batch in watch.batches(toy.batches(2)):
@@ -287,7 +287,7 @@ def test_bad_arguments_are_named_before_anything_is_written(run_dir, options, me
     assert not run_dir.exists()
 
 
-def test_what_needs_an_argument_to_step_is_refused(run_dir):
+def test_an_object_whose_step_needs_an_argument_is_refused(run_dir):
     model = toy.Regressor()
     with pytest.raises(sw.UnsupportedError, match=r"LBFGS.*'closure'"):
         toy.watch(run_dir, model, torch.optim.LBFGS(model.parameters()))

@@ -1,4 +1,4 @@
-"""How a run starts, stops, saves and goes on."""
+"""How a run starts, stops, saves and resumes."""
 
 import json
 import shutil
@@ -53,7 +53,7 @@ def test_the_private_names_exist():
     assert getattr(data, internals.FIRST_STEP) == 3
 
 
-def test_events_come_in_the_order_of_every_host(run_dir):
+def test_events_come_in_the_order_of_every_trainer(run_dir):
     class Passive(Trace):
         on_loss, on_gradients = sw.Callback.on_loss, sw.Callback.on_gradients
         on_after_update = sw.Callback.on_after_update
@@ -122,6 +122,12 @@ def test_what_it_cannot_do_is_refused_by_name(run_dir):
         with pytest.raises(sw.UnsupportedError, match="dataset sink mode"):
             call()
     assert weights(model) == weights(model_for()) and not run_dir.exists()
+
+
+def test_the_adapter_watches_a_run_whose_sink_mode_the_cpu_ignores(run_dir):
+    model_for().train(1, dataset(), sw.MindSporeCallback(run_dir=run_dir), dataset_sink_mode=True)
+    rows = sw.read_metrics(run_dir)
+    assert [row["step"] for row in rows if "train/loss" in row] == [1, 2, 3, 4]
 
 
 def test_a_guard_that_only_warns_names_the_nan(run_dir):
@@ -212,7 +218,7 @@ def test_a_loop_of_one_epoch_calls_is_one_run_and_resumes(run_dir):
     assert toy.values(run_dir, "train/loss") == pytest.approx(expected, rel=1e-4)
 
 
-def test_parameters_that_a_step_writes_in_place_go_on_after_a_resume(mode, run_dir):
+def test_parameters_that_a_step_writes_in_place_continue_after_a_resume(mode, run_dir):
     def script(run_dir, epochs):
         network = nn.SequentialCell(Net(), nn.BatchNorm1d(3))
         model = model_for(network, nn.SGD(network.trainable_params(), 0.1))
@@ -224,7 +230,7 @@ def test_parameters_that_a_step_writes_in_place_go_on_after_a_resume(mode, run_d
     assert script(run_dir, 2) == script(run_dir.with_name("unbroken"), 2)
 
 
-def test_a_stopper_hears_the_evaluations_between_calls(run_dir):
+def test_a_stopper_counts_the_evaluations_between_calls(run_dir):
     model = model_for()
     stopper = sw.EarlyStopper("eval/loss", patience=2, min_delta=9)
     sw.attach(model, run_dir=run_dir, callbacks=[stopper, sw.CheckpointSaver(monitor="eval/loss")])

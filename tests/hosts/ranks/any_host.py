@@ -1,4 +1,4 @@
-"""Scenarios on two ranks that every host must pass."""
+"""Scenarios on two ranks that every trainer must pass."""
 
 import contextlib
 import sys

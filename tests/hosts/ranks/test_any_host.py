@@ -41,7 +41,7 @@ def test_watching_adds_one_collective_a_step_and_changes_no_weight(launch, paral
 
 
 @parallel
-def test_every_rank_hears_the_same_reduced_metrics_at_the_same_step(launch, parallel):
+def test_every_rank_receives_the_same_reduced_metrics_at_the_same_step(launch, parallel):
     first, second = (result["heard"] for result in launch.results(f"cost-{parallel}"))
     assert first == second
     assert [step for step, _, _ in first] == list(range(1, 23))
@@ -126,7 +126,7 @@ def test_gradients_that_a_hook_enlarges_are_clipped(launch, parallel):
 
 
 @parallel
-def test_all_ranks_hear_of_a_commit_on_the_same_step_soon_after_it(launch, parallel):
+def test_all_ranks_learn_of_a_commit_on_the_same_step_soon_after_it(launch, parallel):
     first, second = launch.results(f"commits-{parallel}")
     assert first == second
     (heard_at, *checkpoint, ranks), last = first

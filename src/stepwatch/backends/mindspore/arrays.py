@@ -1,4 +1,4 @@
-"""Moves MindSpore's tensors to the host, and takes their norms where they are."""
+"""Copies MindSpore tensors to the CPU, and computes their norms on the device."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ class MindSporeArrays:
         return isinstance(value, ms.Tensor)
 
     def hold(self, value: Any) -> Any:
-        # The sum is a new tensor even where the cast gives its input back.
+        # Adding 0 makes a copy, even when the cast returns its input.
         return (value.astype(self._wide) + 0).reshape(-1)
 
     def fetch(self, held: Sequence[Any]) -> Callable[[], list[float]]:
@@ -33,7 +33,7 @@ class MindSporeArrays:
 
 
 def norms(tensors: Sequence[Any]) -> Any:
-    """In float32, since half precision would overflow. This also runs inside a graph."""
+    """Return each tensor's norm in float32, as fp16 would overflow. This also runs in a graph."""
     return ops.stack([_sum_of_squares(each) for each in tensors]).sqrt()
 
 
@@ -44,7 +44,7 @@ def _sum_of_squares(tensor: Any) -> Any:
 
 
 def small_norms(tensors: Sequence[Any]) -> Any:
-    """Of values whose squares may be too small for float32."""
+    """Like `norms`, for values whose squares may underflow in float32."""
     tops = [each.astype(ms.float32).abs().max().clamp(min=1e-30) for each in tensors]
     return norms([each / top for each, top in zip(tensors, tops, strict=True)]) * ops.stack(tops)
 

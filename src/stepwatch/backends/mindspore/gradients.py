@@ -1,4 +1,4 @@
-"""Gradient norms, taken inside the step: no callback of MindSpore's sees a gradient."""
+"""Gradient norms, computed inside the step, because MindSpore's callbacks never see a gradient."""
 
 import math
 import time
@@ -21,7 +21,7 @@ _GRAPH_KEY = "_create_time"
 
 
 class Probe(nn.Cell):  # type: ignore[misc, unused-ignore]
-    """Takes the place of `grad_reducer`, and leaves each gradient's norm in a parameter."""
+    """Wraps the `grad_reducer`, and stores each gradient's norm in a parameter."""
 
     def __init__(self, reducer: Any, count: int, *, sees_local: bool) -> None:
         super().__init__(auto_prefix=False)
@@ -41,12 +41,12 @@ class Probe(nn.Cell):  # type: ignore[misc, unused-ignore]
 
     def put_into(self, cell: Any, patches: Patches) -> None:
         patches.set(cell, "grad_reducer", self)
-        # A graph that was compiled before would run on without the probe.
+        # Force a recompile. A graph that was compiled earlier would run without the probe.
         patches.set(cell, _GRAPH_KEY, self.graph_key)
 
 
 class MindSporeStatistics:
-    """Reads what the probe has left, once the step is done."""
+    """Reads the norms that the probe has stored, once the step is done."""
 
     pays_for_clipping = False
     edited_norm = None
@@ -55,7 +55,7 @@ class MindSporeStatistics:
         self.clip_norm = None if may_clip else math.inf
         self._probe = probe
         self._names = [each.name for each in cell.optimizer.parameters]
-        # A cell with a dynamic scale has unscaled by then. This one leaves it to the optimizer.
+        # A cell with `scale_sense` unscales before it reduces. With `sens`, the optimizer unscales.
         self._scale = 1.0 if hasattr(cell, "scale_sense") else float(getattr(cell, "sens", 1))
         self._norm: Statistic | None = None
         self._has_run: bool | None = None
@@ -64,7 +64,7 @@ class MindSporeStatistics:
         self._norm = None
 
     def combine(self, sums: Sequence[float]) -> None:
-        """Every rank has the whole gradients."""
+        """Nothing to combine, since every rank has the full gradients."""
 
     def get(self, name: str) -> Statistic | None:
         if name not in _NAMES:
@@ -80,7 +80,7 @@ class MindSporeStatistics:
             self._has_run = float(written[0]) != _NEVER_WRITTEN
             if not self._has_run:
                 warn(
-                    "gradient norms are left out: the step did not call its grad_reducer, or runs "
-                    "in a jit function that was compiled before stepwatch was attached"
+                    "gradient norms are not logged: the step did not call its grad_reducer, or it "
+                    "runs in a jit function that was compiled before stepwatch was attached"
                 )
         return statistic(self._names, written / self._scale) if self._has_run else None

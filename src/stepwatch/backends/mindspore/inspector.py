@@ -13,6 +13,8 @@ from stepwatch.backends.mindspore.gradients import MindSporeStatistics
 
 # What Adam, AdamWeightDecay and the AdamW of mint and of MindFormers call their moments.
 _MOMENTS = (("moment1", "moment2"), ("moments1", "moments2"), ("exp_avg", "exp_avg_sq"))
+# Equivalent to 2 ** 18 power iterations, whose error is below float32's rounding.
+_SQUARINGS = 18
 
 
 class MindSporeInspector:
@@ -92,16 +94,12 @@ def _norms(tensors: Mapping[str, Any], measure: Any) -> Norms | None:
     return Norms(statistic(list(tensors), measure(list(tensors.values()))), "none")
 
 
-# As good as 2 ** 18 power iterations, which leave less than float32's rounding.
-_SQUARINGS = 18
-
-
 def top_eigenvalue_and_stable_rank(matrix: Any, iterations: int | None) -> Any:
-    """By products alone, since Ascend has no eigensolver. `iterations=None` is exact."""
+    """Use only matrix products, since Ascend has no eigensolver. `iterations=None` is exact."""
     if matrix.shape[0] > matrix.shape[1]:
         matrix = matrix.T
     squared_size = ops.square(matrix).sum(1).sum()
-    # Of unit size, nothing overflows. A NaN comes back through the size.
+    # Normalize, so that nothing overflows. A NaN reaches the result through `squared_size`.
     unit = ops.nan_to_num(matrix / squared_size.sqrt(), 0.0, 0.0, 0.0)
     if iterations is None:
         directions = unit @ unit.T

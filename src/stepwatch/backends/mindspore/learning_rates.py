@@ -6,7 +6,7 @@ from stepwatch.utils.errors import UnsupportedError
 
 
 class MindSporeLearningRates:
-    """Read before the step, which moves a schedule on."""
+    """Call `read` before the step, because the step advances the schedule."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
@@ -17,7 +17,7 @@ class MindSporeLearningRates:
         if hasattr(optimizer, "param_groups"):
             rates = [group["lr"] for group in optimizer.param_groups]
         elif optimizer.is_group_lr:
-            # It keeps a rate for each parameter, and no groups. Those of one group are one object.
+            # There are no groups, but the parameters of one group share a learning rate object.
             by_group = dict(zip(map(id, optimizer.group_lr), optimizer.get_lr(), strict=True))
             rates = list(by_group.values())
         else:
@@ -28,4 +28,4 @@ class MindSporeLearningRates:
         return self._rates
 
     def scale(self, factor: float) -> None:
-        raise UnsupportedError("MindSpore's optimizers take their learning rate inside the step")
+        raise UnsupportedError("stepwatch cannot change the learning rate in MindSpore")

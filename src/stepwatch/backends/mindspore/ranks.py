@@ -10,12 +10,12 @@ from mindspore import communication, ops
 from stepwatch.backends.mindspore.arrays import MindSporeArrays
 from stepwatch.engine.collectives import Collectives
 
-# Its collectives have no float64, so a number travels as this many float32 that add up to it.
+# MindSpore's collectives have no float64, so a number is sent as a sum of this many float32s.
 _PARTS = 3
 
 
 class MindSporeRanks(Collectives):
-    """A number that only one rank gives arrives exactly. Other sums have float32's precision."""
+    """Sums have float32's precision, but a number from only one rank arrives exactly."""
 
     def __init__(self) -> None:
         is_distributed = communication.GlobalComm.INITED
@@ -42,11 +42,11 @@ class MindSporeRanks(Collectives):
         return list((packet if self.world_size == 1 else self._all_reduce(packet)).tolist())
 
     def collectives_begun(self) -> int:
-        """MindSpore does not count its own."""
+        """Count only stepwatch's collectives. MindSpore does not count its own."""
         return self._begun
 
     def _all_reduce(self, packet: np.ndarray) -> np.ndarray:
-        # Few sizes, since each gets a kernel of its own.
+        # Round the size up to a power of two, since each size gets its own kernel.
         parts = np.zeros((_PARTS, 1 << len(packet).bit_length()), np.float32)
         rest = packet
         with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Moves tensors to the host with one copy per device, and no wait until they are needed."""
+"""Copies tensors to the CPU with one transfer per device, and waits only when they are needed."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -42,18 +42,18 @@ class TorchArrays:
         return wait
 
     def save(self, value: Any, path: Path) -> None:
-        torch.save(_on_host(value), path)
+        torch.save(_on_cpu(value), path)
 
 
-def _on_host(value: Any) -> Any:
-    """As plain containers where it can be, which load without running code."""
+def _on_cpu(value: Any) -> Any:
+    """Copy to the CPU, into plain containers where possible, which load without running code."""
     if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)  # A view would take all its storage along.
+        return value.detach().to("cpu", copy=True)  # A view would save its whole storage.
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {key: _on_host(item) for key, item in value.items()}
-    return [_on_host(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _on_cpu(item) for key, item in value.items()}
+    return [_on_cpu(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _start_copy(tensors: list[Tensor]) -> Callable[[], list[float]]:

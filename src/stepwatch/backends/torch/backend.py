@@ -1,4 +1,4 @@
-"""Puts the torch parts together into a host."""
+"""Assembles the torch capabilities into a `Host`."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ class TorchBackend:
         accumulates: bool,
         wrapped: nn.Module | None = None,
     ) -> None:
-        """`wrapped` is what the trainer calls, if that is not `model`."""
+        """`wrapped` is the module that the trainer calls, if that is not `model`."""
         self.optimizers = optimizers
         self.parameters = Parameters(model, optimizers, cover)
         devices = [tensor.device for tensor in self.parameters.tensors] or [torch.device("cpu")]
@@ -76,9 +76,10 @@ class TorchBackend:
         extras: Mapping[str, Any] | None = None,
         **fields: Any,
     ) -> Host:
-        """`extras` are further objects with a `state_dict`, which snapshots cover.
+        """Build the `Host`, without the capabilities in `lacks`.
 
-        `fields` are those of `Host` that describe the trainer.
+        `extras` are more objects with a `state_dict`, for snapshots to include. `fields` are the
+        fields of `Host` that describe the trainer.
         """
         if "statistics" not in lacks:
             self._check_same_model()
@@ -106,7 +107,7 @@ class TorchBackend:
         )
 
     def control_updates(self, engine: Engine) -> TorchUpdate | None:
-        """`None` in a set-up whose updates stepwatch can only watch."""
+        """Return the object that controls updates, or `None` if stepwatch can only observe them."""
         if "updates" in engine.run.host.lacks:
             return None
         return TorchUpdate(engine, self._gradients, self._rates, self.optimizers, self._scaler)

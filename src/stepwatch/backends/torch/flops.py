@@ -22,7 +22,7 @@ _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 
 
 class TorchFlops:
-    """Notes the outermost module calls, since a Lightning step may never call its root."""
+    """Records the outermost module calls, since a Lightning step may never call the root module."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -81,11 +81,11 @@ def _count(module: nn.Module, args: Any, kwargs: Any) -> int:
 
     fake = FakeTensorMode(allow_non_fake_inputs=True)
 
-    def hollow(tensor: Tensor) -> Tensor:
+    def as_fake(tensor: Tensor) -> Tensor:
         return fake.from_tensor(tensor.detach()).requires_grad_(tensor.requires_grad)
 
     copied: dict[int, Any] = {
-        id(t): hollow(t) for t in chain(module.parameters(), module.buffers())
+        id(t): as_fake(t) for t in chain(module.parameters(), module.buffers())
     }
     for part in module.modules():
         # The user's hooks must not fire for a pass that never happened.
@@ -95,7 +95,7 @@ def _count(module: nn.Module, args: Any, kwargs: Any) -> int:
         # A trainer's autocast wrapper is bound to the real module.
         if "_original_forward" in vars(part):
             del part.forward
-    args, kwargs = tree_map_only(Tensor, hollow, (args, kwargs))
+    args, kwargs = tree_map_only(Tensor, as_fake, (args, kwargs))
 
     counter = FlopCounterMode(display=False, custom_mapping=_cpu_attention_formulas())
     with fake, counter, torch.enable_grad():

@@ -19,11 +19,11 @@ _FULL_PRECISION = (torch.float32, torch.float64, torch.complex64, torch.complex1
 
 
 class ShardedNorms:
-    """One step's measurement. `parts` is summed over all ranks and given to `combine`.
+    """One step's norms of sharded gradients. Sum `parts` over all ranks and pass it to `combine`.
 
-    It holds each parameter's squared local norm, then whether it has a gradient here, then the
-    gradients that are still partial sums: their norm can only be taken after adding them up.
-    Whatever several ranks hold alike is divided by their number, so that it counts once.
+    `parts` holds each parameter's squared local norm, then a flag for whether it has a gradient on
+    this rank, then the gradients that are partial sums, whose norm can only be taken after they are
+    added up. A value that several ranks hold is divided by their number, so that it counts once.
     """
 
     def __init__(
@@ -92,8 +92,8 @@ class Gradients:
     ) -> None:
         """Describe this step's gradients, before they are measured.
 
-        `loss_scale` is what they are still multiplied by. `is_shared` says that clipping will use
-        `exact_total` instead of measuring again.
+        `loss_scale` is the factor that they are still scaled by. `is_shared` means that clipping
+        will use `exact_total` instead of measuring again.
         """
         self.clip_norm, self._loss_scale, self._is_shared = clip_norm, loss_scale, is_shared
 
@@ -115,7 +115,7 @@ class Gradients:
         return None
 
     def before_clipping(self, max_norm: float, *, may_be_edited: bool) -> None:
-        """If a hook may have edited the gradients, the measurement so far cannot be trusted."""
+        """Measure again if a hook may have edited the gradients since they were measured."""
         self.clip_norm = max_norm
         if not may_be_edited:
             return
@@ -140,14 +140,14 @@ class Gradients:
         return self._norm
 
     def current_norm(self, ranks: Ranks, *, is_stale: bool) -> Statistic | None:
-        """After `before_clipping`. For sharded gradients that are stale, by a collective."""
+        """Return the norm after `before_clipping`. Stale sharded gradients cost a collective."""
         if is_stale and self._sharded:
             self._sharded = self._measure_shards()
             self.combine(ranks.sum([], [self._sharded.parts]))
         return self.get("grad_norm")
 
     def exact_total(self) -> Tensor | None:
-        """The total norm, if clipping may use it: it is bit for bit that of `clip_grad_norm_`."""
+        """Return the total norm if clipping can use it, because it equals torch's bit for bit."""
         return self._norm.total if self.pays_for_clipping and self._norm else None
 
     @torch.no_grad()
@@ -179,9 +179,10 @@ class Gradients:
 
 
 def are_alike(tensors: Sequence[Tensor]) -> bool:
-    """Whether all are plain, dense and of one device and full-precision dtype.
+    """Whether all tensors are plain and dense, with one device and one full-precision dtype.
 
-    `norms` then does the very arithmetic of `clip_grad_norm_`, which can use its result.
+    `alike_norms` then does the same arithmetic as `clip_grad_norm_`, so clipping can use its
+    result.
     """
     kinds = {(type(tensor), tensor.layout, tensor.dtype, tensor.device) for tensor in tensors}
     if len(kinds) != 1:
@@ -195,7 +196,7 @@ def alike_norms(tensors: list[Tensor]) -> Tensor:
 
 
 def mixed_norms(tensors: Sequence[Tensor]) -> Tensor:
-    """The norm of each, in at least float32: half precision would overflow or round."""
+    """Return each tensor's norm in at least float32, as half precision would overflow or round."""
     dense = [elements(tensor) for tensor in tensors]
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
     for index, tensor in enumerate(dense):
@@ -220,9 +221,9 @@ def mixed_norms(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def elements(tensor: Tensor) -> Tensor:
-    """A dense tensor with the same non-zero elements."""
+    """Return a dense tensor with the same non-zero elements."""
     if tensor.is_sparse:
-        # An index may stand several times, and its values add up before they are squared.
+        # An index can occur several times, and its values must be added before they are squared.
         return tensor.coalesce().values()
     if tensor.is_mkldnn:
         return tensor.to_dense()
@@ -230,9 +231,9 @@ def elements(tensor: Tensor) -> Tensor:
 
 
 def accurate_norms(tensors: Sequence[Tensor]) -> Tensor:
-    """As `mixed_norms`, where nothing has to match torch's clipping.
+    """Like `mixed_norms`, but more accurate, for norms that need not match torch's clipping.
 
-    On a CPU torch adds up in float32, and is a percent off at tens of millions of elements.
+    On a CPU, torch sums in float32 and is about 1% off at tens of millions of elements.
     """
     if not any(each.is_cpu and each.numel() > _LARGE for each in tensors):
         return mixed_norms(tensors)
@@ -241,12 +242,12 @@ def accurate_norms(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def local_piece(grad: Any, fsdp1_shards: int) -> tuple[Tensor, int, bool]:
-    """This rank's piece, how many pieces make the whole, and whether pieces are to be added."""
+    """Return this rank's piece, the number of distinct pieces, and whether it is a partial sum."""
     if not wrappers.is_dtensor(grad):
         return grad, fsdp1_shards, False
     kinds = {_kind(placement) for placement in grad.placements}
     if "other" in kinds or kinds >= {"partial", "shard"}:
-        # No sum of local values gives this norm. Rare, and worth a collective of its own.
+        # Local values cannot give this norm. The case is rare enough for an extra collective.
         return grad.full_tensor(), 1, False
     sizes = zip(grad.device_mesh.shape, grad.placements, strict=True)
     pieces = math.prod(size for size, placement in sizes if not placement.is_replicate())

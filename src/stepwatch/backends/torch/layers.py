@@ -1,4 +1,4 @@
-"""A torch model's modules and tensors, through whatever wraps or shards them."""
+"""Access to a torch model's modules and tensors, however it is wrapped or sharded."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ class TorchLayers:
         if any(map(wrappers.is_dtensor, model.parameters())):
             self.why_not_replaceable = "the model is sharded"
         elif any(map(is_adapted, model.modules())):
-            self.why_not_replaceable = "PEFT could not merge its adapters into integers"
+            self.why_not_replaceable = "PEFT could not merge its adapters into integer weights"
 
     def modules(self, model: nn.Module | None = None) -> dict[str, Any]:
         self.settle()
@@ -70,7 +70,7 @@ def is_adapted(module: object) -> bool:
 
 
 def note_quantization(modules: Mapping[str, Any], configs: Mapping[str, Any]) -> None:
-    """Without a quantizer of its own, `save_pretrained` fails on torchao's tensors."""
+    """Give each Hugging Face model a quantizer, or `save_pretrained` fails on torchao tensors."""
     marked: list[str] = []
     for name, module in modules.items():
         prefix = f"{name}." if name else ""

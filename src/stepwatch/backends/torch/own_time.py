@@ -1,4 +1,4 @@
-"""Times what one rank computes, without its waits for the others."""
+"""Times one rank's own computation, without its waits for other ranks."""
 
 import time
 from collections.abc import Iterator
@@ -15,10 +15,10 @@ _OWN_PHASES = ("forward", "optimizer", "between")
 
 
 class TorchOwnTime:
-    """Leaves out the collectives that DDP and FSDP hide in the forward and backward passes.
+    """Excludes the collectives that DDP and FSDP run inside the forward and backward passes.
 
-    A backward pass counts up to the first layer's gradient, after which DDP waits. Under FSDP it
-    waits throughout, and does not count. On CUDA the times are the device's, from events.
+    A backward pass counts until the first layer has its gradient, after which DDP waits. Under FSDP
+    the whole backward pass waits, so it does not count. On CUDA the times come from device events.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -30,14 +30,14 @@ class TorchOwnTime:
         self._since: Any = None
 
     def start(self) -> None:
-        gates = list(_gates(self._model))
-        for outer, inner in gates:
-            self._hooks.enter_context(outer.register_forward_pre_hook(self._waits, prepend=True))
-            self._hooks.enter_context(inner.register_forward_pre_hook(self._has_waited))
+        points = list(_sync_points(self._model))
+        for outer, inner in points:
+            self._hooks.enter_context(outer.register_forward_pre_hook(self._pause, prepend=True))
+            self._hooks.enter_context(inner.register_forward_pre_hook(self._resume))
         first = next((each for each in self._model.parameters() if each.requires_grad), None)
-        is_whole = all(wrappers.is_ddp(outer) for outer, _ in gates)
-        if first is not None and is_whole and not nn.parameter.is_lazy(first):
-            self._hooks.enter_context(first.register_post_accumulate_grad_hook(self._has_gradient))
+        is_unsharded = all(wrappers.is_ddp(outer) for outer, _ in points)
+        if first is not None and is_unsharded and not nn.parameter.is_lazy(first):
+            self._hooks.enter_context(first.register_post_accumulate_grad_hook(self._on_gradient))
 
     def enter(self, phase: Phase) -> None:
         now = self._now()
@@ -68,21 +68,21 @@ class TorchOwnTime:
             self._spans.append((self._since, now))
         self._since = now
 
-    def _waits(self, *_: Any) -> None:
+    def _pause(self, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._phase in _OWN_PHASES:
             self._count_until(self._now())
 
-    def _has_waited(self, *_: Any) -> None:
+    def _resume(self, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._phase in _OWN_PHASES:
             self._since = self._now()
 
-    def _has_gradient(self, _: Any) -> None:
+    def _on_gradient(self, _: Any) -> None:
         if not torch.compiler.is_compiling() and self._phase == "backward":
             self._count_until(self._now())
 
 
-def _gates(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """Pairs of modules between whose forward hooks a wrapper broadcasts or gathers."""
+def _sync_points(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Yield pairs of modules. A wrapper broadcasts or gathers between their forward pre-hooks."""
     module: Any
     for module in model.modules():
         if wrappers.is_fsdp2(module):

@@ -9,12 +9,15 @@ from torch.optim import Optimizer
 from stepwatch.backends.torch import weights, wrappers
 
 Cover: TypeAlias = Literal["model", "optimized", "groups"]
-"""What the host clips: the whole model, or only what the optimizers hold, in the model's order
-(`optimized`) or in their own (`groups`). Parameters outside the model follow those in it."""
+"""Which parameters the trainer clips, and in which order.
+
+`model` is all of them. `optimized` is those in the optimizers, in the model's order, and `groups`
+is the same in the optimizers' order. Parameters outside the model come after those in it.
+"""
 
 
 class Parameters:
-    """Each parameter once, under its first name, in the order in which the host clips them."""
+    """Each parameter once, under its first name, in the order in which the trainer clips them."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], cover: Cover) -> None:
         self.model = model
@@ -24,7 +27,7 @@ class Parameters:
         self.refresh()
 
     def refresh(self) -> None:
-        """Take in parameters that an optimizer has gained, as in gradual unfreezing."""
+        """Add parameters that an optimizer has gained, as in gradual unfreezing."""
         groups = [group["params"] for each in self._optimizers for group in each.param_groups]
         sizes = [len(group) for group in groups]
         if sizes == self._group_sizes:

@@ -17,7 +17,7 @@ from stepwatch.utils.patches import Transient
 
 
 class TorchPrecision:
-    """A host that sets up autocast says so. In a user's own loop, one forward pass is watched."""
+    """A trainer passes its `autocast` dtype. In a plain loop, a forward hook detects it."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class TorchPrecision:
         self._device_type = device.type
         self._dtype = autocast
         self._probe: RemovableHandle | None = None
-        self._tell_trainer: Callable[[], None] = lambda: None
+        self._notify_trainer: Callable[[], None] = lambda: None
         self._is_off = False
         self._watching, self._switched = ExitStack(), ExitStack()
 
@@ -43,14 +43,14 @@ class TorchPrecision:
         return float(self._scaler.get_scale()) if self.scales_loss else 1.0
 
     def unscaled(self, values: torch.Tensor) -> torch.Tensor:
-        """Of what was measured during this step's backward passes. No host read."""
+        """Unscale values measured during this step's backward passes, without a device sync."""
         scale: torch.Tensor | None = self._scaler._scale if self.scales_loss else None
         return values if scale is None else values / scale.to(values.device)
 
     def held_back(self) -> Any:
         if not self.scales_loss:
             return 0.0
-        return sum((will_hold_back(self._scaler, each) for each in self._optimizers), 0.0)
+        return sum((will_skip_step(self._scaler, each) for each in self._optimizers), 0.0)
 
     def compute_dtype(self) -> str | None:
         if self._dtype is not None:
@@ -67,15 +67,15 @@ class TorchPrecision:
             if self.scales_loss:
                 self.scales_loss = False
                 stop_scaling(self._scaler, self._switched)
-            self._tell_trainer()
+            self._notify_trainer()
             stop_autocast(self._model, self._device_type, self._switched)
         return not keeps_half_weights(self._model)
 
-    def when_switched_off(self, tell_trainer: Callable[[], None]) -> None:
-        """For a trainer that enters autocast where a hook on the model comes too late."""
-        self._tell_trainer = tell_trainer
-        if self._is_off:  # A resumed run switches as it starts.
-            tell_trainer()
+    def when_switched_off(self, notify_trainer: Callable[[], None]) -> None:
+        """Register a function for a trainer whose autocast a hook on the model cannot turn off."""
+        self._notify_trainer = notify_trainer
+        if self._is_off:  # A resumed run may have switched off while it started.
+            notify_trainer()
 
     def before_forward(self, look: Callable[[], None]) -> None:
         def hook(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -107,7 +107,7 @@ class TorchPrecision:
 
 
 def stop_scaling(scaler: Any, undo: ExitStack) -> None:
-    # A disabled scaler would save an empty state, which the next start's scaler refuses to load.
+    # A disabled scaler saves an empty state, which the next launch's scaler refuses to load.
     scaler.state_dict = functools.partial(dict, scaler.state_dict())
     scaler._enabled = False
     undo.callback(setattr, scaler, "_enabled", True)
@@ -115,14 +115,14 @@ def stop_scaling(scaler: Any, undo: ExitStack) -> None:
 
 
 def stop_autocast(model: nn.Module, device_type: str, undo: ExitStack) -> None:
-    """On every module, since the autocast block may begin anywhere, or the root not be called."""
+    """Hook every module, as autocast may begin anywhere, and the root may never be called."""
     hook = functools.partial(leave_autocast, device_type)
     for module in _hookable(model):
         undo.enter_context(module.register_forward_pre_hook(Transient(hook), with_kwargs=True))
 
 
 def leave_autocast(device_type: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """It stays off until the block ends, which then restores what was before it."""
+    """Turn autocast off until the enclosing block ends and restores the previous setting."""
     if torch.compiler.is_compiling() or not torch.is_autocast_enabled(device_type):
         return None
     torch.set_autocast_enabled(device_type, False)
@@ -136,14 +136,14 @@ def leave_autocast(device_type: str, module: nn.Module, args: Any, kwargs: Any) 
 
 
 def call_before_forward(model: nn.Module, hook: Callable[..., Any], undo: ExitStack) -> None:
-    """On the root's children too, since a Lightning step may never call the root."""
+    """Hook the root and its children, since a Lightning step may never call the root."""
     hookable = _hookable(model)
     for module in {model, *wrappers.unwrap(model).children()}.intersection(hookable):
         undo.enter_context(module.register_forward_pre_hook(Transient(hook), with_kwargs=True))
 
 
 def keeps_half_weights(model: nn.Module) -> bool:
-    """Such a model computes in half precision with or without autocast."""
+    """Whether the model computes in half precision even without autocast."""
     dtypes = {each.dtype for each in model.parameters()} | wrappers.fsdp2_compute_dtypes(model)
     return bool(dtypes & {torch.float16, torch.bfloat16})
 
@@ -161,7 +161,7 @@ def has_gradients(optimizer: Optimizer) -> bool:
 
 
 def pending_scale(scaler: Any, optimizer: Optimizer) -> torch.Tensor | None:
-    """What the optimizer's gradients are still multiplied by. Reads the scaler's private state."""
+    """Return the factor that the gradients are still scaled by, from the scaler's private state."""
     if not is_active(scaler):
         return None
     state = scaler._per_optimizer_states.get(id(optimizer))
@@ -170,8 +170,8 @@ def pending_scale(scaler: Any, optimizer: Optimizer) -> torch.Tensor | None:
     return scale
 
 
-def will_hold_back(scaler: Any, optimizer: Optimizer) -> Any:
-    """1 if the scaler has seen an overflow, or has yet to look, and otherwise 0. No host read."""
+def will_skip_step(scaler: Any, optimizer: Optimizer) -> Any:
+    """Return 1 if the scaler found an overflow or has not checked yet, else 0. No device sync."""
     if pending_scale(scaler, optimizer) is not None:
         return float(has_gradients(optimizer))
     state = scaler._per_optimizer_states.get(id(optimizer), {})
@@ -180,7 +180,7 @@ def will_hold_back(scaler: Any, optimizer: Optimizer) -> Any:
 
 
 def forget_overflow(scaler: Any, optimizer: Optimizer) -> None:
-    """So that the next `update` does not lower the scale. The gradients must not be applied."""
+    """Keep the scaler's next `update` from lowering the scale. Do not apply the gradients."""
     state = scaler._per_optimizer_states.get(id(optimizer), {}) if is_active(scaler) else {}
     for flag in state.get("found_inf_per_device", {}).values():
         flag.zero_()

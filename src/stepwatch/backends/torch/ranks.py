@@ -17,7 +17,7 @@ _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_R
 
 
 class TorchRanks(Collectives):
-    """Resolved when a run starts, so a process group may be set up any time before."""
+    """Built when a run starts, so the process group can be set up at any time before that."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class TorchRanks(Collectives):
         if held:
             packet = torch.cat([packet, *(tensor.to(self._device) for tensor in held)])
         size = len(packet) + len(own) * self.world_size
-        buffer, _ = _lasting_buffer(1 << (size - 1).bit_length(), self._device)
+        buffer, _ = _cached_buffer(1 << (size - 1).bit_length(), self._device)
         buffer.zero_()[: len(packet)] = packet
         for place, value in enumerate(own, start=len(packet) + len(own) * self.rank):
             buffer[place : place + 1] = value
@@ -68,11 +68,11 @@ class TorchRanks(Collectives):
 
 
 @functools.cache
-def _lasting_buffer(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """A buffer, and a view that keeps gloo's hold on it from ever being the last.
+def _cached_buffer(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return a cached buffer, and a view of it that keeps gloo from holding the last reference.
 
-    gloo's thread would otherwise enter Python to let go of it, just after the collective. On
-    Python 3.11, a loader worker that is forked at that moment hangs for ever.
+    Otherwise gloo's thread would enter Python to release the buffer just after the collective. On
+    Python 3.11, a loader worker that is forked at that moment hangs forever.
     """
     with torch.inference_mode(False):
         buffer = torch.zeros(size, dtype=torch.float64, device=device)
@@ -80,7 +80,7 @@ def _lasting_buffer(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def _local_rank(rank: int) -> int:
-    """Ranks that no launcher started were spawned on one node."""
+    """Without a launcher's variable, assume that all ranks were spawned on one node."""
     return next(
         (int(os.environ[name]) for name in _LOCAL_RANK_VARIABLES if name in os.environ), rank
     )

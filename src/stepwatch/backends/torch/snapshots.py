@@ -1,4 +1,4 @@
-"""Copies of one rank's training state in host memory."""
+"""Copies of one rank's training state in CPU memory."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,8 +17,8 @@ _SAMPLE = 1024
 _SCHEDULED = ("params", "param_names", "lr", "initial_lr", "momentum", "betas", "weight_decay")
 
 
-class _Held:
-    """A tensor's values in host memory. Of a sharded one, this rank's."""
+class _Copy:
+    """A tensor's values in CPU memory. For a sharded tensor, only this rank's shard."""
 
     def __init__(self, tensor: Tensor, *, in_place: bool = False) -> None:
         self.copy = local(tensor).detach().to("cpu", copy=True)
@@ -33,24 +33,24 @@ class _Held:
 
 
 class Snapshot(NamedTuple):
-    weights: dict[Tensor, _Held]
-    buffers: dict[str, _Held]
+    weights: dict[Tensor, _Copy]
+    buffers: dict[str, _Copy]
     optimizer_states: list[dict[Tensor, Any]]
     groups: list[list[dict[str, Any]]]
     extras: dict[str, Any]
 
 
 class TorchSnapshots:
-    """Each rank copies the shards it holds and writes them back, with no collective."""
+    """Each rank copies and restores its own shards, without a collective."""
 
     def __init__(
         self, parameters: Parameters, optimizers: Sequence[Optimizer], extras: Mapping[str, Any]
     ) -> None:
         self._parameters = parameters
-        # A ZeroRedundancyOptimizer keeps this rank's state in another one.
+        # A ZeroRedundancyOptimizer keeps this rank's state in an inner optimizer.
         self._optimizers = [getattr(each, "optim", each) for each in optimizers]
         self._extras = dict(extras)
-        self._frozen: dict[Tensor, _Held] = {}
+        self._frozen: dict[Tensor, _Copy] = {}
         self._statistics = RunningStatistics(parameters)
 
     def include(self, part: Any) -> None:
@@ -78,16 +78,16 @@ class TorchSnapshots:
         if any(map(nn.parameter.is_lazy, [*weights, *buffers.values()])):
             return None
         return Snapshot(
-            {each: _Held(each) if each.requires_grad else self._shared(each) for each in weights},
-            {name: _Held(buffer) for name, buffer in buffers.items()},
+            {each: _Copy(each) if each.requires_grad else self._shared(each) for each in weights},
+            {name: _Copy(buffer) for name, buffer in buffers.items()},
             # In place, since a captured or compiled optimizer holds on to the addresses.
             [
-                _converted(dict(each.state), Tensor, partial(_Held, in_place=True))
+                _converted(dict(each.state), Tensor, partial(_Copy, in_place=True))
                 for each in self._optimizers
             ],
-            [_converted(_group_states(each), Tensor, _Held) for each in self._optimizers],
+            [_converted(_group_states(each), Tensor, _Copy) for each in self._optimizers],
             {
-                name: _converted(each.state_dict(), Tensor, _Held)
+                name: _converted(each.state_dict(), Tensor, _Copy)
                 for name, each in self._extras.items()
             },
         )
@@ -95,9 +95,9 @@ class TorchSnapshots:
     @torch.no_grad()
     def restore(self, snapshot: Snapshot) -> None:
         reshard(self._parameters.model)
-        for live, held in snapshot.weights.items():
-            local(live).copy_(held.copy)
-        with torch.inference_mode():  # A buffer may have been made in it.
+        for live, saved in snapshot.weights.items():
+            local(live).copy_(saved.copy)
+        with torch.inference_mode():  # A buffer may have been created in inference mode.
             for name, buffer in self._parameters.model.named_buffers():
                 kept = snapshot.buffers.get(name)
                 # A buffer that has changed shape is a cache, which its module rebuilds.
@@ -105,28 +105,28 @@ class TorchSnapshots:
                     local(buffer).copy_(kept.copy)
         for optimizer, states in zip(self._optimizers, snapshot.optimizer_states, strict=True):
             optimizer.state.clear()
-            optimizer.state.update(_converted(states, _Held, _Held.put_back))
+            optimizer.state.update(_converted(states, _Copy, _Copy.put_back))
         for optimizer, groups in zip(self._optimizers, snapshot.groups, strict=True):
-            for group, held_group in zip(optimizer.param_groups, groups, strict=False):
-                group.update(_converted(held_group, _Held, _Held.put_back))
+            for group, saved_group in zip(optimizer.param_groups, groups, strict=False):
+                group.update(_converted(saved_group, _Copy, _Copy.put_back))
         for name, state in snapshot.extras.items():
-            self._extras[name].load_state_dict(_converted(state, _Held, _Held.put_back))
+            self._extras[name].load_state_dict(_converted(state, _Copy, _Copy.put_back))
         self._statistics.keep()
 
     def _weights(self) -> list[Tensor]:
         reshard(self._parameters.model)
         return list(dict.fromkeys([*self._parameters.tensors, *self._parameters.unoptimized]))
 
-    def _shared(self, frozen: Tensor) -> _Held:
-        """Snapshots share a frozen weight, unless something changes it, as a moving average."""
-        held = self._frozen.get(frozen)
-        if held is None or not torch.equal(_sample(held.copy), _sample(local(frozen))):
-            held = self._frozen[frozen] = _Held(frozen)
-        return held
+    def _shared(self, frozen: Tensor) -> _Copy:
+        """Share a frozen weight between snapshots, unless it has changed, as an EMA weight does."""
+        saved = self._frozen.get(frozen)
+        if saved is None or not torch.equal(_sample(saved.copy), _sample(local(frozen))):
+            saved = self._frozen[frozen] = _Copy(frozen)
+        return saved
 
 
 def _group_states(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """torch's optimizers keep only settings in their groups. Others keep estimates there too."""
+    """Return the state in `param_groups`. torch keeps only settings there, but others keep more."""
     groups = [] if type(optimizer).__module__.startswith("torch.") else optimizer.param_groups
     return [{key: group[key] for key in group if key not in _SCHEDULED} for group in groups]
 
@@ -149,7 +149,7 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
-    """A deep copy, in which each `kind` is converted. Keys stay the same objects."""
+    """Return a deep copy, with `convert` applied to each `kind`. Keys stay the same objects."""
     if isinstance(value, kind):
         return convert(value)
     if isinstance(value, dict):
@@ -163,7 +163,7 @@ def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
 
 
 class RunningStatistics:
-    """Keeps a copy, on their device, of the buffers that belong to the model's state."""
+    """Keeps an on-device copy of the model's persistent buffers, such as BatchNorm statistics."""
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters

@@ -1,4 +1,4 @@
-"""The one place that changes a torch update: it unscales, clips, skips and scales the rate."""
+"""The only code that changes a torch update: unscaling, clipping, skips and the learning rate."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,9 +15,9 @@ from stepwatch.utils.errors import ConfigError
 
 
 class TorchLearningRates:
-    """The factor is in the groups only around the optimizer's step.
+    """Reads the learning rates, and applies a factor to them only during the optimizer's step.
 
-    Most schedulers compute the next rate from the current one, and would compound it.
+    Most schedulers compute the next learning rate from the current one, and would compound it.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
@@ -53,12 +53,12 @@ class TorchLearningRates:
 
 
 class TorchUpdate:
-    """Owns the update of some optimizers, in a trainer that lets stepwatch control it.
+    """Controls the optimizers' update, in a trainer that lets stepwatch do so.
 
-    An adapter calls these in order, wherever its trainer has the matching moment: `prepare`,
-    `clip` if the trainer clips, `before_optimizer` and `after_optimizer`. In a loop that leaves the
-    optimizers to us, `step_optimizers` stands for the last two. Where stepwatch can only read,
-    there is no such object, and the adapter calls `Engine.gradients_ready` alone.
+    An adapter calls these methods in order, at the matching points in its trainer: `prepare`,
+    `clip` if the trainer clips, `before_optimizer` and `after_optimizer`. In the plain loop,
+    `step_optimizers` replaces the last two. Where stepwatch can only observe the update, this
+    object does not exist, and the adapter only calls `Engine.gradients_ready`.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class TorchUpdate:
         Further calls in the same step do nothing.
 
         Args:
-            clip_norm: What the trainer will clip to: infinite for no clipping, `None` if unknown.
+            clip_norm: The trainer's clipping limit: infinite for no clipping, `None` if unknown.
             shares_norm: Whether the trainer would call `clip_grad_norm_` on exactly the measured
                 parameters, with none of its own hooks before that.
             unscale: The trainer's way to unscale. By default the scaler's own.
@@ -117,9 +117,13 @@ class TorchUpdate:
         return None if self._may_be_edited else self._gradients.exact_total()
 
     def clip(self, max_norm: float, trainers_clip: Callable[[], Any] | None = None) -> Any:
-        """Clip to the same bits as the unwatched run, and return the norm before clipping.
+        """Clip bit for bit as a run without stepwatch would.
 
-        `trainers_clip` does the work where the shared norm would not give those bits.
+        If the norm already measured would not give the same bits, `trainers_clip` does the
+        clipping.
+
+        Returns:
+            The norm before clipping, or what `trainers_clip` returns. `None` if neither was used.
         """
         self._gradients.before_clipping(max_norm, may_be_edited=self._may_be_edited)
         total = self._gradients.exact_total()
@@ -144,7 +148,7 @@ class TorchUpdate:
         self._engine.updated()
 
     def abandon_attempt(self) -> None:
-        """The trainer has caught an error in the update, and tries again."""
+        """Undo the learning rate factor, because the trainer is about to retry the update."""
         self._rates.remove_factor()
 
     def step_optimizers(self) -> None:
@@ -161,7 +165,7 @@ class TorchUpdate:
             self._scaler.update()
 
     def _scaled_optimizers(self) -> list[Optimizer]:
-        """Those with gradients, under an active scaler. It refuses to step any other."""
+        """Return the optimizers with gradients, if a scaler is active. It cannot step others."""
         if not precision.is_active(self._scaler):
             return []
         return [each for each in self._optimizers if precision.has_gradients(each)]
@@ -171,7 +175,7 @@ class TorchUpdate:
         return next((scale for scale in scales if scale is not None), None)
 
     def _drop_gradients(self) -> None:
-        """Zeros would not do: momentum and weight decay would still move the weights."""
+        """Set the gradients to `None`. With zeros, momentum and weight decay would still act."""
         self.unscale()  # A scaler refuses to step an optimizer that it has not checked.
         for optimizer in self._optimizers:
             if self._engine.run.update.spares_loss_scale:
@@ -185,7 +189,7 @@ class TorchUpdate:
         return [grad for each in tensors if (grad := each.grad) is not None]
 
     def _clip_any_layout(self, max_norm: float) -> None:
-        """As torch would, and by our own norm for the layouts that torch refuses."""
+        """Clip with torch where it can, and otherwise with our own norm."""
         gradients, grads = self._gradients, self._grads()
         model = gradients.parameters.model
         if fsdp1 := list(filter(wrappers.is_fsdp1, wrappers.layers(model))):

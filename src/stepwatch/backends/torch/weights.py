@@ -10,7 +10,7 @@ from stepwatch.backends.torch import wrappers
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass, an FSDP2 module may still hold its gathered stand-ins."""
+    """Free the unsharded parameters that an FSDP2 module may still hold after a forward pass."""
     module: Any
     for module in filter(wrappers.is_fsdp2, model.modules()):
         module.reshard()
@@ -29,6 +29,7 @@ def shapes(model: nn.Module) -> dict[str, list[int] | None]:
 
 
 def about(model: nn.Module) -> dict[str, Any]:
+    """Return the parameters' shapes and the tied weights, for a checkpoint's manifest."""
     first_names: dict[Tensor, str] = {}
     names = {
         name: first_names.setdefault(each, name) for name, each in wrappers.named_parameters(model)
@@ -40,7 +41,7 @@ def about(model: nn.Module) -> dict[str, Any]:
 
 
 def is_finite(tensor: Tensor) -> Tensor:
-    """By the extremes, which takes no memory of the tensor's size."""
+    """Check only the minimum and maximum, which avoids a temporary of the tensor's size."""
     if not (tensor.is_floating_point() and tensor.dtype.itemsize > 1 and tensor.numel()):
         return torch.isfinite(tensor).all() if tensor.is_complex() else torch.tensor(True)
     return torch.stack(torch.aminmax(tensor)).isfinite().all()
@@ -54,6 +55,7 @@ def are_finite(model: nn.Module) -> bool:
 
 @torch.no_grad()
 def mark(model: nn.Module) -> list[str]:
+    """Return a cheap fingerprint of the weights, from a small sample of them."""
     reshard(model)
     sample = [each for each in _pieces(model) if each.is_floating_point()]
     return [str(each.flatten()[:4].tolist()) for each in sample[:: max(1, len(sample) // 16)]]

@@ -35,14 +35,14 @@ def is_ddp(module: object) -> bool:
 
 
 def is_wrapped_child(parent: nn.Module, name: str) -> bool:
-    """Whether `name` is a wrapper's name for what it wraps. A user's own `module` is not."""
+    """Whether `name` is the child that a wrapper wraps. A user's own `module` attribute is not."""
     if name == "module":
         return is_ddp(parent) or isinstance(parent, nn.DataParallel)
     return name in _WRAPPED_CHILDREN
 
 
 def layers(model: nn.Module) -> Iterator[Any]:
-    """`model` and each module that it wraps, outermost first."""
+    """Yield `model` and each module that it wraps, outermost first."""
     yield model
     for name, child in model.named_children():
         if is_wrapped_child(model, name):
@@ -56,7 +56,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def named_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
-    """In the order of `module.parameters()`, without wrappers' prefixes. Tied weights repeat."""
+    """Like `module.named_parameters()`, but without wrappers' prefixes. Tied weights repeat."""
     for name, parameter in module._parameters.items():
         if parameter is not None:
             yield prefix + name, parameter
@@ -66,7 +66,7 @@ def named_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str,
 
 
 def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Parents first, without the wrappers themselves. A shared module repeats."""
+    """Like `module.named_modules()`, but without the wrappers. Shared modules repeat."""
     module = unwrap(module)
     yield name, module
     for key, child in module._modules.items():
@@ -75,7 +75,7 @@ def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.M
 
 
 def bare_key(model: nn.Module, key: str) -> str:
-    """A key of `model.state_dict()` as the model without its wrappers has it."""
+    """Return a key of `model.state_dict()` without the wrappers' prefixes."""
     module, parts = model, []
     for part in key.split("."):
         if part not in module._modules:  # Some wrappers already leave their child's name out.
@@ -103,7 +103,7 @@ def data_parallel_size(model: nn.Module, world_size: int) -> int:
 
 
 def fsdp1_shard_counts(model: nn.Module) -> dict[Tensor, int]:
-    """Over how many ranks FSDP1 cuts each parameter that it shards."""
+    """Return the number of shards of each parameter that FSDP1 shards."""
     counts = {}
     for module in model.modules():
         handle: Any = module._handle if is_fsdp1(module) else None
@@ -114,7 +114,7 @@ def fsdp1_shard_counts(model: nn.Module) -> dict[Tensor, int]:
 
 
 def fsdp2_compute_dtypes(model: nn.Module) -> set[Any]:
-    """What mixed-precision policies cast the gathered weights to."""
+    """Return the dtypes that FSDP2's mixed-precision policies cast the gathered weights to."""
     modules: list[Any] = list(filter(is_fsdp2, model.modules()))
     return {each._get_fsdp_state()._mp_policy.param_dtype for each in modules}
 

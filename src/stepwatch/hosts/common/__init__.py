@@ -1,1 +1,1 @@
-"""What the adapters of all trainers share."""
+"""Code that the adapters of all trainers share."""

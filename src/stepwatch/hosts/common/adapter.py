@@ -1,4 +1,4 @@
-"""The base of the callbacks that stand for stepwatch in a trainer's own list."""
+"""The base class of the callbacks that go into a trainer's own `callbacks=` list."""
 
 import inspect
 import os
@@ -20,13 +20,13 @@ ATTACHED_TWICE = "stepwatch is already among this trainer's callbacks; detach() 
 
 
 class Adapter:
-    """Takes the arguments of `attach`. Between runs it holds only its attachment, so it pickles."""
+    """Takes the arguments of `attach`. Between launches it can be pickled."""
 
     def __init__(
         self,
         *,
         callbacks: Sequence[Callback] | None = None,
-        # The dict stands first, or LightningCLI would turn a mapping into text.
+        # `dict` must come first, or LightningCLI would convert a mapping to a string.
         config: dict[str, Any] | str | os.PathLike[str] | None = None,
         defaults: bool = True,
         sinks: Sequence[Sink] | None = None,
@@ -47,7 +47,12 @@ class Adapter:
         self._bind(Attachment(plan))
 
     def log_metrics(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
-        """Record your own metrics in stepwatch. Lightning takes the name `log` for itself."""
+        """Log your own metrics, like `Handle.log`. Lightning reserves the name `log`.
+
+        Args:
+            metrics: Numbers or one-element tensors by key.
+            reduce: How the ranks' values are combined, as in `Run.log`.
+        """
         self._attachment.log(metrics, reduce)
 
     def _bind(self, attachment: Attachment) -> None:
@@ -55,14 +60,14 @@ class Adapter:
 
 
 def adapter_for(attachment: Attachment, cls: type[A]) -> A:
-    """The adapter that `attach` installs, which has its arguments resolved already."""
+    """Build the adapter that `attach` installs. Its arguments are already resolved."""
     adapter = cls.__new__(cls)
     adapter._bind(attachment)
     return adapter
 
 
 def check_once(callbacks: Sequence[object]) -> None:
-    """`callbacks` is the trainer's list, with the adapter that asks in it."""
+    """Raise if the trainer's list of callbacks contains more than one stepwatch adapter."""
     if len({id(each) for each in callbacks if isinstance(each, Adapter)}) > 1:
         raise ConfigError(ATTACHED_TWICE)
 
@@ -70,8 +75,8 @@ def check_once(callbacks: Sequence[object]) -> None:
 def calling_trainer(cls: type[T]) -> T:
     """Find the trainer that is calling an adapter from its `callbacks=` list.
 
-    Composer and MindSpore pass their callbacks no reference to it, so only the stack has one.
-    `attach` is given the trainer, and never needs this.
+    Composer and MindSpore do not pass the trainer to their callbacks, so this searches the call
+    stack. `attach` is given the trainer, and never needs this.
     """
     frame = inspect.currentframe()
     while frame is not None:

@@ -1,4 +1,4 @@
-"""One attachment to a trainer, over all the times that it trains or evaluates."""
+"""The link between stepwatch and one trainer, across all its training and evaluation calls."""
 
 import itertools
 import time
@@ -34,13 +34,14 @@ INSIDE_THE_UPDATE: tuple[Capability, ...] = (
     "snapshots",
     "flops",
 )
-"""What a host lacks in a set-up whose updates it cannot see into."""
+"""The capabilities that are missing when stepwatch cannot see inside the trainer's updates."""
 
 
 class Attachment:
-    """Starts an engine for each `train`, `fit` or lone evaluation, and carries state between them.
+    """Starts an engine for each `train`, `fit` or standalone evaluation, and keeps the state.
 
-    A start goes on with the run before it if the trainer does, and is a new run otherwise.
+    A launch continues the previous run if the trainer continues from the same step. Otherwise it
+    starts a new run.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -49,11 +50,11 @@ class Attachment:
         self.manager: CheckpointManager | None = None
         self.relay: Relay | None = None
         self.patches = Patches()
-        """These four last for one launch."""
-        self._untouched = saved_state.save_callbacks(plan.callbacks)
-        self._last: State | None = None
+        """`engine`, `manager`, `relay` and `patches` last for one launch."""
+        self._initial_states = saved_state.save_callbacks(plan.callbacks)
+        self._last_state: State | None = None
         self._rank = 0
-        self._is_aside = False
+        self._is_in_subdir = False
         self.has_trained = False
         self._early_logs: list[tuple[Mapping[str, Scalar], Reduce]] = []
 
@@ -63,31 +64,32 @@ class Attachment:
         return self.engine
 
     def open_checkpoints(self, ranks: Ranks) -> CheckpointManager | None:
-        """`None` if no callback asks for stepwatch's checkpoints."""
+        """Create the checkpoint manager, or return `None` if no callback needs one."""
         self.manager = CheckpointManager(self.plan, ranks) if is_wanted(self.plan) else None
         return self.manager
 
     def feed_loggers(self, send: Callable[[int, dict[str, float]], None] | None) -> Relay:
-        """`send(step, metrics)` is `None` if the trainer has no logger."""
+        """Start passing metrics to `send(step, metrics)`, which is `None` if there is no logger."""
         sink = next((each for each in self.plan.sinks if isinstance(each, TrainerLoggers)), None)
         self.relay = Relay(self.running, sink, send)
         return self.relay
 
     def around_save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Wraps a save that the trainer makes by itself."""
+        """Run one of the trainer's own saves as a pause in training."""
         with self.running.saving():
             return save(*args, **kwargs)
 
     def check(self, host: str, lacks: Mapping[Capability, str]) -> None:
+        """Drop the default callbacks that this set-up cannot serve, and refuse any others."""
         self.plan = self.plan.served_by(host, lacks)
 
     def start_training(
         self, host: Host, clock: Clock, trainer_step: int, restored: State | None
     ) -> Engine:
-        """`restored` is what the trainer found of ours in the checkpoint it resumes from."""
+        """Start training. `restored` is stepwatch's state from the trainer's checkpoint."""
         if restored is not None:
             saved_state.check_version(restored)
-        candidates = (each for each in (restored, self._last) if each is not None)
+        candidates = (each for each in (restored, self._last_state) if each is not None)
         state = next((each for each in candidates if each["trainer_step"] == trainer_step), None)
         if state is None and trainer_step and host.ranks.rank == 0:
             warn(
@@ -101,27 +103,30 @@ class Attachment:
         return engine
 
     def start_evaluation(self, host: Host, trainer_step: int) -> Engine:
-        """An evaluation outside training joins the run before it, and displaces no other's."""
+        """Start a standalone evaluation.
+
+        It joins this trainer's run, if there is one, and never displaces another run in the folder.
+        """
         host = replace(host, trains=False)
-        state = self._last or self._state_left_by_workers()
-        folder, aside = self.plan.folder, None
+        state = self._last_state or self._state_left_by_workers()
+        folder, subdir = self.plan.folder, None
         if state is None and host.ranks.rank == 0 and layout.holds_run(folder):
-            aside = str(layout.next_numbered(folder / layout.EVALUATIONS))
-            warn(f"{folder} holds another run, so this evaluation is recorded in {aside}")
-        aside = host.ranks.gather(aside).get(0)
-        return self._start(host, Clock(), trainer_step, state, Path(aside) if aside else None)
+            subdir = str(layout.next_numbered(folder / layout.EVALUATIONS))
+            warn(f"{folder} holds another run, so this evaluation is recorded in {subdir}")
+        subdir = host.ranks.gather(subdir).get(0)
+        return self._start(host, Clock(), trainer_step, state, Path(subdir) if subdir else None)
 
     def state(self, trainer_step: int) -> State | None:
-        """For a checkpoint. The trainer's count is kept too, since it need not be ours."""
-        return self._last if self.engine is None else self.running_state(trainer_step)
+        """Return the state to save. It includes the trainer's step, which can differ from ours."""
+        return self._last_state if self.engine is None else self.running_state(trainer_step)
 
     def running_state(self, trainer_step: int) -> State:
         return {**self.running.state_dict(), "trainer_step": trainer_step}
 
     def close(self, trainer_step: int, error: BaseException | None) -> None:
-        """End the launch, however far it has got."""
+        """End the launch, even if it has only partly started."""
         manager, relay, self.manager, self.relay = self.manager, self.relay, None, None
-        with ExitStack() as always:  # These run from the last to the first.
+        with ExitStack() as always:  # The callbacks run in reverse order.
             always.callback(self.patches.undo)
             if manager:
                 always.callback(manager.close, error)
@@ -133,9 +138,9 @@ class Attachment:
 
     def _keep_state(self, trainer_step: int) -> None:
         try:
-            self._last = None if self._is_aside else self.state(trainer_step)
+            self._last_state = None if self._is_in_subdir else self.state(trainer_step)
         except Exception:
-            self._last = None  # A callback's fault must not hide the exception under way.
+            self._last_state = None  # A failing `state_dict` must not hide the original exception.
         finally:
             self.engine = None
 
@@ -144,7 +149,7 @@ class Attachment:
             self.engine.log(metrics, reduce)
             return
         values = as_numbers(metrics, reduce)
-        state = self._last or self._state_left_by_workers()
+        state = self._last_state or self._state_left_by_workers()
         if state is None:
             self._early_logs.append((values, reduce))
         elif self._rank == 0:
@@ -165,21 +170,21 @@ class Attachment:
         clock: Clock,
         trainer_step: int,
         state: State | None,
-        aside: Path | None = None,
+        subdir: Path | None = None,
     ) -> Engine:
         self.check(host.name, host.lacks)
-        if state is None and self._last is not None:
-            saved_state.load_callbacks(self.plan.callbacks, self._untouched)
+        if state is None and self._last_state is not None:
+            saved_state.load_callbacks(self.plan.callbacks, self._initial_states)
         self._rank = host.ranks.rank
-        self._is_aside = aside is not None
-        plan = replace(self.plan, folder=aside or self.plan.folder)
+        self._is_in_subdir = subdir is not None
+        plan = replace(self.plan, folder=subdir or self.plan.folder)
         self.engine = Engine(plan, host, clock, state, trainer_step)
         while self._early_logs:
             self.engine.log(*self._early_logs.pop(0))
         return self.engine
 
     def _state_left_by_workers(self) -> State | None:
-        """Spawned workers train on copies of this attachment, and only the folder tells of them."""
+        """Rebuild the state from the run folder, if spawned workers did the training."""
         try:
             manifest = layout.read_manifest(self.plan.folder)
         except RunFolderError:
@@ -196,6 +201,7 @@ class Attachment:
 
 
 def unused_name(run_dir: Path, clock: Clock, suffix: str) -> Path:
+    """Return a path for a trainer's own checkpoint that does not overwrite an existing file."""
     stem = f"ep{clock.epoch}-ba{clock.step}"
     names = itertools.chain([stem], (f"{stem}-v{number}" for number in itertools.count(1)))
     paths = (run_dir / layout.CHECKPOINTS / f"{name}{suffix}" for name in names)
@@ -203,7 +209,7 @@ def unused_name(run_dir: Path, clock: Clock, suffix: str) -> Path:
 
 
 class Handle:
-    """stepwatch's attachment to one trainer."""
+    """What `attach` returns. Use it to log your own metrics, and to detach from the trainer."""
 
     def __init__(self, attachment: Attachment, remove: Callable[[], None]) -> None:
         self._attachment = attachment
@@ -211,16 +217,25 @@ class Handle:
 
     @property
     def run_dir(self) -> Path:
+        """The run folder, as an absolute path."""
         return self._attachment.plan.folder
 
     def log(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
-        """Record numbers or one-element tensors, for the step in progress or just completed."""
+        """Log your own metrics to the step in progress, or else to the last one completed.
+
+        You can call it before, during and after training.
+
+        Args:
+            metrics: Numbers or one-element tensors by key. During an evaluation, a key without a
+                `/` goes under `eval/`.
+            reduce: How the ranks' values are combined, as in `Run.log`.
+        """
         if self._remove is None:
             raise StepwatchError("this handle is detached")
         self._attachment.log(metrics, reduce)
 
     def detach(self) -> None:
-        """Leave the trainer as it was before `attach`."""
+        """Restore the trainer to what it was before `attach`. Raises while it is running."""
         if self._attachment.engine is not None:
             raise StepwatchError("cannot detach while the trainer is running")
         remove, self._remove = self._remove, None

@@ -1,4 +1,4 @@
-"""What the checkpoint code of all torch trainers shares."""
+"""Checkpoint code that all torch trainers share."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -35,7 +35,7 @@ class RankState:
     rng: dict[str, Any] | None = None
     """The random generators, unless the trainer saves them itself."""
     buffers: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
-    """This rank's own running statistics, where the shared files have only rank 0's."""
+    """This rank's buffers, such as BatchNorm statistics. The shared files have only rank 0's."""
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -45,14 +45,14 @@ class RankState:
 
     @classmethod
     def read(cls, resume: Resume, ranks: Ranks) -> Self:
-        """A rank that the saved run did not have takes rank 0's state, but not its generators."""
+        """Read this rank's file. A rank that is new gets rank 0's state, except for the RNG."""
         saved_ranks = resume.manifest.world_size
         is_new = ranks.rank >= saved_ranks
         path = resume.folder / rank_file(0 if is_new else ranks.rank)
         state = cls.from_dict(plain_data.unpack(plain_data.read(path)))
         if saved_ranks != ranks.world_size:
             if ranks.rank == 0:
-                warn(f"{INEXACT}: it goes from {saved_ranks} to {ranks.world_size} ranks")
+                warn(f"{INEXACT}: the world size changed from {saved_ranks} to {ranks.world_size}")
             state.data, state.buffers = {**state.data, "loaders": None}, {}
         if is_new:
             state.rng = None
@@ -87,7 +87,7 @@ class TorchSaving(ABC):
             rng.restore(state.rng, self._device)
 
     def _written_by_trainer(self, entry: str, save: Callable[[Path, str], None]) -> Payload:
-        """`save(folder, location)` makes the trainer write `entry` into the folder."""
+        """Return a payload whose `save(folder, location)` makes the trainer write `entry`."""
         run = self._engine.run
         weights.reshard(self._model)
         about = {"host": run.host.name, "entry": entry, **weights.about(self._model)}
@@ -97,7 +97,7 @@ class TorchSaving(ABC):
 
 @dataclasses.dataclass
 class _TrainerPayload:
-    """It is written during the pause, since the trainer reads its live state."""
+    """A trainer's own checkpoint. Training waits for the write, which reads the live state."""
 
     about: Mapping[str, Any]
     save: Callable[[Path, str], None]
@@ -117,6 +117,7 @@ class _TrainerPayload:
 
 
 def check_before_loading(resume: Resume, host: str, model: nn.Module) -> None:
+    """Raise if the checkpoint is from another model, or if its metadata would run code."""
     resume.check_model(host, weights.shapes(model))
     if any(name.endswith(".metadata") for name in resume.manifest.files):
         from stepwatch.backends.torch.state.safe_dcp import check_metadata_under

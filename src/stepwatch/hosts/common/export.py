@@ -1,4 +1,4 @@
-"""A checkpoint's weights as one safetensors file, whichever host wrote it."""
+"""Exports a checkpoint's weights as one safetensors file, whichever torch trainer wrote it."""
 
 import tempfile
 from pathlib import Path
@@ -13,12 +13,12 @@ from stepwatch.checkpoint.storage.locations import locate
 from stepwatch.utils.errors import CheckpointError
 from stepwatch.utils.files import atomic_write
 
-# Where a distributed checkpoint has the model: in ours, Lightning's, Hugging Face's, Composer's.
+# The model's key prefix in a distributed checkpoint of Watch, Lightning, Hugging Face and Composer.
 _MODEL_PREFIXES = ("model/", "state_dict.", "model.", "state.model.")
 
 
 def export(checkpoint: str, out: Path) -> int:
-    """`checkpoint` may be a folder of them, for its newest. Returns the number of tensors."""
+    """Export a checkpoint, or the newest one in a folder, and return the number of tensors."""
     with tempfile.TemporaryDirectory() as scratch:
         found = locate(checkpoint, Path(scratch))
         if found is None and (newest := latest_weights(checkpoint)):
@@ -30,8 +30,8 @@ def export(checkpoint: str, out: Path) -> int:
             raise CheckpointError(f"{checkpoint} is damaged: {fault}")
         if entry.manifest.host == "MindSpore":
             raise CheckpointError(
-                f"{checkpoint} is MindSpore's: mindspore.load_checkpoint reads its "
-                f"{entry.manifest.entry}, and mindspore.ckpt_to_safetensors converts that"
+                f"{checkpoint} is a MindSpore checkpoint. Use mindspore.load_checkpoint to read "
+                f"{entry.manifest.entry}, or mindspore.ckpt_to_safetensors to convert it."
             )
         tensors = _weights(store.fetch(entry.name) / entry.manifest.entry)
         for alias, name in entry.manifest.tied.items():

@@ -1,4 +1,4 @@
-"""Feeds a trainer's own loggers, at the trainer's own pace."""
+"""Passes stepwatch's metrics to a trainer's own loggers, as often as the trainer logs."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,13 @@ from stepwatch.utils.messages import warn
 
 
 class Relay:
-    """Sends a whole row on the steps on which the trainer logs.
+    """Sends a complete row on each step on which the trainer logs.
 
-    Of the steps between, it sends only what the next step does not log again. So a series is
-    thinned as the user asked, and a value logged once is neither lost nor repeated.
+    For the steps in between, it sends only the keys that the next step does not log again. So a
+    series is thinned as the user asked, and a value that is logged once arrives exactly once.
 
-    The values are rank 0's, taken before ranks average theirs: waiting for that would bring them
-    to a logger after the trainer's later steps, which some loggers refuse.
+    The values are rank 0's, before any reduction over ranks. Reduced values would reach a logger
+    after the trainer's later steps, and some loggers reject steps that go backwards.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class Relay:
         self._sink = sink
         self._send = send if sink and engine.run.rank == 0 else None
         self._step = 0
-        self._held: dict[str, float] = {}
+        self._pending: dict[str, float] = {}
         self._has_failed = False
         if self._send:
             engine.metrics.relay = self._receive
@@ -43,32 +43,32 @@ class Relay:
     def flush(self) -> None:
         """Send everything."""
         self.catch_up()
-        held, self._held = self._held, {}
-        self._attempt(held)
+        pending, self._pending = self._pending, {}
+        self._try_send(pending)
 
     def take(self, step: int) -> dict[str, float]:
         """Send everything but `step`'s values, which the caller will send."""
         self.catch_up()
         if step != self._step:
             self.flush()
-        held, self._held = self._held, {}
-        return held
+        pending, self._pending = self._pending, {}
+        return pending
 
     def _receive(self, row: Row) -> None:
         engine = self._engine
-        left_out = set(self.logged_by_trainer)
+        excluded = set(self.logged_by_trainer)
         if engine.run.world_size > 1:
-            left_out.update(engine.metrics.buffer.partial_keys())
+            excluded.update(engine.metrics.buffer.partial_keys())
         assert self._sink is not None
         wanted = engine.outputs.row_for(self._sink, row).metrics
-        metrics = {key: value for key, value in wanted.items() if key not in left_out}
+        metrics = {key: value for key, value in wanted.items() if key not in excluded}
         if row.step == self._step:
-            self._held |= metrics
+            self._pending |= metrics
         else:
-            self._attempt({key: value for key, value in self._held.items() if key not in metrics})
-            self._step, self._held = row.step, metrics
+            self._try_send({k: v for k, v in self._pending.items() if k not in metrics})
+            self._step, self._pending = row.step, metrics
 
-    def _attempt(self, metrics: dict[str, float]) -> None:
+    def _try_send(self, metrics: dict[str, float]) -> None:
         if not metrics or not self._send:
             return
         try:
@@ -79,4 +79,4 @@ class Relay:
     def report(self, error: Exception) -> None:
         if not self._has_failed:
             self._has_failed = True
-            warn(f"a logger of the trainer refused our metrics ({describe(error)})", error)
+            warn(f"a trainer's logger failed on stepwatch's metrics ({describe(error)})", error)

@@ -1,1 +1,1 @@
-"""Composer's `Trainer`."""
+"""The adapter for Composer's `Trainer`."""

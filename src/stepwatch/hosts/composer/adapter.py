@@ -1,4 +1,4 @@
-"""The callback that stands for stepwatch in a Composer trainer."""
+"""Starts and ends a run around Composer's `fit`, `eval` and `predict`."""
 
 import functools
 from collections.abc import Callable
@@ -20,17 +20,18 @@ from stepwatch.hosts.common.adapter import Adapter, adapter_for, calling_trainer
 from stepwatch.hosts.common.attachment import Attachment, State
 from stepwatch.hosts.common.relay import Relay
 from stepwatch.hosts.composer import checkpoint, internals, support
-from stepwatch.hosts.composer.checkpoint import Fits, Saving, load_newest
-from stepwatch.hosts.composer.events import Events
-from stepwatch.hosts.composer.steps import Evaluations, Steps, is_after_last_batch
+from stepwatch.hosts.composer.checkpoint import FitCalls, Saving, load_newest
+from stepwatch.hosts.composer.steps import Evaluations, Events, Steps, is_after_last_batch
 from stepwatch.utils.messages import warn
 from stepwatch.utils.patches import Patches
 
+_AUTOCAST = {Precision.AMP_FP16: torch.float16, Precision.AMP_BF16: torch.bfloat16}
 
-class Running:
+
+class ComposerRun:
     """One `fit`, `eval` or `predict`, from its start to its close."""
 
-    def __init__(self, trainer: Any, attachment: Attachment, fits: Fits) -> None:
+    def __init__(self, trainer: Any, attachment: Attachment, fits: FitCalls) -> None:
         self._fits = fits
         self._trainer = trainer
         self._state = trainer.state
@@ -48,10 +49,10 @@ class Running:
         self._attachment.close(self.trainer_step, error)
 
     def train(self, train: Callable[[], None], restored: State | None, state_key: str) -> None:
-        """`restored` is what Composer has given our callback, which it files under `state_key`."""
+        """Run the training loop. `restored` is the state that Composer loaded from `state_key`."""
         trainer, attachment, events = self._trainer, self._attachment, self._events
         if self._fits.was_preempted:
-            warn("this run has been preempted, so it trains no further until the next attach")
+            warn("this run was preempted, so fit() does nothing until you attach stepwatch again")
             return
         attachment.check(support.NAME, support.lacks(self._state))
         own, entered = None, self._state.timestamp.copy()
@@ -71,7 +72,7 @@ class Running:
         save = functools.partial(checkpoint.save_natively, trainer, attachment.plan.folder, clock)
         backend, host = self._host(manager or NativeCheckpoints(save))
         engine = attachment.start_training(host, clock, self.trainer_step, restored)
-        relay = self._listen(engine)
+        relay = self._watch_logs_and_evaluation(engine)
         steps = Steps(trainer, engine, backend, events, self._patches)
         events.after(Event.FIT_START, lambda: engine.start_stage("train"))
         events.after(Event.BATCH_END, relay.flush)
@@ -92,11 +93,11 @@ class Running:
         engine = self._attachment.engine
         if engine is None:
             engine = self._attachment.start_evaluation(self._host(None)[1], self.trainer_step)
-            self._listen(engine)
+            self._watch_logs_and_evaluation(engine)
         with engine.stage(stage):
             return evaluate()
 
-    def _listen(self, engine: Engine) -> Relay:
+    def _watch_logs_and_evaluation(self, engine: Engine) -> Relay:
         destinations = self._trainer.logger.destinations
         self._loggers = [each for each in destinations if not isinstance(each, ProgressBarLogger)]
         self._relay = self._attachment.feed_loggers(self._send if self._loggers else None)
@@ -111,12 +112,12 @@ class Running:
                 self._relay.report(error)
 
     def _stop_with_a_save(self) -> None:
-        """Composer's saver takes a stop for the end of training. A preemption saves only once."""
+        """Stop before Composer's saver runs, so that it saves. After a preemption, only we save."""
         if self._attachment.engine and not self._attachment.engine.is_preempted:
             self._stop()
 
     def _stop(self) -> None:
-        """For this `fit` only. After an epoch's last batch, once the epoch has ended too."""
+        """Stop this `fit` only. After an epoch's last batch, wait until the epoch has ended too."""
         engine, state = self._attachment.engine, self._state
         is_due = engine is not None and engine.should_stop and not is_after_last_batch(state)
         if engine and is_due and state.timestamp < state.max_duration:
@@ -126,7 +127,7 @@ class Running:
                 self._patches.set(state, "evaluators", [])
 
     def _host(self, saves: Checkpoints | None) -> tuple[TorchBackend, Host]:
-        """A run that only evaluates has no `saves`."""
+        """Build the backend and the `Host`. `saves` is `None` for a standalone evaluation."""
         state, lacks = self._state, support.lacks(self._state)
         backend = TorchBackend(
             state.model,
@@ -154,17 +155,36 @@ class Running:
 
 
 class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
-    """For `composer.Trainer(callbacks=[...])`, with the arguments of `attach`."""
+    """Adds stepwatch to a `composer.Trainer` through its own `callbacks=` list.
+
+    It is an alternative to `attach`, and also restores stepwatch's state from Composer's remote,
+    archived and sharded checkpoints. List it last, so that the other callbacks have seen a step
+    before stepwatch saves it.
+
+    Args:
+        callbacks: Callbacks to run in addition to `defaults()`. A callback of the same class as a
+            default one replaces it.
+        config: More callbacks and sinks, as the path of a YAML file or a mapping with the same
+            content.
+        defaults: If false, the default callbacks are not added. The two default guards stay if you
+            pass a `Rollback`, which depends on them.
+        sinks: Where to send metrics, incidents and files, instead of the console and the trainer's
+            own loggers. The run folder is always written.
+        run_dir: The run folder. By default `runs/<run_name>`.
+        run_name: The run's name. By default the name of the script.
+        resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
+            run in the folder is moved aside.
+    """
 
     _restored: dict[str, Any] | None
-    _running: Running | None
+    _running: ComposerRun | None
 
     def init(self, state: Any, logger: Any) -> None:
         check_once(state.callbacks)
         self._wrap(calling_trainer(Trainer))
 
     def after_load(self, state: Any, logger: Any) -> None:
-        """By now the model is sharded, and algorithms have had their say about the optimizer."""
+        """Check the set-up, now that the model is sharded and algorithms have set the optimizer."""
         self._attachment.check(support.NAME, support.lacks(state))
 
     def state_dict(self) -> dict[str, Any]:
@@ -176,10 +196,10 @@ class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
     def _bind(self, attachment: Attachment) -> None:
         super()._bind(attachment)
         self._restored = self._running = None
-        self._fits = Fits()
+        self._fits = FitCalls()
 
     def _wrap(self, trainer: Any) -> Patches:
-        """Only the trainer holds these: Composer keeps its callbacks until the process exits."""
+        """Wrap the entry points. Keep no reference to them: Composer never frees its callbacks."""
         patches = Patches()
         patches.wrap(trainer, "fit", functools.partial(self._fits.around_fit, trainer.state))
         for name, work in (
@@ -190,14 +210,14 @@ class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
             patches.wrap(trainer, name, functools.partial(self._around, trainer, work))
         return patches
 
-    def _train(self, running: Running, train: Callable[[], None]) -> None:
+    def _train(self, running: ComposerRun, train: Callable[[], None]) -> None:
         restored, self._restored = self._restored, None
         running.train(train, restored, type(self).__qualname__)
 
     def _around(
         self,
         trainer: Any,
-        work: Callable[[Running, Callable[[], Any]], Any],
+        work: Callable[[ComposerRun, Callable[[], Any]], Any],
         original: Callable[..., Any],
         *args: Any,
         **kwargs: Any,
@@ -205,15 +225,12 @@ class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
         call = functools.partial(original, *args, **kwargs)
         if self._running is not None:  # A callback evaluates in the middle of training.
             return work(self._running, call)
-        self._running = Running(trainer, self._attachment, self._fits)
+        self._running = ComposerRun(trainer, self._attachment, self._fits)
         try:
             with self._running:
                 return work(self._running, call)
         finally:
             self._running = None
-
-
-_AUTOCAST = {Precision.AMP_FP16: torch.float16, Precision.AMP_BF16: torch.bfloat16}
 
 
 def attach_to(trainer: Any, attachment: Attachment) -> Callable[[], None]:

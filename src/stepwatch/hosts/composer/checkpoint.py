@@ -1,4 +1,4 @@
-"""Puts Composer's checkpoints through our commit, and makes a resume from them exact."""
+"""Saves Composer's checkpoints through stepwatch's commit, and resumes from them exactly."""
 
 import contextlib
 import itertools
@@ -20,8 +20,7 @@ from stepwatch.checkpoint.save_job import Payload
 from stepwatch.hosts.common.attachment import Attachment, unused_name
 from stepwatch.hosts.common.checkpoint import RankState, TorchSaving, check_before_loading
 from stepwatch.hosts.composer import internals, support
-from stepwatch.hosts.composer.events import Events
-from stepwatch.hosts.composer.steps import Steps, is_after_last_batch
+from stepwatch.hosts.composer.steps import Events, Steps, is_after_last_batch
 from stepwatch.utils.errors import CheckpointError
 
 _RATIO = "scale_schedule_ratio"
@@ -29,41 +28,59 @@ _CHECKPOINT_AFTER = {
     Event.BATCH_END: Event.BATCH_CHECKPOINT,
     Event.EPOCH_END: Event.EPOCH_CHECKPOINT,
 }
+# The classes in Composer's own state, apart from tensors. Unpickling them runs no other code.
+_SAFE = {
+    "collections.defaultdict",
+    "collections.deque",
+    "datetime.timedelta",
+    "torch.torch_version.TorchVersion",
+    *(f"composer.core.time.{name}" for name in ("Time", "TimeUnit", "Timestamp")),
+    *(f"numpy.{name}" for name in ("dtype", "ndarray")),
+    *(
+        f"numpy.{core}.multiarray.{name}"
+        for core in ("core", "_core")
+        for name in ("_reconstruct", "scalar")
+    ),
+}
 
 
 @dataclass(kw_only=True)
 class ComposerState(RankState):
     previous: dict[str, int]
-    """The trainer's previous timestamp. Evaluators are due by what has changed since."""
+    """The trainer's previous timestamp, which decides whether an evaluator is due."""
     fits: list[dict[str, int]]
-    """`Fits.starts`."""
+    """`FitCalls.starts`."""
     owes_evaluation: str | None
-    """The event whose evaluators were cut short, and must run again after a resume."""
+    """The event whose evaluators were interrupted, and must run again after a resume."""
 
 
-class Fits:
-    """`fit(duration=)` counts from the trainer's time, which a resume has moved on."""
+class FitCalls:
+    """Lets a script that calls `fit` several times resume in the right call.
+
+    `fit(duration=)` counts from the trainer's timestamp, which a resume has already advanced.
+    """
 
     def __init__(self) -> None:
         self.starts: list[dict[str, int]] = []
-        """The time at which each call began, in the process that first made it."""
+        """The timestamp at which each call began, in the launch that first made the call."""
         self.was_preempted = False
         self.has_loaded = False
-        """Whether the trainer's time is that of a checkpoint which we have found."""
+        """Whether the trainer's timestamp comes from a checkpoint that stepwatch has loaded."""
         self._calls = 0
         self._duration_before: Any = None
         self._only_scales = False
 
     def around_fit(self, state: Any, fit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """`fit` replaces `max_duration` if it is given a duration, perhaps by a subclass."""
+        """Remember `max_duration`, to tell whether `fit` or a subclass sets a new duration."""
         self._duration_before = state.max_duration
         self._only_scales = kwargs.get("duration") is None and kwargs.get(_RATIO, 1) != 1
         return fit(*args, **kwargs)
 
     def begin(self, state: Any, entered: Any, saved: list[dict[str, int]]) -> bool:
-        """Returns whether this call had ended before the checkpoint was saved.
+        """Start a call, and return whether it had already ended when the checkpoint was saved.
 
-        `entered` is the trainer's time before any load, and `saved` a checkpoint's `starts`.
+        `entered` is the trainer's timestamp before any load, and `saved` is a checkpoint's
+        `starts`.
         """
         index, self._calls = self._calls, self._calls + 1
         self.starts = saved or self.starts
@@ -80,11 +97,11 @@ class Fits:
 
 
 def load_newest(
-    trainer: Any, manager: CheckpointManager, ranks: Ranks, fits: Fits, *, has_trained: bool
+    trainer: Any, manager: CheckpointManager, ranks: Ranks, fits: FitCalls, *, has_trained: bool
 ) -> ComposerState | None:
-    """Returns this rank's own state, if the trainer goes on from a checkpoint of ours."""
+    """Resume from a stepwatch checkpoint, if one applies, and return this rank's state."""
     state, step = trainer.state, int(trainer.state.timestamp.batch)
-    # Weights alone leave the step at 0, and are where the run began.
+    # A `load_path` with only weights leaves the step at 0. It is the run's origin, not a resume.
     given = state.load_path if step and not (has_trained or fits.has_loaded) else None
     is_searched = not step or _is_autoresumed(trainer) or fits.has_loaded
     found = manager.find_resume(searches=not has_trained) if is_searched else None
@@ -100,7 +117,7 @@ def load_newest(
 
 
 def _is_autoresumed(trainer: Any) -> bool:
-    """That is no choice of the user's, and a preemption may have saved a later step."""
+    """Whether `autoresume`, not the user, chose `load_path`. Ours may then be more recent."""
     saver, state = internals.own_saver(trainer), trainer.state
     if not (state.load_path and saver and saver.latest_filename):
         return False
@@ -111,8 +128,8 @@ def _is_autoresumed(trainer: Any) -> bool:
 class Saving(TorchSaving):
     """Saves at Composer's checkpoint events, which follow its evaluations.
 
-    Composer's own resume draws a shuffled epoch's order from other generators than the first run
-    did. So the data and the generators are put back by hand.
+    Composer's own resume shuffles an epoch from a different RNG state than the first launch did. So
+    this class restores the position in the data and the RNG state itself.
     """
 
     def __init__(
@@ -123,7 +140,7 @@ class Saving(TorchSaving):
         steps: Steps,
         events: Events,
         resumed: ComposerState | None,
-        fits: Fits,
+        fits: FitCalls,
     ) -> None:
         super().__init__(attachment.running, internals.device_of(trainer.state))
         self._trainer = trainer
@@ -136,17 +153,17 @@ class Saving(TorchSaving):
         self._rest_of_epoch: Iterator[Any] | None = None
         self._evaluating_at: str | None = None
         self._rng_before_evaluation: dict[str, Any] | None = None
-        """A run that is preempted while evaluators run needs these two to run them again."""
+        """A run that is preempted during an evaluation needs these two to repeat it."""
 
         steps.iterate = self._iterate
         patches.wrap(trainer, internals.RUN_EVALUATORS, self._around_evaluators)
-        events.before(Event.EVAL_BEFORE_ALL, self._keep_generators)
+        events.before(Event.EVAL_BEFORE_ALL, self._capture_rng)
         events.after(Event.BATCH_CHECKPOINT, self._after_batch)
         events.after(Event.EPOCH_CHECKPOINT, self._save_point)
         if resumed:
-            internals.forget_generators(trainer)
+            internals.forget_rng_state(trainer)
             patches.set(trainer, "spin_dataloaders", False)
-            events.after(Event.FIT_START, lambda: self._take_up(resumed))
+            events.after(Event.FIT_START, lambda: self._resume(resumed))
         manager.start(self._engine, self)
 
     def rank_state(self) -> ComposerState:
@@ -177,13 +194,13 @@ class Saving(TorchSaving):
         self._position.mark("first")
         return batches
 
-    def _take_up(self, resumed: ComposerState) -> None:
+    def _resume(self, resumed: ComposerState) -> None:
         state, engine = self._state, self._engine
         with engine.stopwatch.paused():
             loaders = [each.dataloader.dataloader for each in state.evaluators]
             DataPosition(loaders, engine.run.warn).start_persistent_workers()
             if state.timestamp.batch_in_epoch.value:
-                self._rest_of_epoch = self._find_place(resumed.data)
+                self._rest_of_epoch = self._restore_position(resumed.data)
             else:
                 self._position.between_epochs(resumed.data, exhausts=False)
         self.restore_rng(resumed)
@@ -194,11 +211,11 @@ class Saving(TorchSaving):
             if event in _CHECKPOINT_AFTER:
                 self._trainer.engine.run_event(_CHECKPOINT_AFTER[event])
 
-    def _find_place(self, saved: dict[str, Any]) -> Iterator[Any]:
+    def _restore_position(self, saved: dict[str, Any]) -> Iterator[Any]:
         state, loader = self._state, self._state.dataloader
         epoch, done = int(state.timestamp.epoch), int(state.timestamp.batch_in_epoch)
         internals.set_epoch(loader, epoch)
-        if "train" in state.dataset_resumption:  # The dataset has found its own place.
+        if "train" in state.dataset_resumption:  # The dataset has restored its own position.
             rest = iter(loader)
         else:
             rest = self._position.within_epoch(
@@ -212,7 +229,7 @@ class Saving(TorchSaving):
         run_evaluators(event)
         self._evaluating_at = self._rng_before_evaluation = None
 
-    def _keep_generators(self) -> None:
+    def _capture_rng(self) -> None:
         self._rng_before_evaluation = rng.capture(self._device)
 
     def _after_batch(self) -> None:
@@ -223,35 +240,19 @@ class Saving(TorchSaving):
         self._manager.save_point(final=self._state.timestamp >= self._state.max_duration)
 
 
-# What Composer's own state holds beside tensors. Building one of these runs nothing else.
-_INERT = {
-    "collections.defaultdict",
-    "collections.deque",
-    "datetime.timedelta",
-    "torch.torch_version.TorchVersion",
-    *(f"composer.core.time.{name}" for name in ("Time", "TimeUnit", "Timestamp")),
-    *(f"numpy.{name}" for name in ("dtype", "ndarray")),
-    *(
-        f"numpy.{core}.multiarray.{name}"
-        for core in ("core", "_core")
-        for name in ("_reconstruct", "scalar")
-    ),
-}
-
-
 def check_runs_no_code(path: Path) -> None:
-    """Composer unpickles whatever a file names, and this one was not the user's own choice."""
+    """Refuse a file that would run code. Composer unpickles anything, and we chose this file."""
     if path.is_dir():
         return
-    if names := sorted(set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - _INERT):
+    if names := sorted(set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - _SAFE):
         raise CheckpointError(
-            f"loading {path} would call {', '.join(names)}. If the run itself has saved these, "
+            f"loading {path} would call {', '.join(names)}. If your own run saved these objects, "
             "allow them with torch.serialization.add_safe_globals."
         )
 
 
 def save_natively(trainer: Any, run_dir: Path, clock: Clock) -> None:
-    """To the trainer's `save_folder` if it has one, where `autoresume` will look."""
+    """Save with Composer alone: to its `save_folder` if it has one, where `autoresume` looks."""
     if internals.own_saver(trainer) is not None:
         trainer.save_checkpoint_to_save_folder()
         return
@@ -260,13 +261,13 @@ def save_natively(trainer: Any, run_dir: Path, clock: Clock) -> None:
 
 
 def stored_state(state: Any, key: str) -> dict[str, Any] | None:
-    """Composer has loaded `load_path` before `attach` was called, and passed over our part."""
+    """Read our state from `load_path`, which Composer loaded before `attach` was called."""
     if not (state.load_path and state.timestamp.batch.value):
         return None
     path = Path(str(state.load_path).replace("{run_name}", state.run_name).replace("{rank}", "0"))
-    # Remote, archived and sharded ones are not read a second time.
+    # Remote, archived and sharded checkpoints are not read a second time.
     with contextlib.suppress(OSError, RuntimeError, KeyError):
-        # As trusting as Composer has just been. With `mmap`, no weight is read.
+        # Composer has just unpickled this same file. With `mmap`, no weights are read.
         saved = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
         return dict(saved["state"]["callbacks"][key]) or None
     return None

@@ -1,4 +1,7 @@
-"""All that this host needs of Composer's private parts."""
+"""The private parts of Composer that this adapter depends on.
+
+The constants name methods of the `Trainer`, unless they say otherwise.
+"""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,25 +13,25 @@ from composer.utils import checkpoint, dist, reproducibility
 from torch.utils.data import DataLoader
 
 TRAIN_LOOP = "_train_loop"
-"""Of the trainer: `fit`, once its arguments are in the state. Callbacks hear of no exception."""
+"""The body of `fit`, after its arguments are applied. Callbacks are not told of its exceptions."""
 
 BATCHES = "_iter_dataloader"
-"""Of the trainer: one pass over the state's loader, with a collective after each fetch."""
+"""Makes one pass over the state's loader, with a collective after each fetch."""
 
 TRAIN_BATCH = "_train_batch"
-"""Of the trainer: from the first forward pass to the optimizer's step, with any retries."""
+"""Runs everything from the first forward pass to the optimizer's step, including retries."""
 
 MICROBATCHES, MICROBATCH = "_train_microbatches", "_train_microbatch"
-"""Of the trainer: one attempt at a batch's gradients, and each forward and backward pass in it."""
+"""The first is one attempt at a batch's gradients. The second is one forward and backward pass."""
 
 RUN_EVALUATORS = "_run_evaluators"
-"""Of the trainer: those that are due at an event."""
+"""Runs the evaluators that are due at an event."""
 
 COMPUTE_METRICS = "_compute_and_log_metrics"
-"""Of the trainer: one evaluator's scores, which the state then has without its label."""
+"""Computes one evaluator's scores, and stores them in the state without the evaluator's label."""
 
 SAVE = "_save_checkpoint"
-"""Of Composer's `CheckpointSaver`."""
+"""The method of Composer's `CheckpointSaver` that writes a checkpoint."""
 
 
 def device_of(state: Any) -> torch.device:
@@ -44,7 +47,7 @@ def train_data(trainer: Any) -> Any:
 
 
 def users_token_count(data: Any) -> Callable[[Any], int] | None:
-    """Composer's default count includes the padding."""
+    """Return the user's token counter, if any. Composer's default one counts the padding too."""
     is_default = data._get_num_tokens_in_batch == data._default_get_num_tokens_in_batch
     return None if is_default else data.get_num_tokens_in_batch
 
@@ -55,7 +58,7 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 
 def iterate_once_with(state: Any, start: Callable[[Any], Iterator[Any]]) -> None:
-    """Have the next pass over the state's loader use `start(loader)`. No callback sees the swap."""
+    """Make the next pass over the loader use `start(loader)`. No callback sees the swap."""
     loader = state._dataloader
 
     class StandIn:
@@ -67,7 +70,7 @@ def iterate_once_with(state: Any, start: Callable[[Any], Iterator[Any]]) -> None
 
 
 def write_checkpoint(state: Any, path: Path, *, weights_only: bool) -> None:
-    """In the barrier of Composer's own save, the other ranks would wait for one that failed."""
+    """Save without Composer's barrier, where the ranks would wait for one whose write failed."""
     if state.fsdp_sharded_state_dict_enabled:
         first_shard = path / checkpoint._TORCH_DISTRIBUTED_CHECKPOINTS_FILENAME
         checkpoint._save_checkpoint(state, str(first_shard), weights_only=weights_only)
@@ -86,10 +89,10 @@ def write_checkpoint(state: Any, path: Path, *, weights_only: bool) -> None:
 
 
 def load_checkpoint(trainer: Any, path: Path) -> None:
-    """As `load_path=` does, but the generators and the data position are left to us."""
+    """Load as `load_path=` does, except for the RNG state and the position in the data."""
     state, name = trainer.state, trainer.state.run_name
     checkpoint.load_checkpoint(
-        # The path is taken as a template.
+        # Composer treats the path as a format string.
         str(path).replace("{", "{{").replace("}", "}}"),
         state,
         trainer.logger,
@@ -99,5 +102,5 @@ def load_checkpoint(trainer: Any, path: Path) -> None:
     state.run_name = name
 
 
-def forget_generators(trainer: Any) -> None:
+def forget_rng_state(trainer: Any) -> None:
     trainer._rng_state = None

@@ -1,6 +1,7 @@
-"""Translates the batches of one `Trainer.fit()` into the engine's events."""
+"""Translates Composer's training and evaluation events into the engine's."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,20 +17,47 @@ from stepwatch.backends.torch.update import TorchUpdate
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.relay import Relay
 from stepwatch.hosts.composer import internals
-from stepwatch.hosts.composer.events import Events
 from stepwatch.utils.patches import Patches
 
 _END = object()
 
 
+class Events:
+    """Runs actions before or after everything that Composer does at an event.
+
+    A callback would not do: it runs after the algorithms, which clip, and among the other
+    callbacks.
+    """
+
+    def __init__(self, trainer: Any, patches: Patches) -> None:
+        # Keyed by `id`, because hashing and comparing an `Event` is slow.
+        self._before: dict[int, list[Callable[[], None]]] = defaultdict(list)
+        self._after: dict[int, list[Callable[[], None]]] = defaultdict(list)
+        patches.wrap(trainer.engine, "run_event", self._around)
+
+    def before(self, event: Event, action: Callable[[], None]) -> None:
+        self._before[id(event)].append(action)
+
+    def after(self, event: Event, action: Callable[[], None]) -> None:
+        self._after[id(event)].append(action)
+
+    def _around(self, run_event: Callable[[Any], Any], event: Any) -> Any:
+        for action in self._before.get(id(event), ()):
+            action()
+        traces = run_event(event)
+        for action in self._after.get(id(event), ()):
+            action()
+        return traces
+
+
 class Steps:
-    """A batch of Composer's is one update. It may be tried again, in smaller micro-batches."""
+    """A Composer batch is one update. Composer may retry it with smaller micro-batches."""
 
     def __init__(
         self, trainer: Any, engine: Engine, backend: TorchBackend, events: Events, patches: Patches
     ) -> None:
         self.iterate: Callable[[Any], Iterator[Any]] = iter
-        """Begins a pass over the training data."""
+        """The function that begins a pass over the training data."""
         self._trainer = trainer
         self._state = state = trainer.state
         self._data = internals.train_data(trainer)
@@ -45,7 +73,7 @@ class Steps:
         events.before(Event.BATCH_START, self._start_step)
         events.after(Event.BATCH_END, engine.end_step)
         events.before(Event.EPOCH_END, lambda: engine.stopwatch.enter("idle"))
-        # After the epoch's evaluation, as in every host.
+        # End the epoch after its evaluation, as in every trainer.
         events.before(Event.EPOCH_CHECKPOINT, self._end_epoch)
         if update is None:
             return
@@ -64,14 +92,14 @@ class Steps:
         return batches(mode)
 
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Inside Composer's collective, which would make one rank's wait that of all."""
+        """Time only the loader. With Composer's collective included, every rank would look slow."""
         while (batch := self._engine.fetch(batches, _END)) is not _END:
             yield batch
 
     def _start_step(self) -> None:
         engine = self._engine
         set_totals(engine, self._state, self._data)
-        self._place_clock(self._most_microbatches)
+        self._seek_clock(self._most_microbatches)
         if not self._in_epoch:
             # Not at `EPOCH_START`, which a run resumed mid-epoch does not get.
             self._in_epoch = True
@@ -82,8 +110,12 @@ class Steps:
             self._in_epoch = False
             self._engine.end_epoch()
 
-    def _place_clock(self, microbatches: int) -> None:
-        """The clock counts micro-batches. A batch with fewer begins further into its share."""
+    def _seek_clock(self, microbatches: int) -> None:
+        """Set the clock's position in the epoch, which it counts in micro-batches.
+
+        Each batch gets as many positions as the most micro-batches seen so far. A batch with fewer
+        starts later, so that it still ends on its last position.
+        """
         engine, now, length = self._engine, self._state.timestamp, self._state.dataloader_len
         most = self._most_microbatches = max(self._most_microbatches, microbatches)
         index = now.batch_in_epoch.value
@@ -112,11 +144,11 @@ class Steps:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """An attempt after the gradients were ready has the same ones, and goes uncounted."""
+        """Restart the step's counts on a retry, unless its gradients were already measured."""
         update.abandon_attempt()
         if self._engine.applies is None:
             self._engine.forget_batches()
-            self._place_clock(len(microbatches))
+            self._seek_clock(len(microbatches))
             self._share = 0.0
         return train(microbatches, *args, **kwargs)
 
@@ -154,7 +186,7 @@ class Steps:
     def _before_algorithms(
         self, update: TorchUpdate, algorithms: Sequence[Any], event: Event
     ) -> Sequence[Any]:
-        """The gradients are unscaled by now, and only an algorithm would clip them."""
+        """Prepare the update. The gradients are unscaled by now, and only algorithms clip them."""
         if event is Event.AFTER_TRAIN_BATCH:
             self._only_clips = len(algorithms) == 1 and _clips_by_norm(algorithms[0])
             limit = None if algorithms else math.inf
@@ -184,7 +216,7 @@ def _clips_by_norm(algorithm: Any) -> bool:
 
 
 def _named(loss: Any) -> dict[str, Any]:
-    """Under the names that Composer logs."""
+    """Return the parts of a loss, under the names that Composer logs."""
     if isinstance(loss, dict):
         return loss
     parts = ensure_tuple(loss)
@@ -194,13 +226,16 @@ def _named(loss: Any) -> dict[str, Any]:
 
 
 def is_after_last_batch(state: Any) -> bool:
-    """Never in an epoch of unknown length."""
+    """Whether the epoch's last batch is done. Always false if the epoch's length is unknown."""
     length = state.dataloader_len
     return length is not None and length.value == state.timestamp.batch_in_epoch.value
 
 
 def set_totals(engine: Engine, state: Any, data: Any) -> None:
-    """On all ranks, once a batch is loaded. Samples and tokens become steps at the rate so far."""
+    """Set the run's total from `max_duration`. Call it on all ranks, once a batch is loaded.
+
+    A duration in samples or tokens is converted to steps, using the average per step so far.
+    """
     step, ranks = engine.clock.step, engine.run.ranks
     unit, total = state.max_duration.unit, state.max_duration.value
     if unit is TimeUnit.EPOCH:
@@ -221,7 +256,7 @@ def set_totals(engine: Engine, state: Any, data: Any) -> None:
 
 
 class Evaluations:
-    """All evaluators that are due together make one stage."""
+    """Translates Composer's evaluations. All evaluators that are due together form one stage."""
 
     def __init__(
         self, trainer: Any, engine: Engine, relay: Relay, events: Events, patches: Patches
@@ -250,7 +285,7 @@ class Evaluations:
         compute(dataloader_label, metrics)
         is_training = dataloader_label == "train"
         if is_training and not self._engine.in_step:
-            return  # At an epoch's end, those of its last batch come again.
+            return  # Composer repeats the last batch's metrics at the end of an epoch.
         state = self._state
         values = state.train_metric_values if is_training else state.eval_metric_values
         scores = {

@@ -1,4 +1,4 @@
-"""Which set-ups of Composer stepwatch can serve in full."""
+"""The capabilities that stepwatch lacks in each set-up of Composer."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""The host for `transformers.Trainer`."""
+"""The adapter for `transformers.Trainer`."""

@@ -39,7 +39,7 @@ def attach_to(trainer: Any, attachment: Attachment) -> Callable[[], None]:
 
 
 class StepwatchCallback(TrainerCallback):
-    """The trainer has no hook for an exception, so its entry points are wrapped as well."""
+    """Follows the trainer's hooks. No hook reports an exception, so it wraps `train` too."""
 
     def __init__(self, trainer: Any, attachment: Attachment) -> None:
         self._trainer = trainer
@@ -66,14 +66,14 @@ class StepwatchCallback(TrainerCallback):
     # The trainer's hooks
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._has_begun:  # As `auto_find_batch_size` does after running out of memory.
+        if self._has_begun:  # `auto_find_batch_size` starts again after running out of memory.
             resumed = self._attachment.manager and self._attachment.manager.resumed
             self._close(SystemExit("the trainer began again"))
             self._choose_checkpoint(resumed.folder if resumed else False)
         self._has_begun = True
         loader = kwargs.get("train_dataloader")
         length = len(loader) if loader is not None and has_length(loader) else None
-        place = _place_in_epoch(state.global_step, length, args)
+        place = _position_in_epoch(state.global_step, length, args)
         clock = Clock(total_steps=state.max_steps, batches_per_epoch=length, **place)
         stored = state.stateful_callbacks.pop(checkpoint.KEY, None)
         restored = stored and checkpoint.decode(stored)
@@ -86,7 +86,7 @@ class StepwatchCallback(TrainerCallback):
                 restored = own.run
         engine = self._attachment.start_training(host, clock, state.global_step, restored)
         if length:  # A saved position may be from another batch size.
-            engine.seek(**_place_in_epoch(clock.step, length, args))
+            engine.seek(**_position_in_epoch(clock.step, length, args))
 
         self._steps = Steps(self._trainer, engine, backend, self._running)
         self._watch_logs_and_evaluation()
@@ -100,9 +100,9 @@ class StepwatchCallback(TrainerCallback):
         is_over = engine.should_stop
         if self._saving and own:
             if own.in_evaluation:
-                self._saving.repeat_cut_evaluation()
+                self._saving.repeat_interrupted_evaluation()
             if self._saving.has_stopped_early:
-                engine.run.warn("this run was ended by early stopping, so it takes no step")
+                engine.run.warn("early stopping has ended this run, so no step is taken")
             is_over |= self._saving.has_stopped_early or state.global_step >= state.max_steps
         if is_over:  # The trainer would take one more step before it noticed.
             self._running.wrap(self._trainer, "get_batch_samples", self._end_at_once)
@@ -119,7 +119,7 @@ class StepwatchCallback(TrainerCallback):
         self._training.after_optimizer()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._pass_on_requests(control)
+        self._forward_requests(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saving:
@@ -128,7 +128,7 @@ class StepwatchCallback(TrainerCallback):
         is_cut_short = control.should_training_stop and self._engine.clock.batch_in_epoch
         if not is_cut_short:
             self._engine.end_epoch()
-        self._pass_on_requests(control)
+        self._forward_requests(control)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint:
@@ -166,7 +166,7 @@ class StepwatchCallback(TrainerCallback):
         return loop(dataloader, *args, **kwargs)
 
     def _around_step_end(self, on_step_end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._training.end()  # Before any other callback, which may evaluate or log.
+        self._training.end()  # End the step before other callbacks can evaluate or log.
         return on_step_end(*args, **kwargs)
 
     def _around_evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -208,7 +208,7 @@ class StepwatchCallback(TrainerCallback):
     ) -> bool:
         return is_new_best(*args, **kwargs) or self._wants_save
 
-    # The parts
+    # Helpers
 
     @property
     def _engine(self) -> Engine:
@@ -220,7 +220,7 @@ class StepwatchCallback(TrainerCallback):
         return self._steps
 
     def _choose_checkpoint(self, given: Any) -> Any:
-        """What to give the trainer as `resume_from_checkpoint`."""
+        """Return the value to pass to the trainer as `resume_from_checkpoint`."""
         trainer = self._trainer
         manager = self._attachment.open_checkpoints(TorchRanks(trainer.model, trainer.args.device))
         if manager is None:
@@ -244,7 +244,7 @@ class StepwatchCallback(TrainerCallback):
         else:
             with self._engine.stage(stage):
                 yield
-            self._pass_on_requests(self._trainer.control)
+            self._forward_requests(self._trainer.control)
 
     @contextmanager
     def _closing(self) -> Iterator[None]:
@@ -310,12 +310,12 @@ class StepwatchCallback(TrainerCallback):
             self._attachment.relay.logged_by_trainer.update(scores)
         self._engine.run.log(scores)
 
-    def _pass_on_requests(self, control: Any) -> None:
+    def _forward_requests(self, control: Any) -> None:
         control.should_save |= self._wants_save
         control.should_training_stop |= self._engine.should_stop
 
 
-def _place_in_epoch(step: int, batches_per_epoch: int | None, args: Any) -> dict[str, Any]:
+def _position_in_epoch(step: int, batches_per_epoch: int | None, args: Any) -> dict[str, Any]:
     if not batches_per_epoch:
         return {}
     accumulation = args.gradient_accumulation_steps

@@ -1,4 +1,4 @@
-"""Puts the `Trainer`'s checkpoints through our commit, and resumes from them."""
+"""Saves the `Trainer`'s checkpoints through stepwatch's commit, and resumes from them."""
 
 import base64
 import io
@@ -27,18 +27,21 @@ from stepwatch.hosts.huggingface import internals
 from stepwatch.utils.messages import INEXACT
 from stepwatch.utils.patches import Patches
 
+KEY = "stepwatch"
+"""The key of stepwatch's state in the trainer's `stateful_callbacks`."""
+
 
 @dataclass(kw_only=True)
 class HuggingFaceState(RankState):
     draws: bool
     """Whether the dataset draws from the global random generator."""
     patience_used: list[int]
-    """Of each `EarlyStoppingCallback`."""
+    """The patience counter of each `EarlyStoppingCallback`."""
     in_evaluation: bool
 
 
 class Saving(TorchSaving):
-    """The trainer's own saves become requests, so each step is saved once and rotated by us."""
+    """Turns the trainer's saves into requests, so stepwatch saves and rotates each step once."""
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class Saving(TorchSaving):
         self._fetches = 0
         loader = trainer.callback_handler.train_dataloader
         self._position = DataPosition([_unwrapped(loader)], self._engine.run.warn)
-        self._position.has_state = False  # The trainer skips batches whatever the loader can do.
+        self._position.has_state = False  # The trainer skips batches even in a stateful loader.
         self._replay = self._prepare_resume(resumed, patches) if resumed else None
 
         patches.wrap(trainer, internals.SAVE, lambda *_, **__: manager.save())
@@ -71,8 +74,8 @@ class Saving(TorchSaving):
             manager.limit_unless_set(trainer.args.save_total_limit)
         self._find_best()
 
-    def repeat_cut_evaluation(self) -> None:
-        """Without its score, the best checkpoint might be taken for another and deleted."""
+    def repeat_interrupted_evaluation(self) -> None:
+        """Repeat an interrupted evaluation, or the best checkpoint might be missed and deleted."""
         trainer = self._trainer
         metrics = getattr(trainer, internals.EVALUATE)(None, None)
         getattr(trainer, internals.IS_NEW_BEST)(metrics=metrics, trial=None)
@@ -127,7 +130,7 @@ class Saving(TorchSaving):
             location if state.best_global_step == state.global_step else state.best_model_checkpoint
         )
 
-        def with_lasting_best(save_to_json: Callable[..., None], *args: Any) -> None:
+        def with_final_path(save_to_json: Callable[..., None], *args: Any) -> None:
             state.best_model_checkpoint = best
             save_to_json(*args)
 
@@ -135,7 +138,7 @@ class Saving(TorchSaving):
         parent = folder.with_name(f"{folder.name}-rank{self._engine.run.rank}")
         patches = Patches()
         patches.wrap(trainer, internals.OUTPUT_DIR, lambda *_, **__: str(parent))
-        patches.wrap(state, "save_to_json", with_lasting_best)
+        patches.wrap(state, "save_to_json", with_final_path)
         try:
             parent.mkdir(exist_ok=True)
             (parent / f"checkpoint-{state.global_step}").symlink_to(
@@ -154,7 +157,7 @@ class Saving(TorchSaving):
         trainer, engine = self._trainer, self._engine
         original(*args, **kwargs)
         trainer.control.should_save = False
-        # After an epoch's last step may come its evaluation, which moves the random generators.
+        # Wait for the evaluation after an epoch's last step, because it changes the RNG state.
         if engine.in_step or not (engine.clock.batch_in_epoch or self._is_epoch_over):
             return
         self._manager.save_point(final=trainer.control.should_training_stop)
@@ -164,26 +167,26 @@ class Saving(TorchSaving):
 
     def _around_load_best(self, load: Callable[[], None]) -> None:
         state = self._trainer.state
-        lasting = state.best_model_checkpoint
+        final_path = state.best_model_checkpoint
         state.best_model_checkpoint = (
-            self._manager.best_for_trainer(state.best_global_step, local=True) or lasting
+            self._manager.best_for_trainer(state.best_global_step, local=True) or final_path
         )
         load()
-        state.best_model_checkpoint = lasting
+        state.best_model_checkpoint = final_path
 
     def _prepare_resume(self, resumed: HuggingFaceState, patches: Patches) -> dict[str, Any] | None:
-        """Returns the position to replay to, where the trainer's skipping would not be exact."""
+        """Return the position to replay to, if the trainer's own skipping would not be exact."""
         trainer, clock, warn = self._trainer, self._engine.clock, self._engine.run.warn
-        args, behind = trainer.args, clock.batch_in_epoch
+        args, consumed = trainer.args, clock.batch_in_epoch
         is_stream = clock.batches_per_epoch is None
         for callback, count in zip(self._early_stoppers(), resumed.patience_used, strict=False):
             callback.early_stopping_patience_counter = count
         for applies, cause in [
-            (resumed.in_evaluation, "an evaluation was cut short, and may draw random numbers"),
-            (is_stream and clock.epoch, "the trainer takes a stream's later pass for its first"),
+            (resumed.in_evaluation, "an evaluation was interrupted, and may draw random numbers"),
+            (is_stream and clock.epoch, "the trainer treats this pass over a stream as its first"),
             (args.ignore_data_skip, "ignore_data_skip starts the epoch again"),
-            (args.save_only_model, "save_only_model left the optimizer out"),
-            (resumed.draws and behind, "the dataset draws from the global random generator"),
+            (args.save_only_model, "with save_only_model, the optimizer was not saved"),
+            (resumed.draws and consumed, "the dataset draws from the global random generator"),
         ]:
             if applies:
                 warn(f"{INEXACT}: {cause}")
@@ -193,12 +196,12 @@ class Saving(TorchSaving):
             loader = _unwrapped(trainer.get_eval_dataloader())
             DataPosition([loader], warn).start_persistent_workers()
 
-        # Skipped batches would not move the workers' own generators, so with workers we replay.
-        replays = bool(args.dataloader_num_workers and behind)
+        # Skipping would not advance the workers' random generators, so with workers we replay.
+        replays = bool(args.dataloader_num_workers and consumed)
 
         def skipping(skip: Callable[..., Any], loader: Any, _: int) -> Any:
-            # Our count: for a stream the trainer would skip the batches of all passes in this one.
-            return loader if replays else skip(loader, behind)
+            # Use our count. For a stream, the trainer's count includes earlier epochs.
+            return loader if replays else skip(loader, consumed)
 
         patches.wrap(trainer, "get_resumed_dataloader", skipping)
         return resumed.data if replays else None
@@ -230,11 +233,8 @@ def _has_evaluated(trainer: Any) -> bool:
     return has_one_set and any("eval_runtime" in entry for entry in trainer.state.log_history)
 
 
-KEY = "stepwatch"
-
-
 def encode(state: dict[str, Any]) -> dict[str, Any]:
-    """Plain JSON where that gives the state back exactly, else `torch.save` inside JSON."""
+    """Return the state as plain JSON if that is lossless, else as `torch.save` bytes in base64."""
     try:
         if json.loads(json.dumps(state, allow_nan=False)) == state:
             return state
@@ -256,6 +256,10 @@ def decode(stored: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def placed_in(trainer_state: Any, state: dict[str, Any] | None) -> Iterator[None]:
+    """Put stepwatch's state into `trainer_state.json` for the duration of a save.
+
+    `ExportableState` would not do: it is restored only on request, and then into new objects.
+    """
     trainer_state.stateful_callbacks[KEY] = state and encode(state)
     try:
         yield
@@ -270,6 +274,7 @@ def save_quantized(
     *args: Any,
     **kwargs: Any,
 ) -> None:
+    """Wrap `Trainer._save` so that it can write a plain module with quantized weights."""
     model = wrappers.unwrap(trainer.model)
     is_quantized = any(map(is_torchao_tensor, model.parameters()))
     if not is_quantized or hasattr(model, "save_pretrained"):

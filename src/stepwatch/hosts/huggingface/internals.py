@@ -1,33 +1,33 @@
-"""All that this host needs of the `Trainer`'s private parts."""
+"""The private parts of `transformers.Trainer` that this adapter depends on."""
 
 from typing import Any
 
 CLIP = "_clip_grad_norm"
-"""Unscales and clips. No hook lies between the last backward pass and this."""
+"""Unscales and clips the gradients. No hook runs between the last backward pass and this method."""
 
 MEASURE = "_get_grad_norm"
-"""Takes the norm for the trainer's log, also where nothing is clipped."""
+"""Computes the gradient norm for the trainer's log, even when nothing is clipped."""
 
 SAVE = "_save_checkpoint"
-"""`on_save` comes only after the checkpoint is written."""
+"""Writes a checkpoint. The `on_save` hook comes only afterwards."""
 
 IS_NEW_BEST = "_determine_best_metric"
-"""With `save_strategy="best"`, its result overrules a request to save."""
+"""With `save_strategy="best"`, its result overrides a request to save."""
 
 AFTER_STEP = "_maybe_log_save_evaluate"
-"""Follows each step and each epoch. No hook comes after it."""
+"""Runs after each step and each epoch. No hook comes after it."""
 
 EVALUATE = "_evaluate"
-"""An evaluation as training makes it, which also steps a scheduler that follows a metric."""
+"""Evaluates during training, and also steps a scheduler that follows a metric."""
 
 OUTPUT_DIR = "_get_output_dir"
-"""Where a save goes."""
+"""Returns the folder that a checkpoint is saved in."""
 
 SAVE_MODEL = "_save"
-"""Writes a plain module's weights with safetensors, which takes no torchao tensor."""
+"""Writes a plain module's weights with safetensors, which rejects torchao tensors."""
 
 LOAD_BEST = "_load_best_model"
-"""Needs the best checkpoint as a local folder."""
+"""Loads the best checkpoint, which must be a local folder."""
 
 
 def data_parallel_size(trainer: Any) -> int:
@@ -36,5 +36,5 @@ def data_parallel_size(trainer: Any) -> int:
 
 
 def save_weights(trainer: Any, folder: str) -> None:
-    """A user's own call of `save_model` would also push to the Hub."""
+    """Save only the model. Without `_internal_call`, this would also push to the Hub."""
     trainer.save_model(folder, _internal_call=True)

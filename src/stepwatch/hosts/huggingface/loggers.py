@@ -1,4 +1,4 @@
-"""Brings our metrics to `report_to` and to the log history."""
+"""Sends stepwatch's metrics to the `report_to` integrations and to the log history."""
 
 import copy
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwatch.hosts.common.attachment import Attachment
 
-# These print, and what the trainer prints should stay as it is.
+# These callbacks print the logs. They do not get our metrics, so their output stays the same.
 _PRINTERS = {"PrinterCallback", "ProgressCallback", "NotebookProgressCallback"}
 
 
@@ -21,10 +21,10 @@ def _is_integration(callback: Any) -> bool:
 
 
 class Loggers:
-    """Our metrics join the trainer's own log calls, so no user's `on_log` runs more often.
+    """Adds our metrics to the trainer's own log calls, so a user's `on_log` runs no more often.
 
-    Values of the steps between go to the integrations alone, in calls of their own. Not through
-    `Trainer.log`: that would use the current step and cancel the trainer's own log.
+    Values from the steps in between go only to the integrations, in separate calls. `Trainer.log`
+    is avoided because it would use the current step and cancel the trainer's own log.
     """
 
     def __init__(self, trainer: Any, attachment: Attachment) -> None:

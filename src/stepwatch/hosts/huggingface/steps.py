@@ -19,7 +19,7 @@ _END = object()
 
 
 class Steps:
-    """Wraps the trainer where it has no hook: for batch, loss, and gradients before clipping."""
+    """Wraps the trainer's methods, as no hook shows the batch, the loss or unclipped gradients."""
 
     def __init__(
         self, trainer: Any, engine: Engine, backend: TorchBackend, patches: Patches
@@ -41,7 +41,7 @@ class Steps:
             patches.wrap(trainer, internals.CLIP, partial(self._around_clip, update))
             patches.wrap(trainer, internals.MEASURE, partial(self._around_measure, update))
         backend.precision.when_switched_off(lambda: _unwrap_autocast(trainer.model, patches))
-        self._clips_as_usual = all(
+        self._has_stock_clipping = all(
             getattr(type(trainer), name) is getattr(Trainer, name)
             for name in (internals.CLIP, internals.MEASURE)
         ) and "clip_grad_norm_" not in vars(trainer.accelerator)
@@ -65,7 +65,7 @@ class Steps:
     ) -> Any:
         def timed() -> Iterator[Any]:
             while (batch := self._engine.fetch(batches, _END)) is not _END:
-                # The trainer may go on to count all ranks' labels, and so wait for the slowest.
+                # Next, the trainer may count all ranks' labels, which waits for the slowest rank.
                 self._engine.stopwatch.enter("sync")
                 yield batch
 
@@ -101,7 +101,7 @@ class Steps:
         return sum(self._losses) if self._was_replaced else returned
 
     def _around_backward(self, backward: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
-        """Here a loss is the micro-batch's share of the update, however the model computes it."""
+        """Capture the loss here, where it is always the micro-batch's share of the update."""
         divisor = self._trainer.accelerator.gradient_accumulation_steps
         if self._engine.hooks.listens("on_loss"):
             whole = loss * (self._micro_batches / divisor)
@@ -113,7 +113,7 @@ class Steps:
         return backward(loss, **kwargs)
 
     def _around_unscale(self, unscale: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        """We unscale before the trainer does, and a scaler refuses a second time."""
+        """Skip the trainer's unscaling after ours, since a scaler refuses to unscale twice."""
         if self._engine.applies is None:
             unscale(*args, **kwargs)
 
@@ -121,7 +121,7 @@ class Steps:
         self, update: TorchUpdate, clip: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         self._gradients_ready()
-        if not self._clips_as_usual:
+        if not self._has_stock_clipping:
             return clip(*args, **kwargs)
         return update.clip(self._trainer.args.max_grad_norm, partial(clip, *args, **kwargs))
 
@@ -132,15 +132,15 @@ class Steps:
         return measure(model, grad_norm=update.shared_norm if grad_norm is None else grad_norm)
 
     def _gradients_ready(self) -> None:
-        """Whichever wrapper comes first in a step calls this."""
+        """Prepare the update. Several wrappers call this, and only a step's first call counts."""
         clock, limit = self._engine.clock, self._trainer.args.max_grad_norm
         ends_epoch = clock.batch_in_epoch == clock.batches_per_epoch
         if self._update is None:
             self._engine.gradients_ready(ends_epoch=ends_epoch)
             return
         self._update.prepare(
-            clip_norm=math.inf if limit <= 0 else limit if self._clips_as_usual else None,
-            shares_norm=self._clips_as_usual and self._backend.parameters.are_the_models,
+            clip_norm=math.inf if limit <= 0 else limit if self._has_stock_clipping else None,
+            shares_norm=self._has_stock_clipping and self._backend.parameters.are_the_models,
             unscale=self._trainer.accelerator.unscale_gradients,
             ends_epoch=ends_epoch,
         )

@@ -1,4 +1,4 @@
-"""Which set-ups of the `Trainer` stepwatch can serve in full."""
+"""The capabilities that stepwatch lacks in each set-up of the `Trainer`."""
 
 from typing import Any
 

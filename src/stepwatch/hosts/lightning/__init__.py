@@ -1,1 +1,1 @@
-"""The host for Lightning, under both of its package names."""
+"""The adapter for Lightning, under both of its package names."""

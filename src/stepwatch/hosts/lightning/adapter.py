@@ -26,6 +26,8 @@ _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class Hooks(Adapter):
+    """The hooks that `LightningCallback` and `PyTorchLightningCallback` share."""
+
     def _bind(self, attachment: Attachment) -> None:
         super()._bind(attachment)
         self._restored: dict[str, Any] | None = None
@@ -59,7 +61,7 @@ class Hooks(Adapter):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._attachment.engine:
             self._attachment.engine.start_stage("train")
-            self._pass_on_stop()
+            self._forward_stop()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -78,13 +80,13 @@ class Hooks(Adapter):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
         if self._steps and self._loggers and self._steps.end_batch():
-            self._pass_on_stop_without_saver()
+            self._forward_stop_without_saver()
             self._loggers.step_ended()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._steps and self._loggers:
             self._steps.end_epoch()
-            self._pass_on_stop_without_saver()
+            self._forward_stop_without_saver()
             self._loggers.relay.catch_up()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -135,13 +137,13 @@ class Hooks(Adapter):
                 self._loggers.relay.logged_by_trainer.update(scores)
             engine.run.log(scores)
         engine.end_stage()
-        self._pass_on_stop_without_saver()
+        self._forward_stop_without_saver()
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
     on_validation_end = on_test_end = on_predict_end = _end_stage
 
-    # The parts
+    # Helpers
 
     def _mark(self, name: str, topic: str | None = None) -> None:
         if self._attachment.engine:
@@ -169,7 +171,7 @@ class Hooks(Adapter):
         ranks = TorchRanks(module, trainer.strategy.root_device)
         manager = self._attachment.open_checkpoints(ranks)
         assert manager is not None
-        # A second `fit` goes on from the weights that the trainer has.
+        # A second `fit` continues from the trainer's current weights.
         if found := manager.find_resume(path, searches=not trainer.global_step):
             check_before_loading(found, support.NAME, module)
         resume_start(found.entry if found else path, *args, **kwargs)
@@ -177,7 +179,7 @@ class Hooks(Adapter):
             internals.keep_checkpoint_folders(trainer)
 
     def _start_training(self) -> None:
-        """Before the sanity check and the first loader workers, which signals must not kill."""
+        """Start before the sanity check forks any loader workers, which signals must not kill."""
         trainer, attachment, manager = self._trainer, self._attachment, self._attachment.manager
         clock = Clock(
             epoch=trainer.current_epoch,
@@ -195,7 +197,7 @@ class Hooks(Adapter):
         self._loggers = Loggers(trainer, attachment)
         attachment.patches.wrap(trainer, "save_checkpoint", attachment.around_save)
         if manager:
-            Saving(trainer, attachment, manager, own, self._pass_on_stop)
+            Saving(trainer, attachment, manager, own, self._forward_stop)
 
     def _around_run(self, run: Callable[[], Any]) -> Any:
         try:
@@ -208,15 +210,15 @@ class Hooks(Adapter):
         self._close(None)
         return result
 
-    def _pass_on_stop_without_saver(self) -> None:
+    def _forward_stop_without_saver(self) -> None:
         if self._attachment.manager is None:
-            self._pass_on_stop()
+            self._forward_stop()
 
-    def _pass_on_stop(self) -> None:
+    def _forward_stop(self) -> None:
         trainer, engine = self._trainer, self._attachment.engine
         if self._steps and engine and engine.should_stop:
             trainer.should_stop = True
-            # Lightning would put the stop off until these are reached.
+            # Lightning would delay the stop until these minimums are reached.
             self._attachment.patches.set(trainer.fit_loop, "min_epochs", None)
             self._attachment.patches.set(trainer.fit_loop.epoch_loop, "min_steps", None)
 
@@ -227,7 +229,7 @@ class Hooks(Adapter):
             self._bind(self._attachment)
 
     def _host(self, clock: Clock | None) -> tuple[TorchBackend, Host]:
-        """`clock` is that of a training run."""
+        """Build the backend and the `Host`. `clock` is `None` for a standalone evaluation."""
         trainer, plugin = self._trainer, self._trainer.precision_plugin
         lacks = support.lacks(trainer, trainer.lightning_module)
         checkpoints: Checkpoints | None = None
@@ -265,7 +267,7 @@ def attach_to(cls: type[Hooks], trainer: Any, attachment: Attachment) -> Callabl
     adapter = adapter_for(attachment, cls)
     check_once([*trainer.callbacks, adapter])
     attachment.check(support.NAME, support.lacks(trainer, trainer.lightning_module))
-    # Last but for the checkpoint callbacks, so that a save comes after all have had the step.
+    # Just before the checkpoint callbacks, so that all others have seen a step before it is saved.
     savers = trainer.checkpoint_callbacks
     place = trainer.callbacks.index(savers[0]) if savers else len(trainer.callbacks)
     trainer.callbacks.insert(place, adapter)

@@ -1,9 +1,11 @@
-"""Puts Lightning's checkpoints through our commit, and makes a resume from them exact."""
+"""Saves Lightning's checkpoints through stepwatch's commit, and resumes from them exactly."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from stepwatch.api.clock import Clock
 from stepwatch.backends.torch.state import rng
@@ -12,7 +14,7 @@ from stepwatch.checkpoint.manager import CheckpointManager
 from stepwatch.checkpoint.save_job import Payload
 from stepwatch.hosts.common.attachment import Attachment, unused_name
 from stepwatch.hosts.common.checkpoint import RankState, TorchSaving
-from stepwatch.hosts.lightning import epoch_metrics, internals
+from stepwatch.hosts.lightning import internals
 from stepwatch.utils.messages import INEXACT
 
 _ENTRY = "lightning.ckpt"
@@ -24,14 +26,15 @@ class LightningState(RankState):
     stopped_early: bool
     is_between_epochs: bool
     owes_validation: bool
-    """Whether it was saved in the middle of a validation, which a resume must run again."""
+    """Whether the save interrupted a validation, which a resume must then run again."""
 
 
 class Saving(TorchSaving):
     """Saves just before the next batch is fetched: after validation, and after an epoch's end.
 
-    Lightning keeps no generator and no data position, and its own restart logic repeats or drops
-    a batch depending on where the save was made. So on a resume its loops are put right by hand.
+    Lightning saves neither the RNG state nor the position in the data, and its own restart logic
+    repeats or drops a batch depending on where the save was made. So on a resume this class sets
+    the state of Lightning's loops itself.
     """
 
     def __init__(
@@ -40,14 +43,14 @@ class Saving(TorchSaving):
         attachment: Attachment,
         manager: CheckpointManager,
         resumed: LightningState | None,
-        pass_on_stop: Callable[[], None],
+        forward_stop: Callable[[], None],
     ) -> None:
         super().__init__(attachment.running, trainer.strategy.root_device)
         self._trainer = trainer
         self._attachment = attachment
         self._manager = manager
         self._resumed = resumed
-        self._pass_on_stop = pass_on_stop
+        self._forward_stop = forward_stop
         patches = attachment.patches
         self._position = DataPosition([], self._engine.run.warn)
         self._is_first_fetch = self._is_between_epochs = self._has_ended = False
@@ -68,9 +71,9 @@ class Saving(TorchSaving):
             self._partial_metrics = metrics["partial"]
             trainer.callback_metrics.update(metrics["known"])
             if not metrics["is_whole"]:
-                self._engine.run.warn(f"{INEXACT}: logged Metric objects miss this epoch's start")
+                self._engine.run.warn(f"{INEXACT}: logged Metric objects restart mid-epoch")
             if resumed.stopped_early:
-                self._engine.run.warn("this run was ended by early stopping, so it takes no step")
+                self._engine.run.warn("early stopping has ended this run, so no step is taken")
                 patches.wrap(fit_loop, "run", lambda _: None)
 
     def rank_state(self) -> LightningState:
@@ -79,7 +82,7 @@ class Saving(TorchSaving):
             run=self._attachment.running_state(trainer.global_step),
             rng=self._rng_before_validation or rng.capture(self._device),
             data=self._position.state_dict(),
-            epoch_metrics=epoch_metrics.capture(trainer),
+            epoch_metrics=_capture_epoch_metrics(trainer),
             stopped_early=any(
                 each.wait_count >= each.patience and trainer.should_stop
                 for each in trainer.early_stopping_callbacks
@@ -150,14 +153,14 @@ class Saving(TorchSaving):
             epoch_loop.on_advance_end(fetcher)
 
     def _around_validation(self, validate: Callable[[], Any]) -> Any:
-        """A run that is preempted in here validates again, from these generators."""
+        """Keep the RNG state, so that a run that is preempted here can repeat the validation."""
         self._rng_before_validation = rng.capture(self._device)
         result = validate()
         self._rng_before_validation = None
         return result
 
     def _around_batch_end(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        epoch_metrics.merge(self._trainer, self._partial_metrics)
+        _merge_epoch_metrics(self._trainer, self._partial_metrics)
         original(fetcher)
         if not (self._engine.in_step or self._trainer.is_last_batch):
             self._save_point(self._trainer.fit_loop.done)
@@ -170,12 +173,53 @@ class Saving(TorchSaving):
             self._save_point(self._trainer.fit_loop.done)
 
     def _save_point(self, is_done: bool) -> None:
-        # A stop is passed on only here: earlier, Lightning would add a validation of its own.
+        # Pass a stop on only here. Any earlier, Lightning would run an extra validation.
         self._has_ended = is_done or self._engine.should_stop
         self._manager.save_point(final=is_done)
-        self._pass_on_stop()
+        self._forward_stop()
 
 
 def save_natively(trainer: Any, run_dir: Path, clock: Clock) -> None:
     unused = unused_name(run_dir, clock, ".ckpt")
     trainer.save_checkpoint(trainer.strategy.broadcast(unused))
+
+
+def _capture_epoch_metrics(trainer: Any) -> dict[str, Any]:
+    """Return what `self.log(on_epoch=True)` has accumulated, which Lightning does not save.
+
+    Schedulers and callbacks act on these values, so a resume without them would not be exact.
+    """
+    partial, known = {}, dict(trainer.callback_metrics)
+    is_whole = True
+    for key, result in internals.training_results(trainer).items():
+        if result.has_reset or not result.meta.on_epoch:
+            continue
+        if not result.is_tensor:
+            is_whole = False
+            continue
+        size = result.cumulated_batch_size if result.meta.is_mean_reduction else None
+        partial[key] = result.value, size
+        if trainer.is_last_batch:  # No further batch will log this key again.
+            name = result.meta.name
+            value = result.value if size is None else result.value / size
+            known |= dict.fromkeys({name, result.meta.forked_name(on_step=False)}, value)
+    known = {name: value for name, value in known.items() if isinstance(value, torch.Tensor)}
+    return {
+        "partial": {} if trainer.is_last_batch else partial,
+        "known": known,
+        "is_whole": is_whole,
+    }
+
+
+def _merge_epoch_metrics(trainer: Any, partial: dict[str, Any]) -> None:
+    """Add the saved sums to the keys that were logged again, and remove them from `partial`."""
+    results = internals.training_results(trainer)
+    for key in partial.keys() & results.keys():
+        result, (value, size) = results[key], partial.pop(key)
+        value = value.to(result.value.device)
+        if result.meta.is_max_reduction or result.meta.is_min_reduction:
+            result.value = result.meta.reduce_fx(result.value, value)
+        else:
+            result.value = result.value + value
+        if size is not None:
+            result.cumulated_batch_size = result.cumulated_batch_size + size.to(value.device)

@@ -1,4 +1,4 @@
-"""Gives Lightning back the ranks that it launched before `Nsys` started the program again."""
+"""Reconnects Lightning to the ranks that it launched before `Nsys` restarted the program."""
 
 import contextlib
 import importlib
@@ -10,7 +10,7 @@ from stepwatch.hosts.lightning import internals
 
 
 class _Child:
-    """As much of a `subprocess.Popen` as Lightning's launcher uses."""
+    """The part of `subprocess.Popen` that Lightning's launcher uses."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -29,7 +29,7 @@ class _Child:
 
 
 def adopt_children(trainer: Any) -> None:
-    """Otherwise it would neither pass SIGTERM on to them nor notice their death."""
+    """Give the launcher its processes back, so that it forwards SIGTERM and notices their death."""
     launcher = trainer.strategy.launcher
     if getattr(launcher, "procs", None) == [] and (pids := os.environ.pop(CHILD_RANKS, "")):
         launcher.procs = [_Child(int(pid)) for pid in pids.split()]

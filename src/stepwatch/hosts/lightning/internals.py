@@ -1,20 +1,30 @@
-"""All that this host needs of Lightning's private parts."""
+"""The private parts of Lightning that this adapter depends on."""
 
 from pathlib import Path
 from typing import Any
 
 RUN_STAGE = "_run_stage"
-"""Of the trainer. In spawned workers, `on_exception` is never called."""
+"""The trainer's method that runs a stage. We wrap it, as spawned workers never get `on_exception`.
+"""
 
 AFTER_CLOSURE = "_after_closure"
-"""Of the precision plugin: every `on_before_optimizer_step`, then clipping. Hooks may clip too."""
+"""The precision plugin's method that calls `on_before_optimizer_step`, then clips.
+
+The hooks may clip too.
+"""
 
 BEFORE_FETCH, AFTER_FETCH = "_on_before_fetch", "_on_after_fetch"
-"""Of the epoch loop, around the wait for a batch."""
+"""The epoch loop's methods that run before and after the wait for a batch."""
+
+WATCH_CHILDREN = "_launch_process_observer"
+"""A function in the subprocess launcher's module. It ends the job when a child rank dies."""
+
+BEFORE_FIRST_ITER = "_load_combined_loader_states"
+"""The last method that the fit loop calls before it first iterates over new loaders."""
 
 
 def evaluation_metrics(trainer: Any) -> dict[str, Any]:
-    """What this evaluation logged. `callback_metrics` mixes in training's and earlier values."""
+    """Return what this evaluation logged. `callback_metrics` also has training and older values."""
     metrics: dict[str, Any] = {}
     results = trainer._results
     current = results.dataloader_idx
@@ -25,27 +35,20 @@ def evaluation_metrics(trainer: Any) -> dict[str, Any]:
     return metrics
 
 
-WATCH_CHILDREN = "_launch_process_observer"
-"""Of the subprocess launcher's module: ends the job when a rank that it started dies."""
-
-BEFORE_FIRST_ITER = "_load_combined_loader_states"
-"""Of the fit loop: the last call before it makes the first iterator over new loaders."""
-
-
 def checkpoint_connector(trainer: Any) -> Any:
-    """Its `resume_start` is given the checkpoint's path, once the ranks are connected."""
+    """Return the object whose `resume_start` gets the checkpoint path, once ranks connect."""
     return trainer._checkpoint_connector
 
 
 def save_without_barrier(trainer: Any, path: Path, *, weights_only: bool) -> None:
-    """In `save_checkpoint`'s barrier, the other ranks would wait for one whose write failed."""
+    """Save without Lightning's barrier, where ranks would wait for one whose write failed."""
     trainer.strategy.save_checkpoint(
         checkpoint_connector(trainer).dump_checkpoint(weights_only), path
     )
 
 
 def trains_in_workers(trainer: Any) -> bool:
-    """As with `ddp_spawn`, where the user's own process only waits for the weights."""
+    """Whether spawned workers train, as in `ddp_spawn`, while this process waits for weights."""
     return hasattr(trainer.strategy.launcher, "_start_method")
 
 
@@ -54,7 +57,7 @@ def train_loaders(trainer: Any) -> list[Any]:
 
 
 def forget_restart(trainer: Any, *, starts_epoch: bool) -> None:
-    """Have the loops go on as if they had never been interrupted."""
+    """Make the loops continue as if they had never been interrupted."""
     epoch_loop = trainer.fit_loop.epoch_loop
     for loop in (trainer.fit_loop, epoch_loop, epoch_loop.val_loop):
         loop.on_iteration_done()
@@ -78,14 +81,14 @@ def training_results(trainer: Any) -> Any:
 
 
 def validation_loaders(trainer: Any) -> list[Any]:
-    """Those that a run at this point has already walked."""
+    """Return the validation loaders that an uninterrupted run would have iterated by now."""
     loop = trainer.fit_loop.epoch_loop.val_loop
     has_run = trainer.num_sanity_val_steps or loop.batch_progress.current.ready
     return list(getattr(loop._combined_loader, "flattened", ())) if has_run else []
 
 
 def keep_checkpoint_folders(trainer: Any) -> None:
-    """A `ModelCheckpoint` forgets its best when a new logger version gives it a new folder."""
+    """Keep each `ModelCheckpoint` in its old folder. In a new `version_N` it forgets its best."""
     states = checkpoint_connector(trainer)._loaded_checkpoint.get("callbacks", {})
     for callback in trainer.checkpoint_callbacks:
         saved = states.get(callback.state_key, {}).get("dirpath")
@@ -94,6 +97,6 @@ def keep_checkpoint_folders(trainer: Any) -> None:
 
 
 def averaged_models(trainer: Any) -> dict[str, Any]:
-    """Those of `WeightAveraging` and its kin, which replace the model's weights at the end."""
+    """Return the models of callbacks like `WeightAveraging`, which become the final weights."""
     found = (getattr(each, "_average_model", None) for each in trainer.callbacks)
     return {f"average{index}": each for index, each in enumerate(found) if each is not None}

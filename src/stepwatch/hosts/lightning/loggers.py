@@ -1,4 +1,4 @@
-"""Brings our metrics to Lightning's loggers."""
+"""Sends stepwatch's metrics to Lightning's loggers."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ from stepwatch.hosts.common.attachment import Attachment
 
 
 class Loggers:
-    """Calls each logger itself: `self.log` would repeat stale values and drop others.
+    """Calls each logger directly, because `self.log` would repeat stale values and drop others.
 
-    Lightning files update n under step n - 1, and we under n. So that steps never go back, our row
-    for an update goes out after all of Lightning's for it, as the next batch starts.
+    Lightning logs update n as step n - 1, and stepwatch logs it as step n. To keep steps from going
+    backwards, our row is sent after all of Lightning's, when the next batch starts.
     """
 
     def __init__(self, trainer: Any, attachment: Attachment) -> None:

@@ -8,7 +8,25 @@ from stepwatch.hosts.lightning import adapter
 
 
 class PyTorchLightningCallback(adapter.Hooks, Callback):
-    """For `pytorch_lightning.Trainer(callbacks=[...])`, with the arguments of `attach`."""
+    """Adds stepwatch to a `pytorch_lightning.Trainer` through its own `callbacks=` list.
+
+    It is an alternative to `attach`, and also works in LightningCLI. List it last, so that the
+    other callbacks have seen a step before stepwatch saves it.
+
+    Args:
+        callbacks: Callbacks to run in addition to `defaults()`. A callback of the same class as a
+            default one replaces it.
+        config: More callbacks and sinks, as the path of a YAML file or a mapping with the same
+            content.
+        defaults: If false, the default callbacks are not added. The two default guards stay if you
+            pass a `Rollback`, which depends on them.
+        sinks: Where to send metrics, incidents and files, instead of the console and the trainer's
+            own loggers. The run folder is always written.
+        run_dir: The run folder. By default `runs/<run_name>`.
+        run_name: The run's name. By default the name of the script.
+        resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
+            run in the folder is moved aside.
+    """
 
 
 attach_to = partial(adapter.attach_to, PyTorchLightningCallback)

@@ -17,7 +17,7 @@ from stepwatch.utils.patches import Patches
 
 
 class Steps:
-    """Lightning's hooks see the loss only once it is scaled, and gradients in no fixed order."""
+    """Wraps Lightning's methods. Its hooks show a scaled loss, and gradients in no fixed order."""
 
     def __init__(
         self, trainer: Any, engine: Engine, backend: TorchBackend, patches: Patches
@@ -33,7 +33,7 @@ class Steps:
         module, plugin = trainer.lightning_module, trainer.precision_plugin
         patches.wrap(trainer.fit_loop.epoch_loop, internals.BEFORE_FETCH, self._before_fetch)
         patches.wrap(trainer.fit_loop.epoch_loop, internals.AFTER_FETCH, self._after_fetch)
-        # Lightning's validation hooks leave out setting up the loader, and other callbacks' work.
+        # The validation hooks do not cover the loader's set-up or other callbacks' work.
         patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._around_validation)
         if module.automatic_optimization:
             patches.wrap(trainer.strategy, "training_step", self._around_training_step)
@@ -47,9 +47,9 @@ class Steps:
             backend.layers.why_not_replaceable = (
                 "Lightning copies the weights back from its workers"
             )
-        self._clips_as_usual = not _overrides(module, "configure_gradient_clipping")
+        self._has_stock_clipping = not _overrides(module, "configure_gradient_clipping")
         self._can_share_norm = (
-            self._clips_as_usual
+            self._has_stock_clipping
             and not any(
                 _overrides(each, "on_before_optimizer_step")
                 for each in [module, *trainer.callbacks]
@@ -87,7 +87,7 @@ class Steps:
             self._engine.end_batch()
 
     def end_batch(self) -> bool:
-        """Returns whether this batch completed a step."""
+        """End the micro-batch, and return whether it completed a step."""
         if self._in_batch:
             self._in_batch = False
             self._engine.end_batch()
@@ -140,7 +140,7 @@ class Steps:
         self.end_backward()
         clips = bool(self._trainer.gradient_clip_val)
         update.prepare(
-            clip_norm=math.inf if self._clips_as_usual and not clips else None,
+            clip_norm=math.inf if self._has_stock_clipping and not clips else None,
             shares_norm=clips and self._can_share_norm,
             # A fused optimizer unscales inside its kernel. Doing it here can change the last bits,
             # so it is done only for a callback that looks at the gradients themselves.
@@ -165,7 +165,7 @@ class Steps:
 
 
 def _overrides(instance: Any, method: str, *bases: str) -> bool:
-    """By the names of classes, which Lightning has twice: once in each of its packages."""
+    """Whether user code overrides a method. Bases go by name, as Lightning has two packages."""
     owner = next(cls for cls in type(instance).__mro__ if method in vars(cls))
     is_lightnings = owner.__module__.startswith(
         ("lightning.", "pytorch_lightning.", "lightning_fabric.")

@@ -1,4 +1,4 @@
-"""Which set-ups of Lightning stepwatch can serve in full."""
+"""The capabilities that stepwatch lacks in each set-up of Lightning."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _TESTED = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
 
 
 def lacks(trainer: Any, module: Any) -> dict[Capability, str]:
-    """`module` and the optimizers may not be known yet; a run asks again as it starts."""
+    """`module` and the optimizers may not be known yet, so each launch calls this again."""
     if reason := _why_strategy_is_unknown(trainer):
         return dict.fromkeys((*INSIDE_THE_UPDATE, "checkpoints", "layers"), reason)
     reason = _why_updates_are_hidden(trainer, module)

@@ -1,1 +1,1 @@
-"""The host for a plain PyTorch loop."""
+"""The adapter for a plain PyTorch loop."""

@@ -8,7 +8,6 @@ import torch
 
 from stepwatch.api.clock import Clock, Stage
 from stepwatch.backends.torch.backend import TorchBackend
-from stepwatch.backends.torch.state.data_position import CUT_EVALUATION
 from stepwatch.checkpoint.manager import CheckpointManager
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
@@ -17,14 +16,15 @@ from stepwatch.hosts.loop.steps import Steps
 from stepwatch.hosts.loop.support import NAME, Setup, lacks
 from stepwatch.utils.messages import INEXACT
 
-OWN_COUNTERS = (
-    "this loop keeps its own place, which a resume cannot restore. "
-    "Start it from watch.clock.epoch or watch.clock.step, or give batches() the run's total."
+_INTERRUPTED = "an evaluation was interrupted, so random draws during or after it are missing"
+OWN_COUNTERS_WARNING = (
+    "this loop counts its own epochs or steps, and a resume cannot restore those counters. "
+    "Start them from watch.clock.epoch or watch.clock.step, or pass epochs= or steps= to batches()."
 )
 
 
 class LoopRun:
-    """Building it resumes, from the user's `loaded` state or else from the newest checkpoint."""
+    """One launch of a `Watch`. It resumes from `loaded`, or else from the newest checkpoint."""
 
     def __init__(
         self,
@@ -50,8 +50,8 @@ class LoopRun:
         with ExitStack() as on_failure:
             if self._manager:
                 on_failure.callback(self._manager.close)
-            self.resumed = self._own_part(loaded) if loaded else None
-            """This rank's saved state, until `batches()` has gone back to its place in the data."""
+            self.resumed = self._state_for_this_rank(loaded) if loaded else None
+            """This rank's saved state, until `batches()` has restored the position in the data."""
             if self._manager:
                 self._resume(self._manager)
             self.engine = Engine(plan, host, clock, self.resumed.run if self.resumed else None)
@@ -66,7 +66,7 @@ class LoopRun:
             if self.resumed:
                 self.saving.restore_rng(self.resumed)
                 if self.resumed.in_evaluation:
-                    self.engine.run.warn(f"{INEXACT}: {CUT_EVALUATION}")
+                    self.engine.run.warn(f"{INEXACT}: {_INTERRUPTED}")
             on_failure.pop_all()
 
     def step(self) -> None:
@@ -76,7 +76,7 @@ class LoopRun:
             return
         if not self.saves_in_batches:
             if self.resumed is not None and manager.resumed:
-                self.engine.run.warn(OWN_COUNTERS)
+                self.engine.run.warn(OWN_COUNTERS_WARNING)
             total = self.engine.clock.total_steps
             self.save_point(final=total is not None and self.engine.clock.step >= total)
         elif manager.note_due():
@@ -86,10 +86,10 @@ class LoopRun:
         if self._manager and not self.engine.in_step:
             self._manager.save_point(final=final)
 
-    def tidy_after_break(self) -> None:
+    def clean_up_after_break(self) -> None:
         if self.steps.has_left_loop:
             self.saves_in_batches = False
-            self.steps.tidy_after_break()
+            self.steps.clean_up_after_break()
 
     @contextmanager
     def evaluating(self, stage: Stage) -> Iterator[None]:
@@ -104,24 +104,24 @@ class LoopRun:
     def close(self, error: BaseException | None) -> None:
         try:
             if error is None and not self.engine.closed and self._backend.ranks.is_connected:
-                self.tidy_after_break()
+                self.clean_up_after_break()
                 if self._manager:
                     self._manager.save_point(final=True)
         except BaseException as failure:
             error = failure
             raise
         finally:
-            self.steps.reduction.hold(False)
+            self.steps.sync.defer(False)
             self.engine.close(error)
 
     def _after_forward(self, *_: Any) -> None:
-        """Stands in for a batch's end, in an evaluation that does without `batches()`."""
+        """Count a forward pass as a batch, in an evaluation that does not use `batches()`."""
         if not torch.compiler.is_compiling() and not self.engine.in_evaluation_batch:
             self.engine.start_batch(None)
             self.engine.end_batch()
 
-    def _own_part(self, loaded: Mapping[str, Any]) -> LoopState:
-        """A state that one rank saved for all must not give them all its generators."""
+    def _state_for_this_rank(self, loaded: Mapping[str, Any]) -> LoopState:
+        """Drop the RNG and loader state if another rank saved them, as each rank needs its own."""
         state = LoopState.from_dict(loaded)
         if state.rank != self._backend.ranks.rank:
             state.rng, state.data = None, {**state.data, "loaders": None}

@@ -1,4 +1,4 @@
-"""Walks a loader for the plain loop."""
+"""Iterates over a loader for `Watch.batches`."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 
 from stepwatch.backends.torch.state.data_position import DataPosition
 from stepwatch.engine.engine import Engine
-from stepwatch.hosts.loop.adapter import OWN_COUNTERS, LoopRun
+from stepwatch.hosts.loop.adapter import OWN_COUNTERS_WARNING, LoopRun
 from stepwatch.utils.errors import StepwatchError
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ def evaluation_batches(engine: Engine, loader: Iterable[T], steps: int | None) -
 
 
 class TrainingBatches:
-    """Passes over one loader, until a total is reached or the ranks agree to stop."""
+    """Repeats a loader until the run's total is reached or the ranks agree to stop."""
 
     def __init__(self, running: LoopRun, loader: Iterable[Any], *, steps: int | None) -> None:
         self._running = running
@@ -44,12 +44,12 @@ class TrainingBatches:
         is_single_pass = epochs is None and self._total is None
         engine.set_totals(steps=total_steps if self._total is None else self._total, epochs=epochs)
         if is_single_pass and running.resumed and clock.total_steps is None:
-            engine.run.warn(OWN_COUNTERS)
+            engine.run.warn(OWN_COUNTERS_WARNING)
         if clock.step and not engine.should_stop and self._is_done():
             engine.run.warn(
-                "batches() yields nothing: the run's totals (epochs=, steps=) are reached"
+                "batches() yields nothing, because the run has already reached epochs= or steps="
             )
-        # What the last call left due: the code since then belongs to its last epoch.
+        # Make any save that the last call left due. The code since then belongs to its last epoch.
         running.save_point()
         running.saving.position, running.saves_in_batches = self._position, True
         engine.set_epoch_length(self._length)
@@ -68,7 +68,7 @@ class TrainingBatches:
             is_stuck = clock.step == step_before and not (was_resumed or engine.in_step)
             if epochs is None and is_stuck and not self._is_done():
                 raise StepwatchError(
-                    f"an epoch passed without watch.step(), so step {self._total} would never come"
+                    f"an epoch passed without watch.step(), so step {self._total} is never reached"
                 )
 
     def _is_done(self) -> bool:
@@ -86,7 +86,7 @@ class TrainingBatches:
             engine.stopwatch.enter("idle")
             engine.run.warn(
                 f"training ends early: the loader gave no batch in epoch {engine.clock.epoch + 1}. "
-                "A generator can be walked only once."
+                "A generator can be iterated only once."
             )
             return False
 
@@ -106,7 +106,7 @@ class TrainingBatches:
             if is_last:
                 self._position.hold_states()
             else:
-                # Here and not in `step`: the rest of the loop's body belongs to the step too.
+                # Not in `step()`, because the rest of the loop's body belongs to the step too.
                 self._running.save_point(final=self._is_done())
                 if self._is_done():
                     return True
@@ -117,23 +117,23 @@ class TrainingBatches:
         return True
 
     def _begin_pass(self) -> tuple[Iterator[Any], int]:
-        """The epoch's iterator, and how many batches lie behind it."""
+        """Return the epoch's iterator, and the number of batches already consumed from it."""
         engine, running = self._engine, self._running
         resumed, running.resumed = running.resumed, None
         if resumed is not None:
-            saved, behind = resumed.data, engine.clock.batch_in_epoch
-            if self._length and resumed.length:  # It differs on another number of ranks.
-                behind = behind * self._length // resumed.length
+            saved, done = resumed.data, engine.clock.batch_in_epoch
+            if self._length and resumed.length:  # The length depends on the world size.
+                done = done * self._length // resumed.length
             with engine.stopwatch.paused():
-                if behind:
+                if done:
                     batches = self._position.within_epoch(
-                        saved, lambda: iter(self._loader), batches=behind, epoch=engine.clock.epoch
+                        saved, lambda: iter(self._loader), batches=done, epoch=engine.clock.epoch
                     )
                 elif engine.clock.epoch:
                     self._position.between_epochs(saved, exhausts=bool(self._length))
             running.saving.restore_rng(resumed)
-            if behind:
-                return batches, behind
+            if done:
+                return batches, done
         started = time.perf_counter()
         engine.stopwatch.enter("data")
         self._position.mark("iter")
@@ -142,12 +142,13 @@ class TrainingBatches:
         return batches, 0
 
     def _must_look_ahead(self) -> bool:
-        """Ranks must reduce on an epoch's last batch, so they must know it when they see it.
+        """Whether to fetch the next batch early, to find out if this one is the epoch's last.
 
-        Not done otherwise: a loader that draws random numbers would draw them in another order.
+        The ranks must reduce gradients on the last batch, and decide that before its forward pass.
+        We look ahead only then, because it changes the order of the loader's random draws.
         """
         steps = self._steps
-        return self._length is None and steps.reduction.exists and not steps.next_step_updates
+        return self._length is None and steps.sync.exists and not steps.next_step_updates
 
     def _fetch(self, batches: Iterator[Any]) -> Any:
         return self._engine.fetch(batches, _END)

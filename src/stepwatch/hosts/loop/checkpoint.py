@@ -26,7 +26,7 @@ class LoopState(RankState):
     rank: int
     in_evaluation: bool
     length: int | None
-    """The batches in an epoch."""
+    """The number of batches in an epoch."""
 
 
 class LoopSaving(TorchSaving):

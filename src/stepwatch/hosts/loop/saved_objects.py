@@ -1,4 +1,4 @@
-"""The model, optimizers, schedulers, scaler and `state=` objects, to and from a checkpoint."""
+"""Saves and restores the model, optimizers, schedulers, scaler and `state=` objects."""
 
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,11 @@ from stepwatch.utils.errors import CheckpointError
 from stepwatch.utils.messages import some
 
 OBJECTS = "objects.pt"
-"""All but the tensors, which are in the distributed checkpoint beside it."""
+"""The file with everything but the tensors, which are in the distributed checkpoint beside it."""
 
 
 def collect(setup: Setup, *, weights_only: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The objects' state without its tensors, and the live tensors by path."""
+    """Return the objects' state without its tensors, and the live tensors by path."""
     weights.reshard(setup.model)
     model = setup.model
     state: dict[str, Any] = {
@@ -73,7 +73,7 @@ def _parameter_names(setup: Setup) -> dict[Tensor, str]:
 
 
 def _by_name(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[str, Any]:
-    """Names instead of positions, so that a tensor's path says which parameter shards it."""
+    """Key the state by parameter name, so that a load can shard each tensor like its parameter."""
     order = [names[each] for group in optimizer.param_groups for each in group["params"]]
     state = optimizer.state_dict()
     state["state"] = {order[k] if isinstance(k, int) else k: v for k, v in state["state"].items()}
@@ -93,9 +93,9 @@ def _load_optimizer(
             name for group in saved_groups for name in group
         }
         raise CheckpointError(
-            f"the optimizer in {folder} has other parameter groups than this one: "
+            f"the optimizer in {folder} has different parameter groups from this run's: "
             f"{some(sorted(differing), 8) or 'their order differs'}. "
-            "Groups that were added during training must be there before the Watch starts."
+            "If the saved run added groups while training, add them before the Watch starts."
         )
     index = {name: number for number, name in enumerate(name for group in groups for name in group)}
     saved["state"] = {index.get(key, key): v for key, v in saved["state"].items()}
@@ -106,7 +106,7 @@ def _load_optimizer(
 
 
 def _target(key: str, saved: Any, live: Tensor | None, parameters: dict[str, Tensor]) -> Tensor:
-    """Where a saved tensor is read to: in place if it can be, and sharded as its parameter is."""
+    """Return the tensor to load into: the live one, or a new one with the same sharding."""
     dtype = saved.properties.dtype
     if (
         live is not None
@@ -125,11 +125,11 @@ def _check_same_objects(saved: dict[str, Any], current: dict[str, Any], folder: 
     for part in ("optimizers", "schedulers"):
         if len(saved[part]) != len(current[part]):
             raise CheckpointError(
-                f"{folder} has {len(saved[part])} {part}, and this run {len(current[part])}"
+                f"{folder} has {len(saved[part])} {part}, but this run has {len(current[part])}"
             )
     if differing := saved["model"].keys() ^ current["model"].keys():
         raise CheckpointError(
             f"{folder} and the model differ in the keys {some(sorted(differing), 8)}"
         )
     if missing := current["state"].keys() - saved["state"].keys():
-        raise CheckpointError(f"{folder} has no {', '.join(sorted(missing))}, which state= names")
+        raise CheckpointError(f"{folder} has no state= entry for {', '.join(sorted(missing))}")

@@ -1,4 +1,4 @@
-"""The optimizer's side of a step in the plain loop."""
+"""The backward pass and the update in a plain loop."""
 
 import math
 import warnings
@@ -16,7 +16,7 @@ from stepwatch.utils.errors import StepwatchError
 
 
 class Steps:
-    """Does what a careful hand-written loop does, and tells the engine on the way."""
+    """Runs backward, accumulation and the update, and reports each stage to the engine."""
 
     def __init__(self, engine: Engine, setup: Setup, backend: TorchBackend) -> None:
         self._engine = engine
@@ -25,9 +25,9 @@ class Steps:
         update = backend.control_updates(engine)
         assert update is not None
         self._update = update
-        self.reduction = Reduction(setup.model)
+        self.sync = GradientSync(setup.model)
         self.accumulated = 0
-        """Calls of `step` since the last update."""
+        """The number of `step` calls since the last update."""
         self.in_batch = self._was_trained_on = self.has_left_loop = False
         self._ends_epoch = False
         self._has_unreduced_gradients = False
@@ -38,7 +38,7 @@ class Steps:
         return self._ends_epoch or self.accumulated + 1 >= self._setup.accumulate
 
     def start_batch(self, batch: Any, *, ends_epoch: bool = False, is_late: bool = False) -> None:
-        """`is_late` says that its forward pass has run."""
+        """Start a micro-batch. `is_late` means that its forward pass has already run."""
         self.end_batch()
         self.in_batch, self._was_trained_on = True, False
         self._ends_epoch = ends_epoch
@@ -50,8 +50,12 @@ class Steps:
             self.in_batch = False
             self._engine.end_batch(was_trained_on=self._was_trained_on)
 
-    def tidy_after_break(self) -> None:
-        """Put off until the next call, since an exception leaves the loop just as `break` does."""
+    def clean_up_after_break(self) -> None:
+        """Close the batch that a `break` left open.
+
+        This waits for the user's next call, because a generator cannot tell `break` from an
+        exception.
+        """
         if self.has_left_loop:
             self.has_left_loop = False
             if self.in_batch and not self._was_trained_on:
@@ -69,7 +73,7 @@ class Steps:
         self._engine.stopwatch.enter("backward")
         self._setup.backward(loss, options)
         self._engine.stopwatch.enter("between")
-        self._has_unreduced_gradients = self.reduction.is_held
+        self._has_unreduced_gradients = self.sync.is_deferred
 
     def step(self) -> None:
         self._was_trained_on = True
@@ -81,7 +85,7 @@ class Steps:
         self._prepare_next()
 
     def finish_epoch(self) -> None:
-        """Update on a remainder that could not be foreseen."""
+        """Apply any gradients that are still accumulated, if the epoch's end came unannounced."""
         self.end_batch()
         if self.accumulated:
             self._ends_epoch = True
@@ -120,37 +124,40 @@ class Steps:
         ):
             engine.run.warn(
                 "some parameters have gradients but are in none of Watch's optimizers, "
-                "so it does not measure, clip or clear those"
+                "so Watch does not measure, clip or clear those gradients"
             )
         self.accumulated = 0
         self._ends_epoch = False
         engine.end_step()
 
     def _prepare_next(self) -> None:
-        self.reduction.hold(not self.next_step_updates)
+        self.sync.defer(not self.next_step_updates)
 
     def _advance_schedulers(self) -> None:
         for scheduler in self._setup.schedulers:
             scheduler.step()
 
 
-class Reduction:
-    """DDP decides in the forward pass whether to reduce, so this is set between micro-batches."""
+class GradientSync:
+    """Turns gradient reduction off for all but the last micro-batch of an update.
+
+    DDP decides in the forward pass whether to reduce, so this is set between micro-batches.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._reducers = list(_outermost_reducers(model))
         self._release = ExitStack()
-        self.is_held = False
+        self.is_deferred = False
 
     @property
     def exists(self) -> bool:
         return bool(self._reducers)
 
-    def hold(self, held: bool) -> None:
-        if held == self.is_held or not self._reducers:
+    def defer(self, deferred: bool) -> None:
+        if deferred == self.is_deferred or not self._reducers:
             return
-        self.is_held = held
-        if not held:
+        self.is_deferred = deferred
+        if not deferred:
             self._release.close()
             return
         for module in self._reducers:

@@ -1,4 +1,4 @@
-"""What a user hands to `Watch`, checked."""
+"""Validates the arguments of `Watch`, and says which capabilities its set-up lacks."""
 
 import inspect
 import math
@@ -17,7 +17,7 @@ from stepwatch.utils.imports import is_instance
 
 NAME = "the plain loop"
 
-# These bring a scaler, accumulation and a backward call of their own, which Watch cannot see.
+# These wrappers have their own scaler, accumulation and backward call, which Watch cannot see.
 _PREPARED = (
     ("Accelerate", "accelerate.optimizer", "AcceleratedOptimizer"),
     ("Accelerate", "accelerate.scheduler", "AcceleratedScheduler"),
@@ -30,6 +30,8 @@ _PREPARED = (
 
 
 class Setup:
+    """The model, the optimizers and the other training objects of a `Watch`, validated."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -88,7 +90,7 @@ def _refuse_prepared(part: Any) -> None:
             raise UnsupportedError(
                 f"Watch cannot drive what {library} has prepared ({type(part).__name__}). Give it "
                 "the plain optimizer and scheduler, and a model that is plain or wrapped by torch; "
-                "its accumulate=, scaler= and clip_norm= then do that part of the work."
+                "then use Watch's accumulate=, scaler= and clip_norm= instead."
             )
 
 

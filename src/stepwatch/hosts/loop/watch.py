@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class Watch:
-    """Runs the update of a plain PyTorch loop, and the callbacks around it.
+    """Adds stepwatch to your own PyTorch loop, and runs everything from backward to `zero_grad`.
 
     ```python
     with sw.Watch(model, optimizer, clip_norm=1.0) as watch:
@@ -36,6 +36,40 @@ class Watch:
             watch.backward(loss_fn(model(x), y))
             watch.step()
     ```
+
+    Args:
+        model: The module as you call it, including any DDP, FSDP or `torch.compile` wrapper. Put
+            several models into an `nn.ModuleDict`.
+        optimizer: An optimizer, or a list of optimizers that step together. An optimizer that needs
+            a closure, such as LBFGS, is refused.
+        scheduler: A learning rate scheduler, or a list of them. Each is stepped after every update,
+            even a skipped or overflowed one. Step a `ReduceLROnPlateau` yourself instead.
+        scaler: A `GradScaler`, for fp16 training. It also works with fused optimizers.
+        clip_norm: The global norm to clip the optimizers' gradients to, bit for bit as
+            `clip_grad_norm_` does. `None` turns clipping off.
+        accumulate: The number of micro-batches per update. Call `backward` and `step` for each.
+        state: More objects for checkpoints and rollback snapshots, by name, such as `{"ema": ema}`.
+            Each needs `state_dict()` and `load_state_dict()`.
+        total_steps: The length of the run in updates, for a loop that does not pass `steps` to
+            `batches()`.
+        data_parallel_size: The number of ranks that see different data, for counting samples and
+            tokens. By default it comes from the DDP or FSDP wrapper or the device mesh. Set it
+            where that is wrong, as with context parallelism.
+        callbacks: Callbacks to run in addition to `defaults()`. A callback of the same class as a
+            default one replaces it.
+        config: More callbacks and sinks, as the path of a YAML file or a mapping with the same
+            content.
+        defaults: If false, the default callbacks are not added. The two default guards stay if you
+            pass a `Rollback`, which depends on them.
+        sinks: Where to send metrics, incidents and files, instead of the console. The run folder
+            is always written.
+        run_dir: The run folder. By default `runs/<run_name>`.
+        run_name: The run's name. By default the name of the script.
+        resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
+            run in the folder is moved aside.
+
+    Attributes:
+        clock: The run's `Clock`. `watch.clock.step` is the number of completed updates.
     """
 
     def __init__(
@@ -101,6 +135,7 @@ class Watch:
 
     @property
     def run_dir(self) -> Path:
+        """The run folder, as an absolute path."""
         return self._plan.folder
 
     @property
@@ -113,9 +148,18 @@ class Watch:
     def batches(
         self, loader: Iterable[T], *, epochs: int | None = None, steps: int | None = None
     ) -> Iterator[T]:
-        """The loader's batches, until the run has `epochs` epochs or `steps` updates in all.
+        """Yield a loader's batches until the run reaches a total or the ranks agree to stop.
 
-        With neither, one pass. Inside `evaluating()`, a pass of at most `steps` batches.
+        It counts samples, tokens and the wait for data, restores the position in the data after a
+        resume, and calls `set_epoch` on the loader, its dataset and its samplers. With neither
+        `epochs` nor `steps`, it makes one pass and does not call `set_epoch`. Inside
+        `evaluating()`, it makes one pass that calls the batch hooks and counts nothing.
+
+        Args:
+            loader: A `DataLoader` or any other iterable of batches.
+            epochs: The total number of epochs, including those of earlier calls and launches.
+            steps: The total number of updates, counted in the same way. Inside `evaluating()`, the
+                largest number of batches to yield.
         """
         running = self._running()
         if epochs is not None:
@@ -127,9 +171,14 @@ class Watch:
         return TrainingBatches(running, loader, steps=steps).passes(epochs, self._total_steps)
 
     def backward(self, loss: Tensor, *, batch: Any = None, **options: Any) -> None:
-        """Run backward on one micro-batch's loss. `options` go to `Tensor.backward`.
+        """Run the backward pass for one micro-batch, scaling the loss if there is a scaler.
 
-        A loop that does without `batches()` passes `batch`, to have its samples and tokens counted.
+        The step's loss is the sum of the losses passed here, averaged over micro-batches and ranks.
+
+        Args:
+            loss: A tensor with one element. Do not divide it for accumulation.
+            batch: The micro-batch, to count its samples and tokens in a loop without `batches()`.
+            **options: Arguments for `Tensor.backward`, such as `retain_graph`.
         """
         steps = self._training("backward").steps
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -143,29 +192,49 @@ class Watch:
             steps.end_batch()
 
     def step(self) -> None:
-        """Unscale, clip, step the optimizers and schedulers, and clear the gradients.
+        """Unscale and clip the gradients, step the optimizers and schedulers, and clear gradients.
 
-        With `accumulate=N`, that happens on every Nth call and on an epoch's last.
+        With `accumulate=N`, this happens on every Nth call, and on the last call of an epoch.
         """
         self._training("step").step()
 
     def log(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
-        """Record numbers or one-element tensors, for the step in progress or just completed."""
+        """Log your own metrics to the step in progress, or else to the last one completed.
+
+        Args:
+            metrics: Numbers or one-element tensors by key. If a key is logged twice in one step,
+                the later value wins. Inside `evaluating()`, a key without a `/` goes under `eval/`.
+            reduce: How the ranks' values are combined, as in `Run.log`.
+        """
         self._running().engine.log(metrics, reduce)
 
     def evaluating(self, stage: Stage = "validation") -> AbstractContextManager[None]:
-        """A pause that is not training time, entered by all ranks. It leaves the model's mode."""
+        """Return a context manager for an evaluation, which does not count as training time.
+
+        All ranks must enter it. It does not call `model.eval()` or turn gradients off.
+
+        Args:
+            stage: `validation`, `test` or `predict`.
+        """
         stages = [each for each in get_args(Stage) if each != "train"]
         if stage not in stages:
             raise ConfigError(unknown("stage", stage, stages))
         return self._running().evaluating(stage)
 
     def saving(self) -> AbstractContextManager[None]:
-        """A pause for writing your own checkpoint, entered by all ranks."""
+        """Return a context manager for writing your own checkpoint. All ranks must enter it.
+
+        Every metric so far is in the run folder when the block begins, and the block does not count
+        as training time.
+        """
         return self._running().engine.saving()
 
     def state_dict(self) -> dict[str, Any]:
-        """For a checkpoint of your own: all but the model, optimizers, schedulers and scaler."""
+        """Return this rank's state, for a checkpoint that you write yourself.
+
+        It holds the clock, the callbacks' state, the RNG state, the position in the data and the
+        objects in `state=`, but not the model, optimizers, schedulers or scaler.
+        """
         if self._started is None:
             raise StepwatchError("there is no state before the run has started")
         extras = {name: value.state_dict() for name, value in self._setup.state.items()}
@@ -176,19 +245,23 @@ class Watch:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict()` instead of a checkpoint. Call it before the `with` block."""
+        """Resume from your own checkpoint instead of stepwatch's. Call it before the `with` block.
+
+        Args:
+            state: What `state_dict()` returned.
+        """
         if self._started is not None:
             raise StepwatchError("call load_state_dict() before entering the Watch")
         saved_state.check_version(state)
         for name, value in self._setup.state.items():
             if name not in state["state"]:
-                raise StepwatchError(f"the saved state has no {name!r}, which state= names")
+                raise StepwatchError(f"the saved state has no state= entry for {name!r}")
             value.load_state_dict(state["state"][name])
         self._loaded = state
         saved_state.load_clock(self.clock, state["run"])
 
     def close(self) -> None:
-        """End the run. Leaving the `with` block does it too."""
+        """End the run. Leaving the `with` block does the same."""
         self.__exit__(None, None, None)
 
     def _training(self, method: str) -> LoopRun:
@@ -208,5 +281,5 @@ class Watch:
             )
         if self._started.engine.closed:
             raise StepwatchError("this Watch is closed; make a new one for another run")
-        self._started.tidy_after_break()
+        self._started.clean_up_after_break()
         return self._started

@@ -1,1 +1,1 @@
-"""MindSpore's `Model`. Nothing here imports torch."""
+"""The adapter for MindSpore's `Model`. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The callback that stands for stepwatch in a MindSpore model."""
+"""Starts and ends a run around MindSpore's `train`, `fit` and `eval`."""
 
 import functools
 import inspect
@@ -20,22 +20,40 @@ from stepwatch.hosts.common.adapter import (
 from stepwatch.hosts.common.attachment import Attachment
 from stepwatch.hosts.mindspore import internals, support
 from stepwatch.hosts.mindspore.steps import Steps
-from stepwatch.hosts.mindspore.training import Memory, Training, make_host
+from stepwatch.hosts.mindspore.training import Progress, Training, make_host
 from stepwatch.utils.errors import ConfigError
 from stepwatch.utils.patches import Patches
 
 
 class MindSporeCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
-    """For the `callbacks=` of `Model.train`, `fit` and `eval`, with the arguments of `attach`."""
+    """Adds stepwatch to a MindSpore `Model` through the `callbacks=` of `train`, `fit` or `eval`.
+
+    It is an alternative to `attach`. List it last, so that the other callbacks have seen a step
+    before stepwatch saves it.
+
+    Args:
+        callbacks: Callbacks to run in addition to `defaults()`. A callback of the same class as a
+            default one replaces it.
+        config: More callbacks and sinks, as the path of a YAML file or a mapping with the same
+            content.
+        defaults: If false, the default callbacks are not added. The two default guards stay if you
+            pass a `Rollback`, which depends on them.
+        sinks: Where to send metrics, incidents and files, instead of the console and the trainer's
+            own loggers. The run folder is always written.
+        run_dir: The run folder. By default `runs/<run_name>`.
+        run_name: The run's name. By default the name of the script.
+        resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
+            run in the folder is moved aside.
+    """
 
     def _bind(self, attachment: Attachment) -> None:
         super()._bind(attachment)
-        self._memory = Memory()
+        self._progress = Progress()
         self._training: Training | None = None
         self._model: Any = None
         self._depth = 0
 
-    def _join(self, model: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _add_self(self, model: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Add this adapter to the end of the call's `callbacks`."""
         bound = inspect.signature(call).bind(*args, **kwargs)
         if bound.arguments.get("dataset_sink_mode"):
@@ -46,10 +64,10 @@ class MindSporeCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
         return call(*bound.args, **bound.kwargs)
 
     def __enter__(self) -> Self:
-        """An evaluation within training enters again."""
+        """Begin a call. MindSpore enters again for an evaluation within training."""
         if not self._depth:
             self._model = self._model or calling_trainer(Model)
-            self._training = Training(self._model, self._attachment, self._memory)
+            self._training = Training(self._model, self._attachment, self._progress)
         self._depth += 1
         return self
 
@@ -112,5 +130,5 @@ def attach_to(model: Any, attachment: Attachment) -> Callable[[], None]:
     attachment.check(support.NAME, support.lacks(internals.training_network(model)))
     adapter, patches = adapter_for(attachment, MindSporeCallback), Patches()
     for name in (internals.TRAIN, "eval"):
-        patches.wrap(model, name, functools.partial(adapter._join, model))
+        patches.wrap(model, name, functools.partial(adapter._add_self, model))
     return patches.undo

@@ -1,4 +1,4 @@
-"""A MindSpore checkpoint as the payload of ours."""
+"""Saves a MindSpore checkpoint inside a stepwatch checkpoint, and resumes from it."""
 
 import json
 import random
@@ -24,7 +24,7 @@ def _rank_file(rank: int) -> str:
 
 
 def _parameters(cell: Any) -> dict[str, Any]:
-    """Under the names that `load_param_into_net` looks for, unless two have the same."""
+    """Key parameters by the names that `load_param_into_net` expects. A duplicate gets its path."""
     named: dict[str, Any] = {}
     for path, parameter in cell.parameters_and_names():
         named[path if parameter.name in named else parameter.name] = parameter
@@ -41,7 +41,7 @@ def write_parameters(cell: Any, path: Path) -> None:
 
 
 class _Payload:
-    """Every rank has the same weights, so rank 0 writes them, during the pause."""
+    """Every rank has the same weights, so rank 0 writes them while training waits."""
 
     is_copy = False
 
@@ -57,7 +57,7 @@ class _Payload:
         try:
             self._own = json.dumps(own)
         except TypeError as error:
-            raise CheckpointError(f"a callback's state_dict must be JSON here ({error})") from None
+            raise CheckpointError(f"in MindSpore, callback state must be JSON ({error})") from None
 
     def write(self, folder: Path, location: str) -> dict[str, Any]:
         if self._rank == 0:
@@ -98,11 +98,11 @@ class Saving:
 
 
 def load(resume: Resume, cell: Any, ranks: Ranks) -> dict[str, Any]:
-    """Puts back the parameters and the generators, and returns the run's state."""
+    """Restore the parameters and the RNG state, and return the run's state."""
     resume.check_model(support.NAME, _shapes(cell))
     saved = ms.load_checkpoint(str(resume.entry))
     for name, parameter in _parameters(cell).items():
-        # In place. After `set_data` with a view, operators would no longer write to it.
+        # Assign in place. After `set_data` with a view, operators no longer update the parameter.
         ops.assign(parameter, saved[name].reshape(parameter.shape))
     is_new = ranks.rank >= resume.manifest.world_size
     own = json.loads((resume.folder / _rank_file(0 if is_new else ranks.rank)).read_bytes())

@@ -1,24 +1,27 @@
-"""All that this host needs of MindSpore's private parts."""
+"""The private parts of MindSpore that this adapter depends on.
+
+The constants name methods of the `Model`, unless they say otherwise.
+"""
 
 from typing import Any
 
 TRAIN = "_train"
-"""Of the model: behind both `train` and `fit`. It enters the callbacks, and then runs the loop."""
+"""Implements both `train` and `fit`. It enters the callbacks, and then runs the loop."""
 
 LOOP = "_train_process"
-"""Of the model: the epochs, outside dataset sink mode."""
+"""Runs the epochs, outside dataset sink mode."""
 
 PREPARE = "_exec_preprocess"
-"""Of the model: gives the iterator that every epoch of one call goes on with."""
+"""Returns the iterator that all epochs of one call share."""
 
 EVALUATE_IF_DUE = "_eval_during_train"
-"""Of the model: after each epoch, also one that a stop has cut short."""
+"""Runs after each epoch, even an epoch that a stop has ended early."""
 
 FIRST_STEP = "_global_step"
-"""Of a dataset: what `set_init_step` sets, which cannot be taken back otherwise."""
+"""The dataset attribute that `set_init_step` sets. There is no public way to reset it."""
 
 SINK_LOOP = "_train_dataset_sink_process"
-"""Of the model: the epochs in dataset sink mode."""
+"""Runs the epochs in dataset sink mode."""
 
 
 def training_network(model: Any) -> Any:

@@ -12,7 +12,7 @@ _END = object()
 
 
 class TimedBatches:
-    """As MindSpore's own iterator, it goes on with the next epoch after each end."""
+    """Times each fetch. Like MindSpore's own iterator, it can be iterated once per epoch."""
 
     def __init__(self, batches: Any, engine: Engine) -> None:
         self._batches = batches
@@ -28,7 +28,7 @@ class TimedBatches:
 
 
 class Steps:
-    """A step is over when its hook comes, so its gradients are ready only after the update."""
+    """MindSpore reports a step only when it is over, so gradients are measured after the update."""
 
     def __init__(
         self, engine: Engine, manager: CheckpointManager | None, columns: list[str]
@@ -42,7 +42,7 @@ class Steps:
     def start(self, run_context: Any) -> None:
         self._context = run_context
         self._engine.start_stage("train")
-        self._pass_on_stop()
+        self._forward_stop()
 
     def start_step(self, batch: Any) -> None:
         engine, rates = self._engine, self._engine.run.host.learning_rates
@@ -50,7 +50,7 @@ class Steps:
             self._in_epoch = True
             engine.start_epoch()
         self._ends_epoch = engine.clock.batch_in_epoch + 1 == engine.clock.batches_per_epoch
-        # Which ranks see the same samples is the parallel strategy's secret.
+        # Under model parallelism, we cannot tell which ranks see the same samples.
         engine.start_batch(
             dict(zip(self._columns, batch, strict=True)) if self._counts_batches else None
         )
@@ -82,8 +82,8 @@ class Steps:
         if self._manager:
             is_final = clock.epoch == clock.total_epochs or self._context.get_stop_requested()
             self._manager.save_point(final=is_final)
-        self._pass_on_stop()
+        self._forward_stop()
 
-    def _pass_on_stop(self) -> None:
+    def _forward_stop(self) -> None:
         if self._engine.should_stop:
             self._context.request_stop()

@@ -12,21 +12,21 @@ NAME = "MindSpore"
 _ONE_CALL = "MindSpore computes a whole step in one call"
 _ALWAYS: dict[Capability, str] = {
     "updates": f"{_ONE_CALL}, which stepwatch can neither skip nor clip",
-    "own_time": f"{_ONE_CALL}, with its waits for the other ranks",
+    "own_time": f"{_ONE_CALL}, including the waits for other ranks",
     "activations": f"{_ONE_CALL}, which may be a compiled graph",
-    "snapshots": "rolling back is not built for MindSpore",
-    **dict.fromkeys(("torch", "layers", "precision", "flops"), "that works through torch"),
+    "snapshots": "stepwatch cannot take snapshots of a MindSpore model",
+    **dict.fromkeys(("torch", "layers", "precision", "flops"), "only torch trainers have that"),
 }
 _STOCK_STEPS = (nn.TrainOneStepCell.construct, nn.TrainOneStepWithLossScaleCell.construct)
 
 
 def lacks(cell: Any) -> dict[Capability, str]:
-    """`cell` is the training network."""
+    """Return each missing capability with the reason. `cell` is the training network."""
     found = dict(_ALWAYS)
     if getattr(cell, "optimizer", None) is None:
         found["learning_rates"] = found["statistics"] = "the training network has no `optimizer`"
     elif not hasattr(cell, "grad_reducer"):
-        found["statistics"] = "the training network has no `grad_reducer` to show its gradients"
+        found["statistics"] = "the training network has no `grad_reducer` to measure gradients in"
     elif not is_stock(cell) and _scales_loss(cell):
         found["statistics"] = (
             f"{type(cell).__name__} scales the loss, and may unscale the gradients before or after "
@@ -46,7 +46,7 @@ def refuse_sink_mode() -> NoReturn:
 
 
 def is_stock(cell: Any) -> bool:
-    """Whether its step is known: no clipping, and gradients that are reduced as they are."""
+    """Whether the cell runs a built-in step, which reduces the gradients and does not clip them."""
     return type(cell).construct in _STOCK_STEPS
 
 

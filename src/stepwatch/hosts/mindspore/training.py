@@ -23,39 +23,39 @@ from stepwatch.monitors.training_state.monitor import TrainingStateMonitor
 from stepwatch.utils.messages import INEXACT, warn
 
 _UNSEEDED = 5489
-"""What MindSpore's datasets give as their seed until one is set."""
+"""The seed that MindSpore's datasets report until the user sets one."""
 
 
 @dataclass
-class Memory:
-    """What one call leaves for the next. A model keeps no count, but its weights go on."""
+class Progress:
+    """What one call leaves for the next. A `Model` keeps its weights, but no step count."""
 
     step: int = 0
     next_epoch: int | None = None
-    """The first epoch that the next call stands for, which a resume may have passed already."""
+    """The epoch at which the next call begins. A resume may already be past it."""
     has_stopped: bool = False
     probe: Probe | None = None
-    """Kept, so that its graph is compiled once."""
+    """The probe is reused, so that its graph is compiled only once."""
 
 
 class Training:
     steps: Steps
 
-    def __init__(self, model: Any, attachment: Attachment, memory: Memory) -> None:
+    def __init__(self, model: Any, attachment: Attachment, progress: Progress) -> None:
         self._model = model
         self._cell = internals.training_network(model)
         self._attachment = attachment
-        self._memory = memory
+        self._progress = progress
         self._patches = attachment.patches
         self._patches.wrap(model, internals.LOOP, self._around_loop)
         self._patches.wrap(model, internals.SINK_LOOP, lambda *_: support.refuse_sink_mode())
 
     def close(self, error: BaseException | None) -> None:
-        engine, memory = self._attachment.engine, self._memory
+        engine, progress = self._attachment.engine, self._progress
         if engine and engine.run.is_training:
-            memory.step, memory.has_stopped = engine.clock.step, engine.run.is_stopping
-            memory.next_epoch = min(engine.clock.epoch, engine.clock.total_epochs or 0)
-        self._attachment.close(engine.clock.step if engine else memory.step, error)
+            progress.step, progress.has_stopped = engine.clock.step, engine.run.is_stopping
+            progress.next_epoch = min(engine.clock.epoch, engine.clock.total_epochs or 0)
+        self._attachment.close(engine.clock.step if engine else progress.step, error)
 
     def _around_loop(
         self,
@@ -67,16 +67,16 @@ class Training:
         start: int,
         validation: tuple[Any, Any, bool],
     ) -> None:
-        """The call asks for the epochs from `start` to `end`. Those that are done are left out."""
+        """Run the epochs from `start` to `end`, skipping those that a resume has completed."""
         validation_data, _, validates_in_sink_mode = validation
         if validation_data is not None and validates_in_sink_mode:
             support.refuse_sink_mode()
         check_once(arguments.list_callback)
-        if self._memory.has_stopped:
-            warn("this run has been stopped, so it trains no further until the next attach")
+        if self._progress.has_stopped:
+            warn("this run was stopped, so it trains no further until you attach stepwatch again")
             return
         length = arguments.batch_num
-        first = start if self._memory.next_epoch is None else self._memory.next_epoch
+        first = start if self._progress.next_epoch is None else self._progress.next_epoch
         own_epochs, own_batches = divmod(dataset.get_init_step(), length)
         clock = Clock(
             epoch=first,
@@ -84,7 +84,7 @@ class Training:
             batches_per_epoch=length,
             total_epochs=first + end - start,
         )
-        self._start(clock, dataset, self._memory.step or first * length + own_batches)
+        self._start(clock, dataset, self._progress.step or first * length + own_batches)
         done_epochs = min(clock.epoch - first, end - start)
         done = done_epochs * length + clock.batch_in_epoch
         if done != own_batches and start + done_epochs < end:
@@ -101,7 +101,7 @@ class Training:
             found = manager.find_resume(searches=not attachment.has_trained)
             if found and found.manifest.step >= step:
                 restored, step = checkpoint.load(found, cell, ranks), found.manifest.step
-            elif found:  # The user has loaded a later one.
+            elif found:  # The user has loaded a later checkpoint.
                 manager.find_resume(searches=False)
             manager.check_room(step)
         save = functools.partial(self._save_natively, clock, ranks)
@@ -118,23 +118,23 @@ class Training:
             manager.start(engine, checkpoint.Saving(cell, host.model, attachment, ranks.rank))
 
     def _probe(self, ranks: MindSporeRanks) -> Probe | None:
-        """It measures on every step, so it goes in only for a callback that needs it."""
-        cell, memory, callbacks = self._cell, self._memory, self._attachment.plan.callbacks
+        """Install the gradient probe, but only if a callback needs it: it runs on every step."""
+        cell, progress, callbacks = self._cell, self._progress, self._attachment.plan.callbacks
         if not any("statistics" in each.get_needs() for each in callbacks):
             return None
-        if memory.probe is None or memory.probe.reducer is not cell.grad_reducer:
+        if progress.probe is None or progress.probe.reducer is not cell.grad_reducer:
             is_asked = any(isinstance(each, TrainingStateMonitor) for each in callbacks)
             count = len(cell.optimizer.parameters)
-            memory.probe = Probe(
+            progress.probe = Probe(
                 cell.grad_reducer, count, sees_local=is_asked and ranks.world_size > 1
             )
-        memory.probe.put_into(cell, self._patches)
-        return memory.probe
+        progress.probe.put_into(cell, self._patches)
+        return progress.probe
 
     def _skip(self, dataset: Any, batches: int) -> None:
         if ms.dataset.config.get_seed() == _UNSEEDED:
             self._attachment.running.run.warn(
-                f"{INEXACT}: a shuffled dataset finds its order again only with mindspore.set_seed"
+                f"{INEXACT}: call mindspore.set_seed, or a shuffled dataset changes its order"
             )
         self._patches.set(dataset, internals.FIRST_STEP, batches)
 

@@ -1,4 +1,4 @@
-"""The size of what modules return."""
+"""Measures the magnitude of each module's output."""
 
 import functools
 import math
@@ -44,7 +44,7 @@ class TorchActivationProbe:
 
 
 class ActivationHooks:
-    """Lives for one step."""
+    """The forward hooks and their measurements, for one step."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._calls: list[tuple[str, Tensor, Tensor, int]] = []

@@ -133,7 +133,7 @@ class TorchInspector:
         return {k: each for k, each in self._parameters(trainable=True).items() if k in names}
 
     def _shares(self, parameters: Sequence[Tensor]) -> list[float] | None:
-        """What this rank's squares count in a sum over all ranks; `None` if nothing is sharded."""
+        """Return this rank's weight for each squared norm in a global sum. `None` if unsharded."""
         cuts = wrappers.fsdp1_shard_counts(self._model)
         pieces = [local_piece(each, cuts.get(each, 1))[1] for each in parameters]
         return None if max(pieces) == 1 else [each / self._ranks.world_size for each in pieces]
@@ -142,7 +142,7 @@ class TorchInspector:
     def _norms(
         self, found: Mapping[str, tuple[Tensor, Tensor]], *, is_wide: bool = False
     ) -> Norms | None:
-        """Each tensor comes with the parameter whose layout it has."""
+        """`found` pairs each tensor with the parameter that has the same sharding."""
         if not found:
             return None
         pieces = [weights.local(tensor) for _, tensor in found.values()]
@@ -172,13 +172,13 @@ def _statistic(names: Collection[str], values: Tensor) -> Statistic:
 
 
 def top_eigenvalue_and_stable_rank(matrices: Tensor, iterations: int | None) -> Tensor:
-    """For each of a batch of matrices, the pair of them. `iterations=None` is exact."""
+    """Return both values for each matrix in a batch. `iterations=None` is exact."""
     matrices = matrices.to(torch.promote_types(matrices.dtype, torch.float32))
     if matrices.shape[-2] > matrices.shape[-1]:
         matrices = matrices.mT
     # Row by row, or a CPU would lose digits in the long sum.
     size = torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=-1), dim=-1)
-    # Of unit size, nothing overflows. A NaN comes back through `size`, and not as an exception.
+    # Normalize, so that nothing overflows or raises. A NaN reaches the result through `size`.
     unit = (matrices / size[..., None, None]).nan_to_num(0.0, 0.0, 0.0)
     if iterations is None:
         top = torch.linalg.eigvalsh(unit @ unit.mH)[..., -1]

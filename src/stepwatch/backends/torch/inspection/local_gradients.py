@@ -1,4 +1,4 @@
-"""A rank's own gradients, caught on their way to the reduction."""
+"""A rank's own gradients, measured before they are reduced over ranks."""
 
 import functools
 from collections.abc import Sequence
@@ -16,8 +16,9 @@ from stepwatch.backends.torch.weights import local
 class LocalGradients:
     """Reads `.grad` right after each accumulation, which is before DDP or FSDP2 reduces it.
 
-    That is the rank's whole gradient as long as earlier micro-batches were not reduced. Where they
-    are, it adds up copies of its own, which take the memory of one more gradient.
+    That is the rank's full gradient, as long as earlier micro-batches were not reduced. If they
+    were, this class accumulates its own copies, which takes the memory of one more set of
+    gradients.
     """
 
     def __init__(self, model: nn.Module, *, accumulates: bool) -> None:
@@ -28,7 +29,7 @@ class LocalGradients:
         self._hooks = ExitStack()
         self._watched: set[Tensor] = set()
         self._gathered: dict[str, Tensor] = {}
-        """FSDP2 computes with stand-ins for the parameters, and keeps them between steps."""
+        """FSDP2's unsharded parameters, which it computes with and reuses between steps."""
         self._found: dict[str, Tensor] = {}
         self._reduced: set[str] = set()
         self._is_mixed = False
@@ -44,7 +45,7 @@ class LocalGradients:
             else:
                 self._watch(name, parameter)
         if self._is_sharded:
-            self._look_for_stand_ins(parameters)
+            self._watch_unsharded(parameters)
 
     def norms(self) -> dict[str, Tensor]:
         found, is_mixed = self._found, self._is_mixed
@@ -70,7 +71,7 @@ class LocalGradients:
             )
         self._hooks.enter_context(handle)
 
-    def _look_for_stand_ins(self, parameters: dict[str, Tensor]) -> None:
+    def _watch_unsharded(self, parameters: dict[str, Tensor]) -> None:
         names = {parameter: name for name, parameter in parameters.items()}
 
         def after_gather(places: Sequence[tuple[nn.Module, str, Tensor]], *_: Any) -> None:

@@ -1,4 +1,4 @@
-"""Where a rank is in its data, and the way back there."""
+"""Saves and restores a rank's position in its data."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,14 +9,13 @@ from torch.utils.data import IterableDataset
 from stepwatch.backends.torch.state import rng
 from stepwatch.utils.messages import INEXACT
 
-CUT_EVALUATION = "an evaluation was cut short, so any random draws in it or after it are missing"
-
 
 class DataPosition:
-    """Loaders with a state of their own give that. Others are replayed from the epoch's start.
+    """Saves a loader's own state if it has one, and otherwise replays it from the epoch's start.
 
-    A replay gives the same order only if the generators are as they were when the iterator was
-    made and when it was first asked: samplers and workers draw their seeds at either moment.
+    A replay gives the same order only if the RNG state is restored at two moments: when the
+    iterator is created, and at its first batch. Samplers and workers draw their seeds at one or the
+    other.
     """
 
     def __init__(self, loaders: Sequence[Any], warn: Callable[[str], None]) -> None:
@@ -29,13 +28,13 @@ class DataPosition:
         )
 
     def mark(self, moment: str) -> None:
-        """`moment` is `iter` or `first`."""
+        """Record the RNG state at `iter` (creating the iterator) or `first` (the first fetch)."""
         if moment == "iter":
             self._marks, self._held_states = {}, None
         self._marks[moment] = self._generators_now()
 
     def hold_states(self) -> None:
-        """Before an epoch's iterator is exhausted, which loaders record in ways of their own."""
+        """Keep the loaders' state from before the iterator ends, which each records differently."""
         self._held_states = self._states()
 
     def state_dict(self) -> dict[str, Any]:
@@ -47,7 +46,7 @@ class DataPosition:
         }
 
     def between_epochs(self, saved: dict[str, Any], *, exhausts: bool) -> None:
-        """Leave the loaders as the finished epoch did."""
+        """Restore the loaders to their state at the end of an epoch."""
         for loader, state in zip(self._loaders, saved["loaders"] or (), strict=False):
             loader.load_state_dict(state)
             iterator = iter(loader)
@@ -60,7 +59,7 @@ class DataPosition:
     def within_epoch(
         self, saved: dict[str, Any], start: Callable[[], Iterator[Any]], *, batches: int, epoch: int
     ) -> Iterator[Any]:
-        """An iterator from `start`, with `batches` behind it. The caller restores the RNG."""
+        """Return the iterator from `start`, advanced by `batches`. The caller restores the RNG."""
         self._marks = saved["marks"]
         if saved["loaders"] and self.has_state:
             for loader, state in zip(self._loaders, saved["loaders"], strict=True):
@@ -85,11 +84,11 @@ class DataPosition:
         return [each.state_dict() for each in self._loaders] if self.has_state else None
 
     def start_persistent_workers(self) -> None:
-        """A loader that keeps its workers draws their seed in its first epoch only."""
+        """Start persistent workers now, because they draw their seeds only in the first epoch."""
         for loader in self._loaders:
             if getattr(loader, "persistent_workers", False):
                 iter(loader)
-                self._warn(f"{INEXACT}: persistent workers start anew, with new seeds")
+                self._warn(f"{INEXACT}: persistent loader workers restart with new seeds")
 
     def _own_generators(self) -> list[torch.Generator]:
         owners = []

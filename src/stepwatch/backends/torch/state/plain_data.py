@@ -1,4 +1,4 @@
-"""State in a form that loads without running code."""
+"""Converts state to a form that loads without running code."""
 
 import io
 from collections import Counter, OrderedDict, deque
@@ -19,7 +19,7 @@ _LEAVES = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch
 def pack(
     value: Any, path: str = "state", on_tensor: Callable[[str, Tensor], None] | None = None
 ) -> Any:
-    """A copy made of plain values. With `on_tensor`, tensors go there and leave only their path."""
+    """Return a copy made of plain values. `on_tensor` takes each tensor, leaving only its path."""
     if isinstance(value, Tensor):
         if on_tensor is None:
             return value.detach()
@@ -48,7 +48,7 @@ def pack(
         )
     raise CheckpointError(
         f"{path} is a {type(value).__name__}, which could not be loaded without running code. "
-        "Let state_dict() give tensors, arrays and plain values."
+        "Return only tensors, arrays and plain Python values from state_dict()."
     )
 
 
@@ -81,8 +81,8 @@ def read(path: Path) -> Any:
         ) from error
 
 
-class _LeftOut:
-    """Stands in for any object, so that none of a file's code runs."""
+class _Placeholder:
+    """Replaces any pickled object, so that none of the file's code runs."""
 
     def __init__(self, *_: Any) -> None:
         pass
@@ -92,7 +92,7 @@ class _LeftOut:
 
 
 def read_tensors(path: Path) -> Any:
-    """Of a trainer's own file, which may also hold objects of any class."""
+    """Read the tensors from a trainer's own file, which may also hold objects of any class."""
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    with torch.serialization.safe_globals([(_LeftOut, name) for name in names]):
+    with torch.serialization.safe_globals([(_Placeholder, name) for name in names]):
         return read(path)

@@ -58,7 +58,7 @@ def read_metadata(folder: Path) -> Metadata:
 
 
 def check_metadata_under(folder: Path) -> None:
-    """For a trainer's sharded checkpoint, whose metadata the trainer will unpickle itself."""
+    """Check the metadata of a sharded checkpoint before the trainer unpickles it."""
     for path in folder.rglob(METADATA):
         read_metadata(path.parent)
 
@@ -80,7 +80,7 @@ class _Reader(FileSystemReader):
 
 
 def load_into(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    """Fills in tensors only: torch unpickles other values freely. Uses no collective."""
+    """Load only tensors, since torch would unpickle other values unchecked. Uses no collective."""
     planner = DefaultLoadPlanner(flatten_state_dict=False)
     try:
         with warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""Copies tensors into reused host buffers, and writes those as a distributed checkpoint."""
+"""Copies tensors into reusable CPU buffers, and writes those as a distributed checkpoint."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,9 +18,9 @@ from stepwatch.backends.torch import weights
 
 
 class Staging(DefaultSavePlanner):
-    """`dcp.save`, taken apart: its collectives and the copy happen now, and its writes later.
+    """`dcp.save` in two stages: the collectives and the copy happen now, and the writes later.
 
-    Of a tensor that several ranks hold, only the lowest copies and writes it.
+    If several ranks hold the same tensor, only the lowest of them copies and writes it.
     """
 
     def __init__(self, ranks: Ranks) -> None:
@@ -57,13 +57,13 @@ class Staging(DefaultSavePlanner):
                     )
                 by_memory[memory] = pool[kind] = buffer.copy_(piece, non_blocking=piece.is_cuda)
             self.copies[key] = by_memory[memory]
-        # A save of the weights alone must not cost the next full one its buffers.
+        # A weights-only save must not free the buffers that the next full save needs.
         self._pool = self._pool | pool if pool.keys() <= self._pool.keys() else pool
         for device in {each.device for each in tensors.values() if each.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
 
     def write(self, folder: Path) -> list[list[Any]]:
-        """Returns where each of this rank's items went, for `finish`."""
+        """Write this rank's items, and return where each one went, for `finish`."""
         plan = self._writer(folder).prepare_global_plan(self._plans)[self._ranks.rank]
         if not plan.items:
             return []
