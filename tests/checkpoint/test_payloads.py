@@ -1,4 +1,4 @@
-"""What each host puts into a checkpoint, and what can be done with it."""
+"""What each trainer puts into a checkpoint, and what can be done with it."""
 
 import itertools
 from collections import deque
@@ -224,7 +224,7 @@ def test_hugging_face_saves_once_keeps_its_best_and_loads_it_at_the_end(run_dir,
 
     assert saves == [(step, str(step)) for step in (2, 4, 6, 8)]
     losses = toy.series(run_dir, "eval/loss")
-    assert max(losses, key=losses.get) == 4  # The last of the first start.
+    assert max(losses, key=losses.get) == 4  # The last of the first launch.
     assert (toy.checkpoints(run_dir), list((tmp_path / "out").iterdir())) == (["4", "8"], [])
     assert trainer.state.best_model_checkpoint == str(run_dir / "checkpoints" / "4")
     assert toy.same_weights(

@@ -94,7 +94,7 @@ def test_template_variables(run_dir, tmp_path):
     [
         ({"filename": "{bach}"}, "did you mean 'batch'"),
         ({"filename": "{batch"}, "bad template"),
-        ({"filename": "a/{batch}"}, "not the plain name of one folder"),
+        ({"filename": "a/{batch}"}, "must be one folder's name"),
         ({"save_folder": "{epoch}"}, "unknown variable 'epoch'"),
         ({"save_interval": "1.5ep"}, "not a whole number of epochs"),
         ({"save_interval": "10bq"}, "unknown unit"),
@@ -189,7 +189,7 @@ def test_keeping_none_deletes_only_what_a_sink_has_confirmed(run_dir, tmp_path):
 
 def test_keeping_none_without_such_a_sink_deletes_nothing(run_dir, said):
     saving(run_dir, 2, num_checkpoints_to_keep=0)
-    assert (toy.checkpoints(run_dir), len(said("deletes none"))) == (["1", "2"], 1)
+    assert (toy.checkpoints(run_dir), len(said("deletes nothing"))) == (["1", "2"], 1)
 
 
 def test_weights_only_is_never_resumed_from(host, run_dir):

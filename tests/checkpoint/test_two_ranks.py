@@ -29,7 +29,7 @@ def test_a_run_goes_from_one_rank_to_two_and_back(launch, said):
         1,
     ]
     assert_rows(launch.folder / "reshard", expected_rows(Job(steps=7)))
-    assert len(said("may not be exact: it goes from 2 to 1 ranks")) == 1
+    assert len(said("may not be exact: the world size changed from 2 to 1")) == 1
 
 
 @pytest.mark.parametrize("name", HOSTS.params)

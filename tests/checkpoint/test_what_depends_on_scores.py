@@ -1,4 +1,4 @@
-"""A resume keeps what hangs on metrics: best checkpoints, schedulers and early stopping."""
+"""A resume keeps what depends on metrics: best checkpoints, schedulers and early stopping."""
 
 import contextlib
 
@@ -137,4 +137,4 @@ def test_a_loop_with_counters_of_its_own_is_told_what_a_resume_needs(run_dir, sa
             for batch in watch.batches(toy.batches(2)):
                 watch.backward(model(*batch))
                 watch.step()
-    assert len(said("Start it from watch.clock.epoch")) == 1
+    assert len(said("Start them from watch.clock.epoch")) == 1

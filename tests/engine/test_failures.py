@@ -1,4 +1,4 @@
-"""What fails beside training must not take training or its records with it."""
+"""A failing callback or sink must not end training or lose its records."""
 
 import threading
 import tracemalloc

@@ -1,4 +1,4 @@
-"""A sink that is down or slow holds up no save, and hides no ending."""
+"""A sink that is down or slow delays neither a save nor the final status in run.json."""
 
 import contextlib
 import threading
@@ -69,7 +69,7 @@ def test_checkpoints_do_not_pile_up_behind_a_slow_upload(run_dir, archive, monke
 
 def test_a_run_that_ended_well_waits_for_a_long_upload(run_dir, archive, monkeypatch):
     monkeypatch.setattr(Archive, "close_timeout_s", 0.3)
-    monkeypatch.setattr(sink_worker, "HURRIED_WAIT_S", 0.05)
+    monkeypatch.setattr(sink_worker, "ABORT_WAIT_S", 0.05)
     threading.Thread(
         target=lambda: (archive.begun.wait(), time.sleep(1), archive.release.set())
     ).start()
@@ -78,7 +78,7 @@ def test_a_run_that_ended_well_waits_for_a_long_upload(run_dir, archive, monkeyp
 
 
 def test_a_preempted_run_does_not(run_dir, archive, monkeypatch, said):
-    monkeypatch.setattr(sink_worker, "HURRIED_WAIT_S", 0.05)
+    monkeypatch.setattr(sink_worker, "ABORT_WAIT_S", 0.05)
     callbacks = [saver(num_checkpoints_to_keep=0), sw.Preemption(), Ask("preemption", 2)]
     with pytest.raises(SystemExit):
         toy.train(run_dir, callbacks=callbacks, sinks=[archive])
@@ -116,7 +116,7 @@ def test_a_sink_that_does_not_answer_is_named_while_training_goes_on(run_dir, sa
             pass
 
     begun, release = threading.Event(), threading.Event()
-    monkeypatch.setattr(sink_worker, "_NOTICE_OF_SILENCE_S", 0)
+    monkeypatch.setattr(sink_worker, "_STUCK_AFTER_S", 0)
     callbacks = [At(1, lambda _: begun.wait(60)), At(20, lambda _: release.set())]
     toy.train(run_dir, 20, callbacks=callbacks, sinks=[Down()])
     assert len(said("Down has not answered")) == 1

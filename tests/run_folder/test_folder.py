@@ -196,7 +196,7 @@ def test_a_backlog_at_its_limit_makes_the_caller_wait(tmp_path, monkeypatch):
         disk.room = 10**6
 
     monkeypatch.setattr("time.sleep", free_the_disk)
-    lines = writer.Journal(tmp_path / "metrics.jsonl")
+    lines = writer.JsonLinesFile(tmp_path / "metrics.jsonl")
     for step in range(50):
         lines.append({"step": step})
     lines.close()

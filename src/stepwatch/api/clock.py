@@ -1,4 +1,4 @@
-"""How far a run has come, and what it is doing."""
+"""A run's counters, and the names of its stages and phases."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -8,11 +8,20 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 Pause: TypeAlias = Literal["evaluation", "saving", "idle"]
 """Time outside the steps. `idle` is before the first step, between epochs and at the end."""
 Phase: TypeAlias = Literal["data", "forward", "backward", "sync", "optimizer", "between", Pause]
-"""`sync` is the wait for the other ranks, and `between` is what the loop does around a batch."""
+"""`sync` is the wait for the other ranks. `between` is the loop's own code between batches."""
 
 
 class Reading(NamedTuple):
-    """The clock at the end of one step. `None` means unknown."""
+    """The clock's counters at the end of one step. `None` means unknown.
+
+    Attributes:
+        step: The completed steps.
+        epoch: The completed epochs.
+        samples: The samples so far, over all data-parallel ranks.
+        tokens: The tokens so far, over all data-parallel ranks, without padding.
+        elapsed_s: Rank 0's wall time in seconds, over all launches of the run.
+        progress: The completed fraction of the run, from 0 to 1.
+    """
 
     step: int = 0
     epoch: int = 0
@@ -84,12 +93,22 @@ class Clock:
         return max(0.0, min(estimates)) if estimates else None
 
     def begin_at(self, step: int) -> None:
-        """Start at `step` in a run whose earlier steps were not watched."""
+        """Start counting in a run whose earlier steps were trained without stepwatch.
+
+        Args:
+            step: The steps completed so far.
+        """
         self.step = step
         self.previous = self.latest = self.epoch_start = Reading(step, self.epoch)
 
     def advance(self, samples: int | None, tokens: int | None, elapsed_s: float) -> None:
-        """Add the counts of the step in progress."""
+        """Add the counts of the step in progress.
+
+        Args:
+            samples: The step's samples over all ranks, or `None` if they are unknown.
+            tokens: The step's tokens over all ranks, or `None` if they are unknown.
+            elapsed_s: The run's wall time so far, in seconds.
+        """
         self.previous = self.latest
         self.latest = Reading(
             self.step + 1,
@@ -103,6 +122,7 @@ class Clock:
             self.epoch_start = self.latest
 
     def finish_epoch(self) -> None:
+        """Count an epoch as complete."""
         self.epoch_start = self.latest
         self.epoch += 1
         self.batch_in_epoch = 0
@@ -123,6 +143,7 @@ class Clock:
         return self.epoch + self.batch_in_epoch / self.batches_per_epoch
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the counters as plain values. The run's totals are not included."""
         return {
             "step": self.step,
             "epoch": self.epoch,
@@ -133,6 +154,11 @@ class Clock:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the counters.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self.step = state["step"]
         self.epoch = state["epoch"]
         self.batch_in_epoch = state["batch_in_epoch"]
@@ -142,7 +168,7 @@ class Clock:
 
 
 def _add(total: int | None, more: int | None, *, first: bool) -> int | None:
-    """A total is unknown until something has been counted; later gaps add nothing."""
+    """A total is `None` until something has been counted. After that, an unknown count adds 0."""
     if more is None:
         return None if first else total
     return (total or 0) + more

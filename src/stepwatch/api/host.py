@@ -1,4 +1,4 @@
-"""What differs between hosts, as small protocols. A host supplies those it can."""
+"""The capabilities of a trainer, as small protocols. Callbacks reach them as `run.host.*`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,10 +11,10 @@ from stepwatch.api.metrics import Reduce
 T = TypeVar("T")
 
 Array: TypeAlias = Any
-"""A tensor of the host's framework. It may live on a device, where reading it stalls the step."""
+"""A tensor of the trainer's framework. Reading one that is on a device stalls the step."""
 
 Scalar: TypeAlias = Any
-"""A number, or an `Array` of one element."""
+"""A number, or an `Array` with one element."""
 
 Capability: TypeAlias = Literal[
     "statistics",
@@ -30,52 +30,89 @@ Capability: TypeAlias = Literal[
     "torch",
     "vitals",
 ]
-"""What a callback may list in `needs`.
-
-`updates` is the power to step in before an update: to replace its loss, touch its gradients or skip
-it. `torch` says that torch's allocator, profiler and devices are the run's. `vitals` has the
-loss and the gradient norm read on every step, and a skipped step's BatchNorm buffers restored.
-"""
+"""The names that a callback may list in `needs`. The docstring of `Host` describes each."""
 
 
 class Arrays(Protocol):
-    """Moves values to the host without stalling the device."""
+    """Copies tensors to the CPU without stalling the device. This is `run.host.arrays`."""
 
-    def is_array(self, value: object) -> bool: ...
+    def is_array(self, value: object) -> bool:
+        """Return whether a value is a tensor of the trainer's framework.
+
+        Args:
+            value: Any object.
+        """
 
     def hold(self, value: Array) -> Array:
-        """A flat copy, cut off from autograd and from later changes to `value`."""
+        """Return a flat copy of a tensor, detached from autograd and safe from later changes.
+
+        Args:
+            value: The tensor. A sharded one is gathered, so all ranks must then call this.
+        """
 
     def fetch(self, held: Sequence[Array]) -> Callable[[], list[float]]:
-        """Start copying held arrays to the host. The result waits, and gives all their elements."""
+        """Start copying tensors to the CPU, without waiting for the device.
+
+        Args:
+            held: Tensors that `hold` returned.
+
+        Returns:
+            A function that waits for the copy, and returns all elements as one list of floats.
+        """
 
     def save(self, value: Any, path: Path) -> None:
-        """Write a batch, or any nest of arrays, in the framework's own format."""
+        """Write tensors to a file, in the framework's own format.
+
+        Args:
+            value: A batch, or any nested containers of tensors. In MindSpore, a list of dicts of
+                tensors.
+            path: The file to write.
+        """
 
 
 class Ranks(Protocol):
-    """The processes of one run."""
+    """The processes of one run, and collectives over them. This is `run.ranks`.
+
+    Attributes:
+        rank: This process's rank.
+        local_rank: This process's rank on its node.
+        world_size: The number of ranks.
+        data_parallel_size: How many ranks see different data.
+    """
 
     rank: int
     local_rank: int
     world_size: int
     data_parallel_size: int
-    """How many ranks see different data."""
 
     @property
     def is_connected(self) -> bool:
-        """False once the user has torn down what `sum` needs."""
+        """False once the process group has been destroyed, after which collectives fail."""
 
     def sum(
         self, numbers: Sequence[float], held: Sequence[Array] = (), own: Sequence[Scalar] = ()
     ) -> list[float]:
-        """One collective: the float64 sums over ranks of `numbers`, then of all in `held`.
+        """Add up values over the ranks in one collective. All must call it, with equal sizes.
 
-        After those comes each rank's `own`, in the order of the ranks.
+        It waits for the device. The sums have float64's precision in torch, and float32's in
+        MindSpore.
+
+        Args:
+            numbers: Floats to add up.
+            held: Tensors from `Arrays.hold`, to add up element by element.
+            own: Numbers or one-element tensors that every rank should get without adding them up.
+
+        Returns:
+            One flat list, with the sums of `numbers`, then the sums of `held`, then each rank's
+            `own` in rank order.
         """
 
     def collectives_begun(self) -> int:
-        """By anyone on this rank. Any thread may ask."""
+        """Return how many collectives this rank has begun. Any thread may call this.
+
+        In torch, this counts all collectives of the default process group. In MindSpore, it counts
+        only stepwatch's.
+        """
 
     def gather(self, message: Any) -> dict[int, Any]:
         """Send a value to all ranks, and return the values of all, by rank. All ranks must call it.
@@ -96,7 +133,13 @@ class Ranks(Protocol):
 
 
 class Statistic(NamedTuple):
-    """One quantity for each parameter that has it, and for the whole model."""
+    """One measurement for each parameter or module, and for the whole model.
+
+    Attributes:
+        names: The names of the parameters or modules that were measured.
+        values: A tensor with one value for each name.
+        total: The value for the whole model, or `None` if the measurement has no total.
+    """
 
     names: tuple[str, ...]
     values: Array
@@ -104,60 +147,125 @@ class Statistic(NamedTuple):
 
 
 class Statistics(Protocol):
-    """Measures the model, each statistic once per step however many ask."""
+    """Measures the gradients, once per step however many callbacks ask.
+
+    This is `run.host.statistics`. Callbacks read the measurements through `run.statistic()`.
+
+    Attributes:
+        clip_norm: The norm that the trainer clips to. It is infinite if the trainer does not clip,
+            and `None` if it is unknown.
+        edited_norm: The total norm just before clipping, if a hook may have changed the gradients
+            since they were measured. Otherwise `None`.
+    """
 
     clip_norm: float | None
-    """The norm that the trainer clips to: infinite if it does not clip, `None` if unknown."""
     edited_norm: Scalar | None
-    """The total norm just before clipping, if a hook may have changed it since it was measured."""
 
     @property
     def pays_for_clipping(self) -> bool:
-        """Whether `begin` does work that the host's clipping would otherwise do."""
+        """Whether clipping reuses the norm from `begin`, whose time then is not overhead."""
 
     def begin(self) -> Array | None:
-        """The gradients are final. If they are sharded, return what the ranks must add up."""
+        """Start measuring this step's gradients, which are now final. Only the engine calls this.
+
+        Returns:
+            For sharded gradients, the partial results that the ranks must add up. Otherwise `None`.
+        """
 
     def combine(self, sums: Sequence[float]) -> None:
-        """Take the sum over ranks of what `begin` returned."""
+        """Finish measuring sharded gradients. Only the engine calls this.
 
-    def get(self, name: str) -> Statistic | None: ...
+        Args:
+            sums: The sum over all ranks of what `begin` returned.
+        """
+
+    def get(self, name: str) -> Statistic | None:
+        """Return a measurement of this step's gradients, or `None` if there are no gradients.
+
+        In a callback, use `run.statistic()`, which checks that the gradients are ready.
+
+        Args:
+            name: `"grad_norm"`.
+        """
 
 
 class LearningRates(Protocol):
+    """Reads and scales the learning rates. This is `run.host.learning_rates`."""
+
     def current(self) -> Sequence[Scalar | None]:
-        """The rate that each group of each optimizer would use now."""
+        """Return the learning rate of each parameter group of each optimizer, after `scale`.
+
+        The entry of a group that has no learning rate is `None`.
+        """
 
     def scale(self, factor: float) -> None:
-        """From now on update with `factor` times the rate that the scheduler sets."""
+        """Multiply the scheduler's learning rates by a factor, in all later updates.
+
+        Call it on all ranks with the same factor. The scheduler does not see the factor.
+
+        Args:
+            factor: A finite number, 0 or more. It replaces any earlier factor.
+        """
 
 
 class Checkpoints(Protocol):
-    """Every method is called on all ranks."""
+    """Saves checkpoints and marks suspect ones. This is `run.host.checkpoints`.
+
+    All ranks must call each method together. To save from a callback, use `run.request_save()`.
+
+    Attributes:
+        interrupts_evaluation: Whether the engine checks for a preemption between the batches of an
+            evaluation.
+        saves_regularly: Whether the run has a `CheckpointSaver` whose checkpoints can be resumed
+            from.
+    """
 
     interrupts_evaluation: bool
-    """Whether a preemption should be looked for between an evaluation's batches."""
     saves_regularly: bool
-    """Whether the user has asked stepwatch for checkpoints on a schedule."""
 
     def save(self) -> None:
-        """Have the run stored, within `Engine.saving`, before it trains on."""
+        """Have a checkpoint saved before the next step. Only the engine calls this.
+
+        The implementation must do the saving inside `Engine.saving`.
+        """
 
     def distrust(self, since_step: int, reason: str) -> list[str]:
-        """Have a resume pass over the checkpoints from this step on. Returns where they are."""
+        """Mark this run's recent checkpoints as suspect, so that a resume skips them.
+
+        Checkpoints that a trainer wrote without stepwatch are not marked.
+
+        Args:
+            since_step: The first step whose checkpoint is suspect.
+            reason: Why. It is written to `suspect.txt` in each marked checkpoint.
+
+        Returns:
+            The paths or URLs of the marked checkpoints.
+        """
 
     def mark_weights(self) -> None:
-        """An evaluation begins, which may be interrupted."""
+        """Note which weights the model has as an evaluation begins. Only the engine calls this.
+
+        `interrupt_evaluation` does not save if the weights have been swapped since then.
+        """
 
     def interrupt_evaluation(self) -> None:
-        """The ranks have agreed on a preemption."""
+        """Save for a preemption in the middle of an evaluation. Only the engine calls this."""
 
     def close(self, error: BaseException | None = None) -> None:
-        """Finish what is being written. After an `error`, with no collective."""
+        """Wait for any save in progress, at the end of the run. Only the engine calls this.
+
+        Args:
+            error: The exception that is ending the run, if any. If there is one, no collective is
+                used.
+        """
 
 
 class NativeCheckpoints(Checkpoints):
-    """For a host that only passes a request to save on to its trainer."""
+    """Passes a request to save on to the trainer, in a run without stepwatch checkpoints.
+
+    Args:
+        save: Makes the trainer write a checkpoint of its own.
+    """
 
     interrupts_evaluation = saves_regularly = False
 
@@ -181,174 +289,416 @@ class NativeCheckpoints(Checkpoints):
 
 
 class Snapshots(Protocol):
+    """Copies this rank's training state to CPU memory and back. This is `run.host.snapshots`.
+
+    No method uses a collective. All ranks must restore the same step, or their weights differ.
+    """
+
     def take(self) -> object | None:
-        """Copy this rank's weights, buffers and optimizer state to host memory, if they exist."""
+        """Copy this rank's weights, buffers and optimizer state to CPU memory.
+
+        Returns:
+            An object to pass to `restore`, or `None` while the model has uninitialized lazy
+            parameters.
+        """
 
     def restore(self, snapshot: Any) -> None:
-        """Put a snapshot back, any number of times. Learning rates stay as they are."""
+        """Load a snapshot into the model and the optimizers. Learning rates stay as they are.
+
+        Args:
+            snapshot: What `take` returned. It can be restored any number of times.
+        """
 
     def include(self, part: Any) -> None:
-        """Later snapshots also cover `part.state_dict()`, which is loaded after the weights."""
+        """Add an object's state to all later snapshots. It is restored after the weights.
+
+        Args:
+            part: An object with `state_dict()` and `load_state_dict()`.
+        """
 
     def size_bytes(self, count: int) -> int:
-        """What `count` snapshots would take now."""
+        """Return how many bytes of CPU memory snapshots would take on this rank now.
+
+        Args:
+            count: The number of snapshots.
+        """
 
     def keep_running_statistics(self) -> None:
-        """Remember what a forward pass changes in the model."""
+        """Copy the model's buffers, such as BatchNorm statistics. Only the engine calls this."""
 
-    def put_back_running_statistics(self) -> None: ...
+    def put_back_running_statistics(self) -> None:
+        """Restore those buffers after a skipped step. Only the engine calls this."""
 
 
 class Precision(Protocol):
+    """Reads and switches off mixed precision. This is `run.host.precision`."""
+
     @property
-    def scales_loss(self) -> bool: ...
+    def scales_loss(self) -> bool:
+        """Whether a loss scaler is active, as in fp16 training."""
 
     def loss_scale(self) -> float:
-        """Costs a host read."""
+        """Return the current loss scale, or 1 without a scaler. This waits for the device."""
 
     def held_back(self) -> Scalar:
-        """How many optimizers the scaler will not step, given that a gradient has overflowed."""
+        """Return how many optimizers the scaler will not step, if a gradient has overflowed.
+
+        Only the engine calls this. Callbacks read `run.update.vitals.held_back`.
+        """
 
     def compute_dtype(self) -> str | None:
-        """What the forward pass multiplies in, such as `bfloat16`; `None` until that is known."""
+        """Return the dtype that the forward pass computes in, such as `bfloat16`.
+
+        If the trainer does not state the dtype, this returns `None` until it has seen a forward
+        pass.
+        """
 
     def switch_off(self) -> bool:
-        """Between updates: no more autocast and no scaler. False if the weights are half too."""
+        """Turn off autocast and the loss scaler. Call it between updates, on all ranks.
+
+        Returns:
+            False if the model still computes in half precision, because its weights are half
+            precision too.
+        """
 
     def before_forward(self, look: Callable[[], None]) -> None:
-        """Call `look`, which may `switch_off`, whenever the model is about to compute."""
+        """Have a function called before each forward pass, until `switch_off` is called.
+
+        Args:
+            look: Takes no arguments, and may call `switch_off`. It can be called several times in
+                one forward pass.
+        """
 
 
 class Flops(Protocol):
+    """Counts the model's floating-point operations on this rank. This is `run.host.flops`."""
+
     def record(self) -> None:
-        """Start noting the model's calls."""
+        """Start recording the calls of the model. Call it before a step's first forward pass."""
 
     def count(self) -> float:
-        """Stop, and give the forward and backward FLOPs of the calls noted."""
+        """Stop recording, and return the forward and backward FLOPs of the recorded calls.
+
+        Raises:
+            `UnsupportedError` if the model is sharded, or if no call was recorded.
+        """
 
 
 class OwnTime(Protocol):
-    """What this rank computes, apart from what it waits for."""
+    """Times this rank's computation, without its waits for other ranks.
 
-    def start(self) -> None: ...
+    This is `run.host.own_time`. The run has a single timer, so only one callback can use it.
+    """
 
-    def enter(self, phase: Phase) -> None: ...
+    def start(self) -> None:
+        """Install the timing hooks on the model. Call it once, in `on_start`."""
+
+    def enter(self, phase: Phase) -> None:
+        """Tell the timer that a phase begins. Call it in `on_phase`.
+
+        Args:
+            phase: The phase that `on_phase` received.
+        """
 
     def lap(self) -> float:
-        """Seconds since the last lap."""
+        """Return the seconds of computation since the last call. On CUDA, it waits for the GPU."""
 
 
 class Device(Protocol):
+    """The device that this rank trains on. This is `run.host.device`."""
+
     @property
     def name(self) -> str | None:
-        """The accelerator's name; `None` on a CPU."""
+        """The accelerator's name, or `None` on a CPU."""
 
     @property
-    def cuda_index(self) -> int | None: ...
+    def cuda_index(self) -> int | None:
+        """The CUDA device's index, or `None` on any other device."""
 
     def memory(self) -> Mapping[str, float]:
-        """The allocator's figures by metric name, read without waiting for the device."""
+        """Return the allocator's figures by name, such as `allocated_bytes`. Empty on a CPU.
+
+        This does not wait for the device.
+        """
 
 
 class Norms(NamedTuple):
-    """Of the parts that this rank holds, with the reduction that makes them whole."""
+    """The norms of the tensors, or the shards of them, that this rank holds.
+
+    Attributes:
+        statistic: The norms by parameter, and their total.
+        reduce: The `reduce` to log them with, so that the logged norms cover all shards.
+    """
 
     statistic: Statistic
     reduce: Reduce
 
 
 class Activations(NamedTuple):
-    """Of one step's forward passes on this rank."""
+    """The size of the modules' outputs in one step's forward passes, on this rank.
+
+    Attributes:
+        rms: The root mean square of each module's outputs.
+        largest: The largest absolute value in each module's outputs.
+        calls: The module's name for each call, in the order in which the calls returned.
+        largest_by_call: A tensor with the largest absolute value of each of those calls.
+    """
 
     rms: Statistic
     largest: Statistic
     calls: Sequence[str]
-    """The modules, in the order in which they returned."""
     largest_by_call: Array
 
 
 class Inspector(Protocol):
-    """Names are free of wrappers. No method reads the device, unless it says so."""
+    """Measures weights, optimizer state and this rank's own gradients.
 
-    def parameter_names(self, *, trainable: bool) -> list[str]: ...
+    This is `run.host.inspector`. Parameter names have no DDP, FSDP or `torch.compile` prefixes.
+    Results are tensors, and no method waits for the device unless it uses a collective.
+    """
+
+    def parameter_names(self, *, trainable: bool) -> list[str]:
+        """Return the names of the model's parameters. A tied parameter is listed once.
+
+        Args:
+            trainable: If true, list only parameters that require a gradient.
+        """
 
     def weight_norms(self, names: Collection[str]) -> Norms | None:
-        """Of those that are trainable."""
+        """Return the L2 norm of each weight.
+
+        Args:
+            names: The parameters to measure. Frozen ones are ignored.
+
+        Returns:
+            The norms as `statistic`, and the `reduce` to log them with, which combines the ranks'
+            shards. `None` if no parameter was measured.
+        """
 
     def moment_norms(self, names: Collection[str], moment: Literal["m", "v"]) -> Norms | None:
-        """Of Adam's first or second moment."""
+        """Return the L2 norms of one of Adam's moments, in the same form as `weight_norms`.
+
+        Args:
+            names: The parameters to measure. Those without Adam state are ignored.
+            moment: `"m"` for the first moment, or `"v"` for the second.
+        """
 
     def watch_local_gradients(self) -> None:
-        """Before a step's first forward pass."""
+        """Prepare for `local_gradient_norms`. Call it before the step's first forward pass."""
 
     def local_gradient_norms(self) -> Statistic | None:
-        """After its last backward pass: this rank's own, unscaled, before any reduction."""
+        """Return the norms of this rank's own gradients, unscaled and before any reduction.
+
+        Call it after the step's last backward pass. It returns `None` if no gradient was captured.
+        """
 
     def keep_weights(self, owner: object, names: Collection[str]) -> None:
-        """Before an update."""
+        """Copy weights for `update_ratios`. Call it before the update.
+
+        Args:
+            owner: The calling callback. Each owner has its own copies.
+            names: The parameters to copy. Frozen ones are ignored.
+        """
 
     def update_ratios(self, owner: object) -> Statistic | None:
-        """After it: the change's norm over the weight's. With shards, by a collective."""
+        """Return the norm of each weight's change, divided by the weight's norm before the update.
+
+        Call it after the update. If the weights are sharded, it uses a collective, so all ranks
+        must call it.
+
+        Args:
+            owner: The callback that called `keep_weights`. Its copies are freed. If it has none,
+                the result is `None`.
+        """
 
     def stable_ranks(
         self, names: Collection[str], iterations: int | None
     ) -> tuple[Statistic, Statistic] | None:
-        """The top eigenvalue of each WᵀW, and the stable rank. With shards, by collectives."""
+        """Return the top eigenvalue of WᵀW and the stable rank, for each weight matrix W.
+
+        If the weights are sharded, it uses collectives, so all ranks must call it.
+
+        Args:
+            names: The parameters to measure. Frozen and one-dimensional ones are ignored.
+            iterations: The number of power iterations, or `None` for the exact eigenvalue.
+
+        Returns:
+            The eigenvalues and the stable ranks, or `None` if no parameter was measured.
+        """
 
 
 class ActivationProbe(Protocol):
-    def module_names(self) -> list[str]: ...
+    """Measures the outputs of modules on this rank. This is `run.host.activations`."""
+
+    def module_names(self) -> list[str]:
+        """Return the names of the model's submodules, without the prefixes of wrappers."""
 
     def watch(self, owner: object, names: Collection[str]) -> None:
-        """Before a step's first forward pass."""
+        """Install forward hooks for one step. Call it before the step's first forward pass.
+
+        Args:
+            owner: The calling callback. Each owner has its own hooks.
+            names: The modules to measure.
+        """
 
     def pause(self, is_paused: bool) -> None:
-        """Around an evaluation."""
+        """Pause or resume the hooks of all owners, so that an evaluation is not measured.
+
+        Args:
+            is_paused: True to pause, and false to resume.
+        """
 
     def take(self, owner: object) -> Activations | None:
-        """After its last. Removes the hooks."""
+        """Remove the hooks and return the measurements. Call it after the last forward pass.
+
+        Args:
+            owner: The callback that called `watch`.
+
+        Returns:
+            `rms` and `largest` (the largest absolute value) by module, the modules' names as
+            `calls` in the order in which they returned, and `largest_by_call`. `None` if no output
+            was measured.
+        """
 
 
 class Layers(Protocol):
-    """Names are free of wrappers."""
+    """Gives access to the model's modules and weights, however they are wrapped or sharded.
+
+    This is `run.host.layers`. Names have no DDP, FSDP or `torch.compile` prefixes.
+
+    Attributes:
+        why_not_replaceable: Why weights cannot be replaced by tensors of another type, such as
+            quantized ones. `None` if they can.
+    """
 
     why_not_replaceable: str | None
-    """Why a weight cannot be swapped for a tensor of another kind, if it cannot."""
 
     def modules(self, model: Any = None) -> dict[str, Any]:
-        """Those of the run's model or of another, by each of their names. The root's is empty."""
+        """Return the modules by name. The root's name is empty, and a shared module has several.
+
+        Args:
+            model: Another model to list. By default the run's model.
+        """
 
     def settle(self) -> None:
-        """Drop the gathered copies of sharded weights, which a change would leave stale."""
+        """Free FSDP's gathered copies of the weights. Call it before you change sharded weights.
+
+        Otherwise the next forward pass may use the stale copies.
+        """
 
     def state(self) -> dict[str, Any]:
-        """The model's `state_dict`."""
+        """Return the model's `state_dict`. Sharded tensors stay sharded."""
 
-    def is_sharded(self, tensor: Array) -> bool: ...
+    def is_sharded(self, tensor: Array) -> bool:
+        """Return whether a tensor is distributed over ranks, as a `DTensor` is.
+
+        Args:
+            tensor: A weight, a gradient or a buffer.
+        """
 
     def local(self, tensor: Array) -> Array:
-        """This rank's part, sharing its memory."""
+        """Return this rank's shard of a tensor. It shares the tensor's memory.
+
+        Args:
+            tensor: Any tensor. For one that is not sharded, the result is all of it.
+        """
 
     def copies(self, tensor: Array) -> int:
-        """How many ranks hold the same part."""
+        """Return how many ranks hold the same shard of a tensor.
+
+        Args:
+            tensor: Any tensor. For one that is not sharded, the result is the number of ranks.
+        """
 
     def whole(self, tensor: Array) -> Array:
-        """If it is sharded, by a collective."""
+        """Return the full tensor, detached from autograd.
+
+        Args:
+            tensor: Any tensor. A sharded one is gathered, so all ranks must then call this.
+        """
 
     def part_of(self, whole: Array, like: Array) -> Array:
-        """What this rank would hold of `whole`, were it sharded as `like` is."""
+        """Return this rank's shard of a full tensor. This uses no collective.
+
+        Args:
+            whole: The full tensor, which must be the same on every rank.
+            like: A tensor whose sharding and device the result takes.
+        """
 
     def note_quantization(self, configs: Mapping[str, Any]) -> None:
-        """These layers now have quantized weights, which the model's own saving must know."""
+        """Record which layers are quantized, so that Hugging Face's `save_pretrained` works.
+
+        Args:
+            configs: The torchao configuration of each quantized layer, by the layer's name.
+        """
+
+
+def _release() -> None:
+    """Remove the hooks that the capabilities have installed. Only the engine calls this."""
 
 
 @dataclass(kw_only=True)
 class Host:
-    """One trainer, as the engine and the callbacks see it."""
+    """A trainer, as the engine and the callbacks see it. This is `run.host`.
+
+    Not every trainer has every capability. List those that your callback uses in its `needs`, and
+    stepwatch refuses a trainer that lacks one before training starts. `needs` accepts these names:
+
+    - `"statistics"`: gradient norms through `run.statistic()`, `run.grad_norm` and
+      `run.host.statistics`, and other norms through `run.host.inspector`.
+    - `"learning_rates"`: reading and scaling the learning rates through `run.host.learning_rates`.
+    - `"updates"`: changing an update before it is applied, by replacing its loss, editing its
+      gradients or skipping it. Overriding `on_loss`, `on_gradients` or `on_after_update` implies
+      this need.
+    - `"checkpoints"`: stepwatch can save and resume the run, through `run.host.checkpoints`.
+    - `"snapshots"`: copies of the training state in CPU memory, through `run.host.snapshots`.
+    - `"precision"`: the loss scale and autocast, through `run.host.precision`.
+    - `"flops"`: counting FLOPs through `run.host.flops`.
+    - `"layers"`: the model's modules and weights, through `run.host.layers`.
+    - `"activations"`: the outputs of modules, through `run.host.activations`.
+    - `"own_time"`: this rank's time without its waits for others, through `run.host.own_time`.
+    - `"torch"`: the run trains with torch, so torch's allocator, profiler and devices apply.
+    - `"vitals"`: stepwatch reads the loss and the gradient norm on every step, into
+      `run.update.vitals`, and restores BatchNorm buffers after a skipped step. It costs one wait
+      for the device in each step.
+
+    An attribute for a capability that the trainer lacks is `None`.
+
+    Attributes:
+        name: The trainer's name, such as `Lightning` or `the plain loop`.
+        trainer: The trainer object, or `None`. It exists only for `stepwatch.compat`, whose
+            callbacks pass it to user code.
+        model: The model, without DDP or `torch.compile` wrappers.
+        optimizers: The optimizers.
+        arrays: Copies tensors to the CPU. Every trainer has it.
+        ranks: The processes of the run, and collectives over them. Every trainer has it.
+        device: The device that this rank trains on. Every trainer has it.
+        own_time: Times this rank's computation.
+        statistics: Measures the gradients.
+        learning_rates: Reads and scales the learning rates.
+        checkpoints: Saves checkpoints and marks suspect ones.
+        snapshots: Copies the training state to CPU memory and back.
+        inspector: Measures weights, optimizer state and local gradients. It is available whenever
+            `statistics` is.
+        activations: Measures the outputs of modules.
+        precision: Reads and switches off mixed precision.
+        flops: Counts FLOPs.
+        layers: Gives access to the model's modules and weights.
+        lacks: The reason why each missing capability is missing, by its name in `needs`.
+        packages: The Python distributions whose versions are recorded in `run.json`.
+        trains: False if the trainer was started only to evaluate or predict.
+        evaluates_between_starts: Whether scripts for this trainer often call `fit()` or `train()`
+            many times, and evaluate between the calls.
+        has_weights_of_step: If the trainer loaded earlier weights at the end of training, such as
+            the best ones, their step. Otherwise `None`.
+        draws_progress: Whether the trainer shows a progress bar of its own.
+        count_samples: The trainer's own function that counts a micro-batch's samples, if it has
+            one.
+        count_tokens: The same for tokens.
+    """
 
     name: str
     trainer: Any = None
-    """For `stepwatch.compat` alone, whose predecessors hand it on to their users' code."""
     model: Any
     optimizers: Sequence[Any]
     arrays: Arrays
@@ -360,24 +710,16 @@ class Host:
     checkpoints: Checkpoints | None = None
     snapshots: Snapshots | None = None
     inspector: Inspector | None = None
-    """There whenever `statistics` is."""
     activations: ActivationProbe | None = None
     precision: Precision | None = None
     flops: Flops | None = None
     layers: Layers | None = None
     lacks: Mapping[Capability, str] = field(default_factory=dict)
-    """Each capability that is missing, with the reason."""
     packages: Sequence[str] = ()
-    """Distributions whose versions go into run.json."""
     trains: bool = True
     evaluates_between_starts: bool = False
-    """Whether scripts are apt to train in many short starts, and to evaluate between them."""
     has_weights_of_step: int | None = None
-    """Set if the trainer has loaded earlier weights at the end."""
     draws_progress: bool = False
-    """Whether the trainer has a progress bar of its own."""
     count_samples: Callable[[Any], Scalar] | None = None
     count_tokens: Callable[[Any], Scalar] | None = None
-    """The trainer's own ways to count a micro-batch, where it has them."""
-    release: Callable[[], None] = lambda: None
-    """Removes what the host's parts have installed."""
+    release: Callable[[], None] = _release

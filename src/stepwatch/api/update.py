@@ -8,13 +8,17 @@ from stepwatch.api.host import Scalar
 
 
 class Counts(NamedTuple):
-    """The size of a micro-batch. `None` means unknown."""
+    """The size of a micro-batch, as numbers or one-element tensors. `None` means unknown.
+
+    Attributes:
+        samples: The number of samples.
+        tokens: The number of tokens, without padding.
+        positions: The number of tokens, including padding.
+    """
 
     samples: Scalar | None = None
     tokens: Scalar | None = None
-    """Without padding."""
     positions: Scalar | None = None
-    """Tokens including padding."""
 
 
 class Vitals(NamedTuple):

@@ -1,1 +1,1 @@
-"""Checkpoint folders, whatever their payload: commit, verification, retention, preemption."""
+"""Checkpoints for every trainer: saving, verification, retention, resuming and preemption."""

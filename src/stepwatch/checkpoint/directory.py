@@ -1,4 +1,4 @@
-"""One saver's folder, for one start of a run."""
+"""One saver's folder of checkpoints, during one launch."""
 
 import functools
 import itertools
@@ -30,7 +30,10 @@ _EVALUATION_CUT = "stepwatch/evaluation_cut"
 
 
 class CheckpointDirectory:
-    """Only rank 0 looks into the folder or changes it; the others only add to a staged save."""
+    """Names, commits and deletes one saver's checkpoints.
+
+    Only rank 0 reads or changes the folder. The other ranks only write into a staging folder.
+    """
 
     def __init__(
         self,
@@ -40,13 +43,13 @@ class CheckpointDirectory:
         number: int,
         home: str = layout.CHECKPOINTS,
     ) -> None:
-        """`home` is its place in the run folder, unless the saver names another."""
+        """`home` is the subfolder of the run folder to use if the saver has no `save_folder`."""
         self.saver = saver
         values = naming.folder_values(plan.name, ranks.world_size)
         folder = saver.save_folder and str(saver.save_folder).format_map(values)
         self.store = open_store(folder or plan.folder / home, plan.folder / f".transfer-{number}")
-        self.passed_over: set[str] = set()
-        """Checkpoints that the resume found damaged."""
+        self.skipped: set[str] = set()
+        """Checkpoints that the resume skipped as damaged, suspect or not finite."""
         self.saved_step: int | None = None
         self.keep = saver.num_checkpoints_to_keep
         self._ranks = ranks
@@ -56,10 +59,10 @@ class CheckpointDirectory:
         self._doubted_since: int | None = None
         self._pointer: str | None = None
         self._is_shared = ranks.world_size == 1
-        self._changing = threading.RLock()
+        self._mutex = threading.RLock()
 
-    def take_over(self) -> None:
-        """On rank 0: keep other jobs out, and clear what a killed one left."""
+    def lock(self) -> None:
+        """Lock the folder against other jobs, and clean up after a killed one. On rank 0 only."""
         if self._unlock is None:
             try:
                 self._unlock = self.store.lock()
@@ -87,15 +90,15 @@ class CheckpointDirectory:
 
         def commit(staged: Path, is_healthy: bool) -> str:
             nonlocal name
-            if not is_healthy and self.store.has(name):  # It may be the last healthy one.
+            if not is_healthy and self.store.has(name):  # Never overwrite finite weights.
                 name = f"{name}-{token[:8]}"
             files = retried(lambda: self.store.commit(staged, name))
-            self.passed_over.discard(name)
+            self.skipped.discard(name)
             if cuts_evaluation and saver.monitor:
                 self.store.add_score(name, _EVALUATION_CUT, 1)
             if artifact and engine.outputs.takes_files:
-                self._offer(engine.outputs, name, artifact, files, is_staged=files == staged)
-            self.tidy(engine.outputs.run_id, score)
+                self._upload(engine.outputs, name, artifact, files, is_staged=files == staged)
+            self.apply_retention(engine.outputs.run_id, score)
             return self.store.location(name)
 
         location = self.store.location(name)
@@ -109,64 +112,64 @@ class CheckpointDirectory:
         )
 
     def check_shared(self) -> None:
-        """On all ranks, before days of training depend on it."""
+        """Check that all ranks see the folder, before a save depends on it. Call on all ranks."""
         if self._is_shared:
             return
 
         def leave_probe() -> str:
-            self.take_over()
+            self.lock()
             probe = self.store.staging(uuid.uuid4().hex)
             probe.mkdir(parents=True)
             return str(probe)
 
         probe = Path(self._ranks.on_rank_zero(leave_probe))
-        blind = self._ranks.gather(None if _appears(probe) else True)
+        cannot_see = self._ranks.gather(None if _appears(probe) else True)
         if self._ranks.rank == 0:
             probe.rmdir()
-        if blind:
+        if cannot_see:
             raise CheckpointError(
-                f"rank {min(blind)} cannot see what rank 0 writes to {probe.parent}. "
+                f"rank {min(cannot_see)} cannot see what rank 0 writes to {probe.parent}. "
                 "Checkpoints need a folder that all ranks share."
             )
         self._is_shared = True
 
     def would_be_best(self, run_id: str, score: float) -> bool:
-        candidate = retention.Held("", sys.maxsize, True, self._loss(score))
-        return candidate in retention.best([*self._held(run_id), candidate], self.saver.keep_best)
+        new = retention.Candidate("", sys.maxsize, True, self._loss(score))
+        return new in retention.best([*self._candidates(run_id), new], self.saver.keep_best)
 
     def find(self, run_id: str, step: int) -> str | None:
-        return next(
-            (e.name for e in self._own(run_id) if e.manifest and e.manifest.step == step), None
-        )
+        entries = self._own_entries(run_id)
+        return next((e.name for e in entries if e.manifest and e.manifest.step == step), None)
 
-    def tidy(self, run_id: str, score: tuple[int, float] | None) -> None:
-        """Note the score, move `latest`, and only then delete. A fault here costs no checkpoint."""
+    def apply_retention(self, run_id: str, score: tuple[int, float] | None) -> None:
+        """Record the score, move `latest`, and only then delete. An error here only warns."""
         saver = self.saver
         try:
-            with self._changing:
+            with self._mutex:
                 if saver.monitor and score and (name := self.find(run_id, score[0])):
                     self.store.add_score(name, saver.monitor, score[1])
-                held = self._held(run_id)
-                doomed = retention.expendable(
-                    held, self.keep, saver.keep_best, self.pinned, self._doubted_since
+                saved = self._candidates(run_id)
+                expired = retention.to_delete(
+                    saved, self.keep, saver.keep_best, self.pinned, self._doubted_since
                 )
                 if self._pointer:
-                    fit = (h.name for h in held if h.name not in doomed and not h.is_suspect)
-                    self.store.point(self._pointer, next(fit, None))
-                for name in doomed:
+                    kept = (c.name for c in saved if c.name not in expired and not c.is_suspect)
+                    self.store.point(self._pointer, next(kept, None))
+                for name in expired:
                     self.store.delete(name)
                     self._uploads.pop(name, None)
         except Exception as error:
-            warn(f"could not tidy {self.store.location()} ({describe(error)})")
+            warn(f"could not clean up {self.store.location()} ({describe(error)})")
 
     def distrust(self, run_id: str, since_step: int, reason: str) -> list[str]:
-        """Mark the checkpoints from this step on, and return where they are."""
-        names = [e.name for e in self._own(run_id) if e.manifest and e.manifest.step >= since_step]
-        with self._changing:
+        """Mark the checkpoints from this step on as suspect, and return their locations."""
+        entries = self._own_entries(run_id)
+        names = [e.name for e in entries if e.manifest and e.manifest.step >= since_step]
+        with self._mutex:
             for name in names:
                 retried(functools.partial(self.store.mark_suspect, name, reason))
         if names:
-            self.tidy(run_id, None)
+            self.apply_retention(run_id, None)
         return [self.store.location(name) for name in names]
 
     def close(self, outputs: Outputs | None) -> None:
@@ -177,25 +180,28 @@ class CheckpointDirectory:
             unlock()
             return
 
-        def let_go() -> None:
+        def release() -> None:
             try:
-                self.tidy(outputs.run_id, self.saver.score)
+                self.apply_retention(outputs.run_id, self.saver.score)
             finally:
                 unlock()
 
         if self._uploads:
-            outputs.after_sinks(let_go)
+            outputs.after_sinks(release)
         else:
-            let_go()
+            release()
 
     @property
     def is_local(self) -> bool:
         return isinstance(self.store, LocalStore)
 
-    def _offer(
+    def _upload(
         self, outputs: Outputs, name: str, artifact: str, files: Path, *, is_staged: bool
     ) -> None:
-        """No save waits for a sink. A staged folder would be removed, so it becomes the sinks'."""
+        """Queue a checkpoint for the sinks, without waiting for them.
+
+        A staging folder is removed after the save, so it is renamed and kept until the upload ends.
+        """
         if is_staged:
             files = files.rename(files.with_name(f"offered-{files.name}"))
         if upload := outputs.offer_file(artifact, files):
@@ -204,39 +210,34 @@ class CheckpointDirectory:
                 upload.add_done_callback(lambda _: shutil.rmtree(files, ignore_errors=True))
 
     def _reserve(self, engine: Engine, values: dict[str, object]) -> tuple[str, int, str]:
-        """A name that is safe to take, the next sequence number, and a staging token."""
+        """Return a name that is safe to use, the next sequence number, and a staging token."""
         wanted, token = self.saver.filename.format_map(values), uuid.uuid4().hex
 
-        def look() -> tuple[str, int, str]:
-            self.take_over()
+        def reserve() -> tuple[str, int, str]:
+            self.lock()
             entries = self.store.entries()
             newest = max((e.manifest.sequence for e in entries if e.manifest), default=0)
-            names = itertools.chain(
-                [wanted], (f"{wanted}-v{number}" for number in itertools.count(1))
-            )
-            return (
-                next(n for n in names if self._may_take(n, entries, engine.outputs.run_id)),
-                newest + 1,
-                token,
-            )
+            names = itertools.chain([wanted], (f"{wanted}-v{n}" for n in itertools.count(1)))
+            name = next(n for n in names if self._may_use_name(n, entries, engine.outputs.run_id))
+            return name, newest + 1, token
 
         try:
-            return retried(look) if self._unlock else look()
+            return retried(reserve) if self._unlock else reserve()
         except OSError:
-            # The store is out of reach. The save goes on, and reports that if it lasts.
+            # The store is unreachable. Save anyway: the save reports the error if it persists.
             return f"{wanted}-{token[:8]}", time.time_ns(), token
 
-    def _may_take(self, name: str, entries: Sequence[Entry], run_id: str) -> bool:
+    def _may_use_name(self, name: str, entries: Sequence[Entry], run_id: str) -> bool:
         if not self.store.has(name):
             return True
         entry = next((each for each in entries if each.name == name), None)
         if entry is None or not self.store.can_replace():
             return False
-        if name in self.passed_over or entry.manifest is None:
+        if name in self.skipped or entry.manifest is None:
             return True
         if entry.manifest.run_id != run_id:
             return self.saver.overwrite
-        best = retention.best(self._held(run_id), self.saver.keep_best)
+        best = retention.best(self._candidates(run_id), self.saver.keep_best)
         is_best = name in [each.name for each in best]
         return (
             not is_best
@@ -244,26 +245,26 @@ class CheckpointDirectory:
             and entry.manifest.weights_only == self.saver.weights_only
         )
 
-    def _own(self, run_id: str) -> list[Entry]:
+    def _own_entries(self, run_id: str) -> list[Entry]:
         return [
             entry
             for entry in self.store.entries()
             if entry.manifest
             and entry.manifest.run_id == run_id
             and entry.manifest.weights_only == self.saver.weights_only
-            and entry.name not in self.passed_over
+            and entry.name not in self.skipped
         ]
 
-    def _held(self, run_id: str) -> list[retention.Held]:
-        held = []
-        for name, manifest, _ in self._own(run_id):
+    def _candidates(self, run_id: str) -> list[retention.Candidate]:
+        saved = []
+        for name, manifest, _ in self._own_entries(run_id):
             assert manifest is not None
             monitor, upload = self.saver.monitor, self._uploads.get(name)
             scores = self.store.scores(name) if monitor else {}
             score = scores.get(monitor or "")
             is_suspect = self.store.suspicion(name) is not None
-            held.append(
-                retention.Held(
+            saved.append(
+                retention.Candidate(
                     name,
                     manifest.step,
                     manifest.healthy and not is_suspect,
@@ -274,14 +275,14 @@ class CheckpointDirectory:
                     is_suspect=is_suspect,
                 )
             )
-        return held
+        return saved
 
     def _loss(self, score: float) -> float:
         return score if self.saver.mode == "min" else -score
 
 
 def _appears(path: Path) -> bool:
-    """A network file system may take a moment."""
+    """Wait up to 10 s for a path to exist, since a network file system may lag."""
     for _ in range(50):
         if path.exists():
             return True
@@ -290,13 +291,13 @@ def _appears(path: Path) -> bool:
 
 
 def check_room(directories: Sequence[CheckpointDirectory], step: int) -> None:
-    """On rank 0. Refuses to start before checkpoints that the run would overwrite."""
+    """Refuse to start if the run could overwrite checkpoints from later steps. On rank 0 only."""
     for directory in directories:
         if directory.saver.overwrite or not (step or directory.saver.save_folder):
             continue
         entries = [e for e in directory.store.entries() if e.manifest and e.manifest.step > step]
-        # The others are why `latest_checkpoint` may have chosen an older one.
-        if any(directory.store.is_sound(entry) for entry in entries):
+        # Unusable ones do not count: `latest_checkpoint` skips them and returns an older one.
+        if any(directory.store.is_usable(entry) for entry in entries):
             later = [entry.name for entry in entries]
             raise CheckpointExistsError(
                 f"{directory.store.location()} has checkpoints from after step {step}, where this "
@@ -305,7 +306,7 @@ def check_room(directories: Sequence[CheckpointDirectory], step: int) -> None:
 
 
 def move_aside(directory: CheckpointDirectory, run_dir: Path) -> None:
-    """On rank 0. In the run folder, an earlier run's checkpoints follow its records."""
+    """Move an earlier run's checkpoints to `earlier/`, next to its records. On rank 0 only."""
     store = directory.store
     entries = [] if directory.saver.save_folder else store.entries()
     if not entries or not isinstance(store, LocalStore):
@@ -319,7 +320,7 @@ def move_aside(directory: CheckpointDirectory, run_dir: Path) -> None:
     links = [
         path for path in store.root.iterdir() if path.is_symlink() and str(path.readlink()) in names
     ]
-    # Oldest first: if this is cut short, a resume still finds the newest.
+    # Oldest first: if this is interrupted, a resume still finds the newest.
     for path in [*links, *(store.root / entry.name for entry in reversed(entries))]:
         path.rename(target / path.name)
     warn(f"the checkpoints of an earlier run were moved to {target}")

@@ -13,22 +13,35 @@ from stepwatch.utils.errors import CheckpointError
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | str | None:
-    """The newest sound checkpoint in a folder of them or a run folder, and a full one if any is.
+    """Find the newest checkpoint that is safe to resume from.
 
-    It fits `resume_from_checkpoint=` and `ckpt_path=`. For a URL it is a URL.
+    This reads the whole checkpoint to verify its checksums. It skips checkpoints that are damaged,
+    are marked as suspect or have non-finite weights. It returns a weights-only checkpoint only if
+    there is no usable full one.
+
+    Args:
+        folder: A run folder, or a folder of checkpoints as a path or an fsspec URL.
+
+    Returns:
+        A `Path`, a URL if `folder` is one, or `None` if there is no usable checkpoint. Pass it to
+        `resume_from_checkpoint=`, to `ckpt_path=` or, as a `str`, to `load_path=`. If the trainer
+        expects a file, this is that file inside the checkpoint's folder.
     """
     found = entries_in(folder)
     found.sort(key=lambda pair: bool(pair[1].manifest and pair[1].manifest.weights_only))
-    return _first_sound(found)
+    return _first_usable(found)
 
 
 def latest_weights(folder: str | os.PathLike[str]) -> Path | str | None:
-    """The newest sound checkpoint, full or not."""
-    return _first_sound(entries_in(folder))
+    """Like `latest_checkpoint`, but without preferring full checkpoints to weights-only ones."""
+    return _first_usable(entries_in(folder))
 
 
 def verify(folder: str) -> Iterator[tuple[Entry, str | None, str | None]]:
-    """Each checkpoint with its damage, and why it is suspect. `folder` may also be just one."""
+    """Return each checkpoint in `folder`, with its damage and the reason why it is suspect.
+
+    `folder` may also be a single checkpoint.
+    """
     found = entries_in(folder)
     if not found and (only := locate(folder)):
         found = [only]
@@ -38,7 +51,7 @@ def verify(folder: str) -> Iterator[tuple[Entry, str | None, str | None]]:
 
 
 def entries_in(folder: str | os.PathLike[str]) -> list[tuple[Store, Entry]]:
-    """Newest first."""
+    """Return the checkpoints in a folder or a run folder, newest first."""
     store = open_store(folder)
     stores = [store]
     if isinstance(store, LocalStore) and layout.holds_run(store.root) and not store.entries():
@@ -49,9 +62,9 @@ def entries_in(folder: str | os.PathLike[str]) -> list[tuple[Store, Entry]]:
     return found
 
 
-def _first_sound(found: Iterable[tuple[Store, Entry]]) -> Path | str | None:
+def _first_usable(found: Iterable[tuple[Store, Entry]]) -> Path | str | None:
     for store, entry in found:
-        if entry.manifest and store.is_sound(entry):
+        if entry.manifest and store.is_usable(entry):
             location = f"{store.location(entry.name)}/{entry.manifest.entry}".rstrip("/")
             return Path(location) if isinstance(store, LocalStore) else location
     return None

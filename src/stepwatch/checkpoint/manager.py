@@ -1,4 +1,4 @@
-"""Checkpointing for one start of a run: the resume, the save points, and the end."""
+"""Checkpointing for one launch: resuming, saving at save points, and closing."""
 
 import os
 from contextlib import ExitStack
@@ -33,10 +33,13 @@ def _is_preemptible(plan: Plan) -> bool:
 
 
 class CheckpointManager:
-    """A host calls `find_resume`, `start`, and then `save_point` wherever a resume would be exact.
+    """Decides when to save and where to resume from.
 
-    Requested saves go to the first saver whose checkpoints can be resumed from. If there is none,
-    they go to the run folder.
+    A trainer's adapter calls `find_resume` and `start`, and then `save_point` at every point from
+    which a resume would be exact.
+
+    Requested saves go to the first saver that is not `weights_only`. If there is none, they go to
+    the run folder.
     """
 
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
@@ -47,18 +50,16 @@ class CheckpointManager:
         self._directories = [
             CheckpointDirectory(saver, plan, ranks, n) for n, saver in enumerate(self._savers)
         ]
-        if len({directory.store.location() for directory in self._directories}) < len(
-            self._directories
-        ):
+        if len({each.store.location() for each in self._directories}) < len(self._directories):
             raise ConfigError("each CheckpointSaver needs a save_folder of its own")
         self._scheduled = list(self._directories)
         self._main = self._directory_for_requests()
         self.interrupts_evaluation = _is_preemptible(plan)
         self.saves_regularly = any(not saver.weights_only for saver in self._savers)
         self.resumed: Resume | None = None
-        self._is_users_choice = False
+        self._is_explicit = False
         self._faults: dict[str, str] = {}
-        self._wanted: list[CheckpointDirectory] = []
+        self._due: list[CheckpointDirectory] = []
         self._save: tuple[CheckpointDirectory, SaveJob] | None = None
         self._failures = 0
         self._scored: dict[CheckpointDirectory, object] = {}
@@ -68,13 +69,16 @@ class CheckpointManager:
     def find_resume(
         self, given: str | os.PathLike[str] | None = None, *, searches: bool = True
     ) -> Resume | None:
-        """`given` is the user's own choice, which need not be a checkpoint of ours."""
-        self._is_users_choice = given is not None
+        """Choose the checkpoint to resume from. Call on all ranks.
+
+        `given` is an explicit checkpoint, which need not be stepwatch's. It overrides auto-resume.
+        """
+        self._is_explicit = given is not None
 
         def choose() -> str | None:
             for directory in self._directories:
                 if is_wanted(self._plan) or directory.store.names():
-                    directory.take_over()
+                    directory.lock()
             if given is not None:
                 return resume.given(given, self._plan.folder / ".transfer-0")
             return (
@@ -90,8 +94,8 @@ class CheckpointManager:
         return self.resumed
 
     def check_room(self, step: int) -> None:
-        """Before the run folder is touched, so that a refusal changes nothing."""
-        if self.resumed is None or self._is_users_choice:
+        """Refuse to overwrite later checkpoints. Call this before the run folder is changed."""
+        if self.resumed is None or self._is_explicit:
             self._ranks.on_rank_zero(lambda: check_room(self._directories, step))
 
     def start(self, engine: Engine, source: Source) -> None:
@@ -104,7 +108,7 @@ class CheckpointManager:
         takes_files = any(sink.takes_files for sink in self._plan.sinks)
         for saver in self._savers:
             if saver.num_checkpoints_to_keep == 0 and not (saver.artifact_name and takes_files):
-                run.warn("no sink takes checkpoints, so num_checkpoints_to_keep=0 deletes none")
+                run.warn("num_checkpoints_to_keep=0 deletes nothing: no sink uploads checkpoints")
         if run.rank:
             return
         by_fault: dict[str, list[str]] = {}
@@ -114,8 +118,8 @@ class CheckpointManager:
             more = f" and {len(others)} more" if others else ""
             run.report(
                 "checkpoint",
-                f"Passed over {location}{more}, because {fault}. Resumed from step {step} instead. "
-                "`stepwatch verify` checks the others.",
+                f"Skipped {location}{more}, because {fault}. Resumed from step {step} instead. "
+                "Run `stepwatch verify` to check the other checkpoints.",
                 action="fallback",
                 evidence={"checkpoint": location, "fault": fault, "others": others},
             )
@@ -126,15 +130,15 @@ class CheckpointManager:
                 move_aside(directory, self._plan.folder)
 
     def limit_unless_set(self, keep: int) -> None:
-        """A trainer's own limit holds for its saves, now that they come here."""
+        """Apply the trainer's own limit on the number of checkpoints, if the saver has none."""
         if self._main.keep < 0:
             self._main.keep = keep
 
     def save(self) -> None:
-        self._wanted.append(self._main)
+        self._due.append(self._main)
 
     def distrust(self, since_step: int, reason: str) -> list[str]:
-        self._settle()
+        self._finish_save()
         run_id = self._running.outputs.run_id
 
         def mark() -> list[str]:
@@ -155,43 +159,43 @@ class CheckpointManager:
         return self._ranks.on_rank_zero(mark)
 
     def save_point(self, *, final: bool = False) -> None:
-        """On all ranks. `final` says that training ends here."""
+        """Write any checkpoints that are due. Call on all ranks, with `final` if training ends."""
         engine = self._running
-        # Only rank 0 knows of the commit. The next step's collective tells the others.
+        # Only rank 0 knows that the save has ended. The next step's collective informs the others.
         if self._ranks.rank == 0 and self._save and self._save[1].is_done:
             engine.requests.add("finish saving", "it is committed", unanimous=False)
         if "finish saving" in engine.requests.agreed:
-            self._settle()
+            self._finish_save()
         self.note_due()
         final = final or engine.should_stop
         for directory in self._scheduled:
             if final or self._is_new_best(directory):
-                self._wanted.append(directory)
+                self._due.append(directory)
         if engine.is_preempted:
-            self._wanted.append(self._main)
-        self._write_wanted(is_last_chance=final)
+            self._due.append(self._main)
+        self._write_due(is_last_chance=final)
         if final:
-            self._settle(is_last_chance=True)
+            self._finish_save(is_last_chance=True)
         if engine.is_preempted:
             engine.preempted(self._main.store.location())
 
     def note_due(self) -> bool:
-        """Whether a save is waiting for the next save point."""
+        """Check the schedules, and return whether a save is waiting for the next save point."""
         if self._scheduled:
             due = self._timer.due(self._running.run, self._savers)
-            self._wanted += [k for k, is_due in zip(self._scheduled, due, strict=True) if is_due]
-        return bool(self._wanted)
+            self._due += [k for k, is_due in zip(self._scheduled, due, strict=True) if is_due]
+        return bool(self._due)
 
     def mark_weights(self) -> None:
         self._mark = self._source.weights_mark()
 
     def interrupt_evaluation(self) -> None:
-        """Weights that were swapped for the evaluation, as for an average, must not be saved."""
+        """Save now, unless any rank has swapped its weights for the evaluation, as EMA does."""
         if not self._ranks.gather(self._source.weights_mark() != self._mark or None):
             self.save_point()
 
     def best_for_trainer(self, step: int, *, local: bool) -> str | None:
-        self._settle()
+        self._finish_save()
         store = self._main.store
 
         def find() -> str | None:
@@ -209,17 +213,17 @@ class CheckpointManager:
             if engine is None:
                 return
             if error is None and self._ranks.is_connected:
-                self._settle(is_last_chance=True)
+                self._finish_save(is_last_chance=True)
                 self._check_monitors()
                 return
             try:
                 # The step was complete, and only the code after it failed.
-                if self._ranks.world_size == 1 and self._wanted and self._is_untouched():
-                    self._write_wanted()
+                if self._ranks.world_size == 1 and self._due and self._has_same_weights():
+                    self._write_due()
             finally:
-                self._settle(alone=True)
+                self._finish_save(alone=True)
 
-    # The parts
+    # Internals
 
     @property
     def _running(self) -> Engine:
@@ -239,11 +243,11 @@ class CheckpointManager:
         )
         return self._directories[-1]
 
-    def _is_untouched(self) -> bool:
+    def _has_same_weights(self) -> bool:
         return not self._running.in_step and self._mark == self._source.weights_mark()
 
     def _is_new_best(self, directory: CheckpointDirectory) -> bool:
-        """An evaluation whose score is among the best gets a checkpoint, due or not."""
+        """Whether this step's evaluation score is among the best, so that it must be saved."""
         engine, saver = self._running, directory.saver
         score = saver.score
         if (
@@ -252,41 +256,41 @@ class CheckpointManager:
         ):
             return False
         self._scored[directory] = score
-        self._settle()
+        self._finish_save()
         if self._ranks.rank == 0:
-            directory.tidy(engine.outputs.run_id, score)
+            directory.apply_retention(engine.outputs.run_id, score)
         is_current = score[0] == engine.clock.step != directory.saved_step
         return is_current and self._ranks.on_rank_zero(
             lambda: directory.would_be_best(engine.outputs.run_id, score[1])
         )
 
-    def _write_wanted(self, *, is_last_chance: bool = False) -> None:
-        engine, wanted, self._wanted = self._running, self._wanted, []
+    def _write_due(self, *, is_last_chance: bool = False) -> None:
+        engine, due, self._due = self._running, self._due, []
         step = engine.clock.step
-        # Nothing has happened since a resume, or since the start, that could be lost.
+        # A step is saved only once, and the step that this launch began at needs no save.
         directories = [
             k
             for k in self._directories
-            if k in wanted and step not in (k.saved_step, engine.first_step)
+            if k in due and step not in (k.saved_step, engine.first_step)
         ]
         if not (directories and engine.run.may_save):
             return
         with engine.saving():
             for directory in directories:
-                self._settle()  # The one copy of the state is about to be reused.
+                self._finish_save()  # The next capture reuses the previous save's buffers.
                 directory.check_shared()
                 payload = self._source.capture(weights_only=directory.saver.weights_only)
                 self._save = directory, directory.save(engine, payload, self._source.pinned_steps())
                 if directory.is_local and not payload.is_copy:
-                    self._settle(is_last_chance=is_last_chance)
+                    self._finish_save(is_last_chance=is_last_chance)
 
-    def _settle(self, *, is_last_chance: bool = False, alone: bool = False) -> None:
+    def _finish_save(self, *, is_last_chance: bool = False, alone: bool = False) -> None:
         if self._save is None:
             return
         (directory, save), self._save = self._save, None
         self._running.requests.withdraw("finish saving")
         with self._running.stopwatch.paused("saving"):
-            fault = save.settle_alone() if alone else save.settle()
+            fault = save.wait_alone() if alone else save.wait()
             # After an error the other ranks may be gone, and a hook could wait for them for ever.
             if save.checkpoint and not (alone and self._ranks.world_size > 1):
                 self._running.hooks.call("on_checkpoint", save.checkpoint)
@@ -295,11 +299,10 @@ class CheckpointManager:
             return
         directory.saved_step = None
         is_fatal = not alone and (is_last_chance or self._failures >= MAX_FAILURES_IN_A_ROW)
-        message = f"Could not save {save.location}: {fault}. Earlier checkpoints are whole."
+        message = f"Could not save {save.location}: {fault}. Earlier checkpoints are intact."
         if self._ranks.rank == 0:
-            outlook = (
-                "The run ends." if is_fatal or alone else "Mend the cause before the next save."
-            )
+            ends = is_fatal or alone
+            outlook = "The run ends." if ends else "Fix the cause before the next save."
             self._running.run.report(
                 "checkpoint",
                 f"{message} {outlook}",
@@ -312,9 +315,12 @@ class CheckpointManager:
     def _check_monitors(self) -> None:
         engine = self._running
         if engine.should_stop or engine.first_step:
-            return  # This start need not have reached an evaluation.
+            return  # This launch may have been too short to reach an evaluation.
         for saver in self._savers:
             if saver.monitor and (fault := never_appeared(saver, saver.monitor, saver.seen_keys)):
                 if not engine.run.may_log_later(saver.monitor):
                     raise ConfigError(fault)
-                engine.run.warn("CheckpointSaver ranks only by evaluations within training")
+                engine.run.warn(
+                    f"CheckpointSaver cannot keep the best checkpoints by {saver.monitor}: "
+                    "it uses only evaluations that run during training, and there was none"
+                )

@@ -13,10 +13,10 @@ FORMAT_VERSION = 1
 
 MANIFEST = "manifest.json"
 SCORES = "scores.json"
-"""Not in the manifest: a step may be evaluated after its checkpoint is committed."""
+"""The manifest does not cover this file, since a step may be evaluated after its commit."""
 
 SUSPECT = "suspect.txt"
-"""Marks a checkpoint that a guard has come to distrust, and says why."""
+"""A guard adds this file to a checkpoint that should not be resumed from. It holds the reason."""
 
 _BLOCK = 4 << 20
 
@@ -26,7 +26,7 @@ def rank_file(rank: int) -> str:
 
 
 class NewerFormatError(CheckpointError):
-    """Not damage, so nothing falls back past it."""
+    """The checkpoint is from a newer stepwatch. A resume must not fall back to an older one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Manifest:
     weights_only: bool
     host: str
     entry: str = ""
-    """What to give the trainer, if not the folder itself."""
+    """The file or subfolder that the trainer loads. Empty if it loads the folder itself."""
     shapes: dict[str, list[int]] = field(default_factory=dict)
     tied: dict[str, str] = field(default_factory=dict)
     healthy: bool = True
@@ -49,28 +49,28 @@ class Manifest:
 
     def encode(self) -> bytes:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
-        return json.dumps({**content, "xxh3_128": _seal(content)}, indent=1).encode()
+        return json.dumps({**content, "xxh3_128": _checksum(content)}, indent=1).encode()
 
     @classmethod
     def decode(cls, data: bytes, where: str) -> "Manifest":
         """Raises `ValueError` if the manifest is damaged."""
         content = json.loads(data)
         if not isinstance(content, dict) or content.get("format") != FORMAT:
-            raise ValueError("it is not stepwatch's")
+            raise ValueError("it is not a stepwatch manifest")
         version = content.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise NewerFormatError(
                 f"{where} has format version {version}, and this stepwatch reads up to "
                 f"{FORMAT_VERSION}. Upgrade stepwatch to use it."
             )
-        if content.pop("xxh3_128", None) != _seal(content):
+        if content.pop("xxh3_128", None) != _checksum(content):
             raise ValueError("its own checksum is wrong")
         del content["format"], content["format_version"]
         return cls(**content)
 
 
 def measure(file: IO[bytes]) -> dict[str, Any]:
-    """A file's record in the manifest."""
+    """Return a file's size and checksum, as the manifest records them."""
     digest, size = xxhash.xxh3_128(), 0
     while block := file.read(_BLOCK):
         digest.update(block)
@@ -78,5 +78,5 @@ def measure(file: IO[bytes]) -> dict[str, Any]:
     return {"bytes": size, "xxh3_128": digest.hexdigest()}
 
 
-def _seal(content: dict[str, Any]) -> str:
+def _checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())

@@ -1,4 +1,4 @@
-"""The variables in the names of checkpoints."""
+"""The template variables in the names of checkpoints and their folders."""
 
 import os
 import string
@@ -27,7 +27,7 @@ def checked(template: str, variables: tuple[str, ...]) -> str:
 
 
 def folder_values(run_name: str, world_size: int) -> dict[str, Any]:
-    """All ranks share one folder, so each names it as rank 0 would."""
+    """All ranks share one folder, so the rank variables are always 0."""
     return {
         "run_name": run_name,
         **dict.fromkeys(("rank", "local_rank", "node_rank"), 0),

@@ -1,4 +1,4 @@
-"""`Preemption`: finish the step, save and leave, when the job is about to be ended."""
+"""`Preemption`: finishes the step, saves and exits when the job is about to be killed."""
 
 import functools
 import math
@@ -23,6 +23,7 @@ from stepwatch.utils.messages import warn
 _DEFAULT_SIGNALS = tuple(name for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _MAX_MARGIN_S = 120.0
 _CTRL_C = "SIGINT"
+_shielded: set[int] = set()  # The signals that forked children ignore.
 
 
 def _signal(value: Any) -> signal.Signals:
@@ -47,24 +48,24 @@ else:
 
 
 class SignalCatcher:
-    """The handler only notes the signal. A second Ctrl-C is an ordinary `KeyboardInterrupt`."""
+    """Records signals without acting on them. A second Ctrl-C raises `KeyboardInterrupt`."""
 
     def __init__(self, numbers: Iterable[int]) -> None:
         self.caught: signal.Signals | None = None
         self._interrupts = 0
-        self._earlier: dict[int, Any] = {}
+        self._old_handlers: dict[int, Any] = {}
         _shield_forked_children()
         for number in {*numbers, signal.SIGINT}:
-            self._earlier[number] = signal.signal(number, self._note)
-        _shielded.update(self._earlier)
+            self._old_handlers[number] = signal.signal(number, self._record)
+        _shielded.update(self._old_handlers)
 
     def restore(self) -> None:
-        _shielded.difference_update(self._earlier)
-        while self._earlier:
-            number, handler = self._earlier.popitem()
+        _shielded.difference_update(self._old_handlers)
+        while self._old_handlers:
+            number, handler = self._old_handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _record(self, number: int, frame: FrameType | None) -> None:
         self.caught = self.caught or signal.Signals(number)
         self._interrupts += number == signal.SIGINT
         if number == signal.SIGINT and self._interrupts > 1:
@@ -73,15 +74,17 @@ class SignalCatcher:
 
 @functools.cache
 def _shield_forked_children() -> None:
-    """A fork hook cannot be removed, so there is one, and it idles when nothing is shielded."""
+    """Register the fork hook once, since it cannot be removed. It is a no-op outside a run."""
     if hasattr(os, "register_at_fork") and hasattr(signal, "sigwaitinfo"):
-        os.register_at_fork(after_in_child=_obey_only_the_parent)
+        os.register_at_fork(after_in_child=_ignore_outside_signals)
 
 
-def _obey_only_the_parent() -> None:
-    """Schedulers signal every process of a job, and a dead loader worker would end the step.
+def _ignore_outside_signals() -> None:
+    """In a forked child, ignore the preemption signals unless the parent sends them.
 
-    A handler would not do: torch sets its own in each worker, and Python's cannot see the sender.
+    Schedulers signal every process of a job, and a dead loader worker would crash the step. A
+    signal handler would not work: torch sets its own in each worker, and Python's cannot see the
+    sender.
     """
     numbers, parent = set(_shielded), os.getppid()
     if not numbers:
@@ -97,31 +100,49 @@ def _obey_only_the_parent() -> None:
 
 
 class Preemption(Callback):
-    """On a signal, a flag file or a near time limit, all ranks finish the step, save and exit."""
+    """Finishes the step, saves and exits on a signal, a flag file or an approaching time limit.
+
+    If any one rank sees a cause, all ranks stop together and record a `preemption` incident. Run
+    the same command again to resume. Without a `CheckpointSaver` that saves full checkpoints, the
+    checkpoint goes to the run folder.
+    """
 
     needs = ("checkpoints",)
     critical = True
 
     signals: tuple[Signal, ...] = _DEFAULT_SIGNALS
-    """Names or numbers. A first Ctrl-C counts too, and a second aborts."""
+    """The signals that preempt the run, as names such as `SIGTERM` or as numbers.
+
+    A first Ctrl-C preempts too, and a second one aborts. In MindSpore, Ctrl-C counts as `SIGTERM`.
+    """
 
     flag_dir: UserPath | None = None
-    """Stop when the file `<flag_dir>/<job_id>` is created or touched."""
+    """A folder to watch for a flag file. With `None`, there is no flag.
+
+    The run is preempted when `<flag_dir>/<job_id>` is created or touched during this launch.
+    """
 
     job_id: int | str | None = None
-    """By default Slurm's."""
+    """The job's ID, for `flag_dir` and `requeue`. With `None`, it is `SLURM_JOB_ID`."""
 
     time_limit: Seconds | None = None
-    """Wall time that this start may take. Slurm's end time counts too."""
+    """The wall time that this launch may train for, in seconds or as a string such as `3h50m`.
+
+    Slurm's end time applies too, and with `None` it is the only limit.
+    """
 
     requeue: bool = False
-    """Call `scontrol requeue <job_id>` once the checkpoint is safe."""
+    """If true, call `scontrol requeue <job_id>` after the save, except after Ctrl-C."""
 
     exit_code: Annotated[int, pydantic.Field(ge=0, le=255), WHOLE] | None = 143
-    """With null, training returns to its caller instead."""
+    """The process's exit code, from 0 to 255. With `None`, training returns instead of exiting."""
 
     margin: Seconds | None = None
-    """Time left for saving, besides two steps. By default a tenth of the limit, up to 2 minutes."""
+    """The time to reserve for saving before the time limit, in addition to two steps.
+
+    It is in seconds or a string such as `5min`. With `None`, it is a tenth of the limit, but at
+    most 2 minutes.
+    """
 
     _catcher: SignalCatcher | None = None
 
@@ -133,7 +154,7 @@ class Preemption(Callback):
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._flag = self.flag_dir and self.flag_dir / str(self._job)
         self._old_flag = self._flag_state()
-        self._next_look = 0.0
+        self._next_check = 0.0
         self._step_s = 0.0
         self._deadline = self._find_deadline()
         if threading.current_thread() is threading.main_thread():
@@ -164,7 +185,7 @@ class Preemption(Callback):
         rank, cause = min(run.ranks.gather(self._cause).items(), default=(0, "a request"))
         requeues = self.requeue and cause != _CTRL_C and run.rank == 0
         if run.rank == 0:
-            outlook = "the job is queued again" if requeues else "start the same command to go on"
+            outlook = "the job is queued again" if requeues else "run the same command to resume"
             run.report(
                 "preemption",
                 f"Stopped after step {run.clock.step} because of {cause} on rank {rank}. "
@@ -180,18 +201,16 @@ class Preemption(Callback):
     def _find_cause(self) -> str | None:
         if self._catcher and self._catcher.caught:
             return self._catcher.caught.name
-        if self._launcher not in (
-            None,
-            os.getppid(),
-        ):  # It dies of signals that it does not pass on.
+        # torchrun is killed by signals that it does not forward, and its workers are orphaned.
+        if self._launcher not in (None, os.getppid()):
             return "the end of torchrun"
         now = time.monotonic()
         if now + 2 * self._step_s >= self._deadline:
             return "the time limit"
-        if self._flag and now >= self._next_look:
+        if self._flag and now >= self._next_check:
             state = self._flag_state()
-            # On a slow file system, look less often: never for more than 1% of the time.
-            self._next_look = now + 100 * (time.monotonic() - now)
+            # Check less often on a slow file system, so that checks take at most 1% of the time.
+            self._next_check = now + 100 * (time.monotonic() - now)
             if state not in (None, self._old_flag):
                 return f"the flag {self._flag}"
         return None
@@ -220,6 +239,3 @@ class Preemption(Callback):
             subprocess.run(command, check=True, timeout=60)
         except (OSError, subprocess.SubprocessError) as error:
             warn(f"`{' '.join(command)}` failed ({describe(error)}); submit the job again by hand")
-
-
-_shielded: set[int] = set()

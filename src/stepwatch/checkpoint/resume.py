@@ -27,7 +27,7 @@ class Resume(NamedTuple):
         return self.folder / self.manifest.entry
 
     def check_model(self, host: str, shapes: Mapping[str, Sequence[int] | None]) -> None:
-        """A shape of `None` is a lazy parameter's."""
+        """Raise if the checkpoint is from another trainer or model. Lazy shapes are `None`."""
         saved = self.manifest.shapes
         if host != self.manifest.host:
             raise CheckpointError(f"{self.folder} was saved by {self.manifest.host}, not by {host}")
@@ -49,7 +49,10 @@ class Resume(NamedTuple):
 
 
 def newest_good(directories: Sequence[CheckpointDirectory], faults: dict[str, str]) -> str | None:
-    """On rank 0. `faults` gets the location of each checkpoint passed over, and the reason."""
+    """Return the newest usable checkpoint as a local folder. On rank 0 only.
+
+    For each checkpoint that is skipped, this adds its location and the reason to `faults`.
+    """
     candidates = [
         (directory, entry)
         for directory in directories
@@ -62,14 +65,14 @@ def newest_good(directories: Sequence[CheckpointDirectory], faults: dict[str, st
         )
     for directory, entry in candidates:
         if suspicion := directory.store.suspicion(entry.name):
-            fault: str | None = f"it is suspect ({suspicion}; its {SUSPECT} says so)"
+            fault: str | None = f"it is suspect (its {SUSPECT} says: {suspicion})"
         else:
             fault = directory.store.damage(entry)
         if fault is None and entry.manifest and not entry.manifest.healthy:
             fault = "its weights are not all finite"
         if fault is None:
             return str(directory.store.fetch(entry.name))
-        directory.passed_over.add(entry.name)
+        directory.skipped.add(entry.name)
         faults[directory.store.location(entry.name)] = fault
     if faults:
         listed = "".join(f"\n  {location}: {fault}" for location, fault in faults.items())
@@ -81,7 +84,7 @@ def newest_good(directories: Sequence[CheckpointDirectory], faults: dict[str, st
 
 
 def given(path: str | os.PathLike[str], scratch: Path) -> str | None:
-    """On rank 0. The user's own choice, verified if it is a checkpoint of ours."""
+    """Verify and fetch an explicit checkpoint. `None` if it is not stepwatch's. On rank 0 only."""
     found = locate(path, scratch)
     if found is None:
         return None

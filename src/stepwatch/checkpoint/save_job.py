@@ -18,7 +18,7 @@ from stepwatch.utils.messages import warn
 
 
 class Payload(Protocol):
-    """One save's content. It is made on every rank, at a point that the run can resume from."""
+    """The content of one save. Every rank makes its own, at a point that can be resumed from."""
 
     is_copy: bool
     """Whether it has its own copy of the state, so that it can be written in the background."""
@@ -27,25 +27,26 @@ class Payload(Protocol):
     """The manifest's `host`, `entry`, `shapes` and `tied`."""
 
     def write(self, folder: Path, location: str) -> dict[str, Any]:
-        """Write this rank's part of what will be at `location`. May be called again after a fault.
+        """Write this rank's files into the staging `folder`. After an error it is called again.
 
-        The result is JSON: `healthy`, this rank's own `files`, and whatever `finish` needs.
+        `location` is where the checkpoint will be once it is committed. The result is this rank's
+        note, as JSON: `healthy`, its own `files`, and whatever `finish` needs.
         """
 
     def finish(self, folder: Path, notes: Sequence[Mapping[str, Any]]) -> None:
-        """On rank 0, once all ranks have written."""
+        """Complete the staging folder. Called on rank 0, once all ranks have written."""
 
 
 class Source(Protocol):
-    """A host's side of checkpointing."""
+    """What checkpointing needs from a trainer's adapter."""
 
     def capture(self, *, weights_only: bool) -> Payload: ...
 
     def weights_mark(self) -> object:
-        """Something cheap that changes when the weights are swapped for others."""
+        """Return a cheap fingerprint that changes when the weights are swapped for others."""
 
     def pinned_steps(self) -> Sequence[int]:
-        """Steps whose checkpoints the trainer will want back."""
+        """Return the steps whose checkpoints the trainer still needs, such as its best one."""
 
 
 T = TypeVar("T")
@@ -65,11 +66,11 @@ def retried(action: Callable[[], T]) -> T:
 
 
 class SaveJob:
-    """One save. `commit` makes the staged folder a checkpoint, and returns its location.
+    """One save in progress. `commit` turns the staging folder into a checkpoint.
 
-    A background thread may not use collectives, so ranks leave notes in the staging folder.
-
-    That lets rank 0 commit as soon as all have written. The ranks learn the outcome in `settle`.
+    A background thread must not use collectives, so each rank reports its result in a small file,
+    its note, in the staging folder. Rank 0 commits as soon as it has all notes. The other ranks
+    learn the outcome in `wait`.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class SaveJob:
     ) -> None:
         self.location = location
         self.checkpoint: Checkpoint | None = None
-        """Set once it is committed, and on the other ranks once they have settled."""
+        """Set by the commit on rank 0, and by `wait` on the other ranks."""
         self._payload = payload
         self._manifest = manifest
         self._ranks = ranks
@@ -93,7 +94,7 @@ class SaveJob:
         self._own_fault: str | None = None
         self._fault: str | None = None
         self._has_written, self._given_up = threading.Event(), threading.Event()
-        notes = None if payload.is_copy else self._write_together()
+        notes = None if payload.is_copy else self._write_blocking()
         self._thread = threading.Thread(target=self._run, args=(notes,), name="stepwatch-save")
         self._thread.start()
 
@@ -101,8 +102,8 @@ class SaveJob:
     def is_done(self) -> bool:
         return not self._thread.is_alive()
 
-    def settle(self) -> str | None:
-        """Wait for the end, on all ranks, and return the cause if it failed."""
+    def wait(self) -> str | None:
+        """Wait until the save ends, and return the cause if it failed. Call on all ranks."""
         self._has_written.wait()
         faults = self._ranks.gather(self._own_fault)
         if faults:
@@ -114,16 +115,16 @@ class SaveJob:
         self.checkpoint = Checkpoint(*committed) if committed else None
         return self._fault
 
-    def settle_alone(self) -> str | None:
-        """After an exception, when other ranks may never write their parts."""
+    def wait_alone(self) -> str | None:
+        """Wait without a collective. After an exception, other ranks may never finish writing."""
         self._has_written.wait()
         self._thread.join(_ORPHANED_WAIT_S)
         self._given_up.set()
         self._thread.join()
         return self._own_fault or self._fault
 
-    def _write_together(self) -> list[dict[str, Any]]:
-        """A trainer's own save has collectives, so all ranks retry if one failed."""
+    def _write_blocking(self) -> list[dict[str, Any]]:
+        """A trainer's own save uses collectives, so if one rank fails, all ranks retry."""
         for wait_s in (*RETRY_WAITS_S, None):
             notes = list(self._ranks.gather(self._attempt(self._write)).values())
             if wait_s is None or not any("fault" in note for note in notes):
@@ -145,30 +146,30 @@ class SaveJob:
 
     def _run(self, notes: list[dict[str, Any]] | None) -> None:
         try:
-            own = self._write_alone() if notes is None else {}
+            own = self._write_in_background() if notes is None else {}
         finally:
             self._has_written.set()
         if self._ranks.rank:
             return
         parts = notes or [own, *map(self._await_note, range(1, self._ranks.world_size))]
         failed = next((part for part in parts if "fault" in part), None)
-        self._fault = (failed or self._attempt(lambda: self._seal_and_commit(parts))).get("fault")
+        self._fault = (failed or self._attempt(lambda: self._finish_and_commit(parts))).get("fault")
         if self._fault:
             warn(f"could not save {self.location}: {self._fault}")
         shutil.rmtree(self._staged, ignore_errors=True)
 
-    def _write_alone(self) -> dict[str, Any]:
+    def _write_in_background(self) -> dict[str, Any]:
         note = self._attempt(lambda: retried(self._write))
         if self._ranks.rank:
-            left = self._attempt(lambda: retried(lambda: self._leave(note)))
-            note = note if "fault" in note else left
+            written = self._attempt(lambda: retried(lambda: self._write_note(note)))
+            note = note if "fault" in note else written
         self._own_fault = note.get("fault")
         return note
 
     def _note_path(self, rank: int) -> Path:
         return self._staged / f".note-{rank}"
 
-    def _leave(self, note: dict[str, Any]) -> dict[str, Any]:
+    def _write_note(self, note: dict[str, Any]) -> dict[str, Any]:
         with atomic_write(self._note_path(self._ranks.rank)) as staged:
             staged.write_text(json.dumps(note))
         return note
@@ -180,18 +181,18 @@ class SaveJob:
                 self._note_path(rank).unlink()
             except OSError:
                 if self._given_up.wait(_NOTE_POLL_S):
-                    return {"fault": f"rank {rank} did not finish its part"}
+                    return {"fault": f"rank {rank} did not finish writing its files"}
             else:
                 return note
 
-    def _seal_and_commit(self, notes: list[dict[str, Any]]) -> dict[str, Any]:
+    def _finish_and_commit(self, notes: list[dict[str, Any]]) -> dict[str, Any]:
         is_healthy = all(note["healthy"] for note in notes)
-        retried(lambda: self._seal(notes, is_healthy))
+        retried(lambda: self._write_manifest(notes, is_healthy))
         location, manifest = self._commit(self._staged, is_healthy), self._manifest
         self.checkpoint = Checkpoint(manifest.step, location, manifest.weights_only, is_healthy)
         return {}
 
-    def _seal(self, notes: list[dict[str, Any]], healthy: bool) -> None:
+    def _write_manifest(self, notes: list[dict[str, Any]], healthy: bool) -> None:
         staged = self._staged
         self._payload.finish(staged, notes)
         files = {name: record for note in notes for name, record in note["files"].items()}
@@ -215,7 +216,7 @@ def _synced(path: Path) -> dict[str, Any]:
 
 
 def _cause(error: BaseException, folder: Path) -> str:
-    """`torch.save` hides a full disk behind an error of its own."""
+    """Describe the underlying `OSError`, since `torch.save` hides a full disk in its own error."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, OSError):
         cause = cause.__cause__ or cause.__context__

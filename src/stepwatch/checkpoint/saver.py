@@ -30,7 +30,7 @@ def _name(value: str) -> str:
 
 def _folder_name(value: str) -> str:
     if not value or value.startswith(".") or "/" in value:
-        raise ConfigError(f"{value!r} is not the plain name of one folder")
+        raise ConfigError(f"{value!r} must be one folder's name, with no '/' and no leading '.'")
     return _name(value)
 
 
@@ -58,43 +58,71 @@ Name = Annotated[str, pydantic.AfterValidator(_name)]
 
 
 class CheckpointSaver(Callback):
-    """Saves checkpoints that survive a kill, and resumes from the newest good one."""
+    """Saves checkpoints atomically, and resumes from the newest valid one.
+
+    The names are templates. All of them can use `{run_name}`, `{world_size}` and
+    `{local_world_size}`, and also `{rank}`, `{local_rank}` and `{node_rank}`, which are always 0.
+    All but `save_folder` can also use `{epoch}`, `{batch}` (the step), `{sample}`, `{token}`,
+    `{batch_in_epoch}`, `{sample_in_epoch}` and `{token_in_epoch}`, and the wall times
+    `{total_wct}`, `{epoch_wct}` and `{batch_wct}` in seconds.
+    """
 
     needs = ("checkpoints",)
     critical = True
 
     save_folder: Folder | None = None
-    """A path or an fsspec URL. By default `checkpoints/` in the run folder."""
+    """The folder for the checkpoints, as a path or an fsspec URL that all ranks share.
+
+    With `None`, it is `checkpoints/` in the run folder.
+    """
 
     filename: Annotated[str, pydantic.AfterValidator(_folder_name)] = "ep{epoch}-ba{batch}"
-    """The name of each checkpoint's folder."""
+    """The name of each checkpoint's folder.
+
+    If that name is taken by a checkpoint that must not be replaced, `-v1`, `-v2` and so on is
+    appended.
+    """
 
     artifact_name: Name | None = "{run_name}/checkpoints/ep{epoch}-ba{batch}"
-    """Its name in the sinks that take files. With null, they do not get it."""
+    """The checkpoint's name in sinks that upload files. With `None`, it is not uploaded."""
 
     latest_filename: Name | None = "latest"
-    """The link to the newest checkpoint. With null, there is none."""
+    """The name of a relative link to the newest checkpoint. With `None`, there is no link."""
 
     overwrite: bool = False
-    """Allow a start in a `save_folder` that has checkpoints from later steps."""
+    """If true, start even if the folder has checkpoints from later steps.
+
+    Another run's checkpoint with the same name is then replaced, unless the folder is remote.
+    """
 
     weights_only: bool = False
-    """Save the model alone. Such a checkpoint is never resumed from."""
+    """If true, save only the model. A run never resumes from such a checkpoint."""
 
     save_interval: Interval = "1ep"
-    """A schedule, or a function (`module:function`) of the run. The last step is always saved."""
+    """When to save: a schedule, a number of steps, a time string such as `30min`, or a function.
+
+    The function, or `module:function` in YAML, takes `(run)` or `(run, event)` and returns whether
+    to save. The last step is always saved.
+    """
 
     num_checkpoints_to_keep: Annotated[int, pydantic.Field(ge=-1), WHOLE] = -1
-    """How many of the newest stay: -1 for all, 0 to delete each once a sink has taken it."""
+    """How many of the newest checkpoints to keep.
+
+    With -1, all are kept. With 0, each is deleted once the sinks have uploaded it.
+    """
 
     monitor: str | None = None
-    """A metric, such as `eval/loss`, by which the best checkpoints stay too."""
+    """The key of a metric, such as `eval/loss`, by which the best checkpoints are also kept.
+
+    A step whose `eval/` score is among the best is saved even if no save is due. With `None`,
+    checkpoints are not ranked.
+    """
 
     mode: Literal["min", "max"] = "min"
-    """Whether the lowest or the highest value of `monitor` is best."""
+    """`min` if the lowest value of `monitor` is best, or `max` if the highest is."""
 
     keep_best: Count = 1
-    """How many of the best stay."""
+    """How many of the best checkpoints by `monitor` to keep, in addition to the newest."""
 
     def __post_init__(self) -> None:
         self.seen_keys: set[str] = set()
@@ -112,11 +140,20 @@ class CheckpointSaver(Callback):
             self.score = step, metrics[self.monitor]
 
     def function_says_save(self, run: Run, *, new_step: bool, new_epoch: bool) -> bool:
+        """Call the `save_interval` function, and return whether it asks for a save.
+
+        stepwatch calls this at each point where it could save.
+
+        Args:
+            run: The run.
+            new_step: Whether a step has ended since the last call.
+            new_epoch: Whether an epoch has ended since the last call.
+        """
         events = ["BATCH_CHECKPOINT"] * new_step + ["EPOCH_CHECKPOINT"] * new_epoch
         return bool(events) and self._ask_function(run, events)
 
     def _ask_function(self, run: Run, events: list[str]) -> bool:
-        """One with two parameters is asked once for each event."""
+        """A function that takes `(run, event)` is called once for each event."""
         function = self.save_interval
         assert callable(function)
         if len(inspect.signature(function).parameters) < 2:
@@ -125,7 +162,7 @@ class CheckpointSaver(Callback):
 
 
 class SaveTimer:
-    """Asks the schedules about all that has happened since the last save point."""
+    """Checks each saver's interval against all steps since the last save point."""
 
     def __init__(self, clock: Clock) -> None:
         self._reading = clock.latest._replace(step=clock.step, epoch=clock.epoch)

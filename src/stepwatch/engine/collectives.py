@@ -1,7 +1,7 @@
-"""Conversations between ranks, built from sums alone.
+"""Collectives such as `gather`, built from all-reduce sums alone.
 
-An exchange is a generator: it yields numbers and is sent their sums over all ranks. So the same
-code can ride on the steps' collectives, one round a step, or be finished at once.
+An exchange is a generator: it yields numbers and is sent their sums over all ranks. The same code
+can therefore run one round per step inside the step's collective, or all rounds at once.
 """
 
 import json
@@ -19,7 +19,7 @@ _BYTES_PER_NUMBER = 6
 
 
 class PendingExchange(Generic[T]):
-    """An exchange under way. `next_round` is its next round, or `None` once `result` is there."""
+    """An exchange in progress. `next_round` holds the numbers to sum, or `None` once it is done."""
 
     result: T
 
@@ -41,7 +41,7 @@ class PendingExchange(Generic[T]):
 
 
 def gather(ranks: Ranks, message: Any) -> Exchange[dict[int, Any]]:
-    """Each rank's JSON `message`, by rank. `None` is no message. One round if nobody has any."""
+    """Gather each rank's JSON `message`, by rank. If all pass `None`, this takes only one round."""
     mine = [] if message is None else _encode(message)
     sizes = [0.0] * ranks.world_size
     sizes[ranks.rank] = len(mine)
@@ -58,8 +58,8 @@ def gather(ranks: Ranks, message: Any) -> Exchange[dict[int, Any]]:
     return messages
 
 
-def beside(exchange: Exchange[T], numbers: list[float]) -> Exchange[tuple[T, list[float]]]:
-    """`exchange`, with `numbers` added up in its first round."""
+def with_extra_sums(exchange: Exchange[T], numbers: list[float]) -> Exchange[tuple[T, list[float]]]:
+    """Run `exchange`, and also sum `numbers` in its first round."""
     first = next(exchange)
     sums = yield first + numbers
     reply, extra = sums[: len(first)], sums[len(first) :]

@@ -32,20 +32,20 @@ class BatchCounter:
         except Exception:
             counts = Counts()
         if self.samples:
-            counts = counts._replace(samples=self._ask("count_samples", self.samples, batch))
+            counts = counts._replace(samples=self._call("count_samples", self.samples, batch))
         if self.tokens:
-            tokens = self._ask("count_tokens", self.tokens, batch)
+            tokens = self._call("count_tokens", self.tokens, batch)
             counts = counts._replace(tokens=tokens)
         return counts
 
-    def _ask(self, name: str, count: Callable[[Any], Scalar], batch: Any) -> Scalar | None:
+    def _call(self, name: str, count: Callable[[Any], Scalar], batch: Any) -> Scalar | None:
         try:
             value = count(batch)
             if math.prod(getattr(value, "shape", ())) != 1:
                 raise ValueError("not one number")
             return value if hasattr(value, "shape") else int(value)
         except Exception as error:
-            self._warn(f"{name} failed ({type(error).__name__}), so its counts are left out")
+            self._warn(f"{name} failed ({type(error).__name__}), so some steps are not counted")
             return None
 
 
@@ -73,7 +73,7 @@ def count_by_shape(batch: Any) -> Counts:
 
 
 def _may_be_separate_samples(batch: Any) -> bool:
-    """As a collate function that stacks nothing leaves them. Their first dimension is no count."""
+    """Whether the batch looks like unstacked samples, whose first dimension is no batch size."""
     fields = [item for _, item in _items(batch)]
     if all(isinstance(field, list | tuple) for field in fields):
         return bool(fields)
@@ -98,7 +98,7 @@ def _count_tokens(shape: tuple[int, ...], by_name: Mapping[str, Array]) -> Count
 
 
 def _arrays(value: Any, name: str, depth: int) -> Iterator[tuple[str, Array]]:
-    """Each array of one or more dimensions, with the key or field that it stands under."""
+    """Yield each array that has at least one dimension, with its key or field name."""
     if hasattr(value, "ndim") and hasattr(value, "dtype"):
         if value.ndim:
             yield name, value

@@ -25,7 +25,7 @@ class _Entry:
 
 
 class Dispatcher:
-    """The hooks of one run."""
+    """Calls each hook on all callbacks of a run, and records their time and failures."""
 
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
         self.current: str | None = None
@@ -56,7 +56,7 @@ class Dispatcher:
             self.call_one(entry, hook, method, self._run, *args)
 
     def start(self) -> None:
-        """A callback that fails to start gets no further hook but `on_close`."""
+        """Call `on_start`. A callback that fails in it receives no other hook but `on_close`."""
         self.call("on_start")
         for hook, entries in self._table.items():
             if hook != "on_close":
@@ -75,7 +75,7 @@ class Dispatcher:
         return loss
 
     def close(self) -> None:
-        """Close every callback, last first, and only then raise a critical one's error."""
+        """Close all callbacks in reverse order, and only then raise a critical one's error."""
         errors = []
         for entry, method in reversed(self._table["on_close"]):
             try:
@@ -105,7 +105,7 @@ class Dispatcher:
             if entry.failures == 1:
                 warn(
                     f"{entry.name}.{hook} failed at step {self._run.step} ({describe(error)}). "
-                    "Training goes on; further failures are only counted, in run.json.",
+                    "Training continues. Its further failures are only counted in run.json.",
                     error,
                 )
             return None
@@ -117,8 +117,8 @@ class Dispatcher:
 class _RollbackState:
     """A callback's part of a rollback snapshot.
 
-    Tensors in a state come from the weights, so by default such a state goes back with them.
-    Counters describe the run, which goes on, so a state of plain values stays.
+    Tensors in a state usually derive from the weights, so by default such a state is restored with
+    the weights. Counters describe the run, which continues, so a state of plain values is not.
     """
 
     def __init__(self, entry: _Entry, hooks: Dispatcher) -> None:

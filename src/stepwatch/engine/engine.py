@@ -1,4 +1,4 @@
-"""The order of a run and of a step, written once. Hosts call these methods from their hooks."""
+"""The sequence of a run and of a step. Each trainer's adapter calls it from the trainer's hooks."""
 
 import atexit
 import functools
@@ -17,7 +17,7 @@ from stepwatch.engine import saved_state
 from stepwatch.engine.metrics import MetricsPipeline
 from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.plan import Plan
-from stepwatch.engine.requests import EvaluationInterrupt, Requests, carry_out
+from stepwatch.engine.requests import EvaluationInterrupt, Requests, apply_requests
 from stepwatch.engine.run import EngineRun
 from stepwatch.engine.shutdown import cause_of_exit, close_run
 from stepwatch.engine.step_sync import StepSync
@@ -28,19 +28,19 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _metered(
+def _counts_as_overhead(
     method: Callable[Concatenate["Engine", P], T],
 ) -> Callable[Concatenate["Engine", P], T]:
     """Count a method's time towards `stepwatch/overhead_s`."""
 
     @functools.wraps(method)
-    def metered(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def timed(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> T:
         started = time.perf_counter()
         result = method(engine, *args, **kwargs)
         engine.overhead_s += time.perf_counter() - started
         return result
 
-    return metered
+    return timed
 
 
 class Engine:
@@ -48,8 +48,8 @@ class Engine:
 
     A step is `(start_batch, adjust_loss, add_loss, end_batch)` for each micro-batch, then
     `gradients_ready`, the trainer's clipping and optimizer, `updated`, its scheduler and
-    `zero_grad`, and `end_step`. These calls only read. To change an update, a trainer's adapter
-    goes through its backend's update object.
+    `zero_grad`, and `end_step`. These calls only observe the update. To change it, a trainer's
+    adapter goes through its backend's update object.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class Engine:
         self._buffers = host.snapshots if plan.reads_vitals else None
         self._stages: list[Stage] = []
         self._data_wait_s: float | None = None
-        self._epoch_counted = self._changes_weights = self._has_told_of_preemption = False
+        self._epoch_counted = self._changes_weights = self._is_preemption_reported = False
         if self.hooks.listens("on_phase"):
             self.stopwatch.listener = functools.partial(self.hooks.call, "on_phase")
         atexit.register(self._close_at_exit)
@@ -118,7 +118,7 @@ class Engine:
         return self.run.stage != "train"
 
     def log(self, metrics: Mapping[str, Scalar], reduce: Reduce = "mean") -> None:
-        """The user's own metrics. In an evaluation, a key with no group goes under `eval/`."""
+        """Log the user's metrics. In an evaluation, a key without a `/` goes under `eval/`."""
         if self.is_evaluating:
             metrics = {
                 key if "/" in str(key) else evaluation_key(key, self.run.stage): value
@@ -164,7 +164,7 @@ class Engine:
 
     @contextmanager
     def stage(self, stage: Stage) -> Iterator[None]:
-        """An exception leaves the stage with no hook and no collective."""
+        """Run a stage. On an exception, leave it without calling a hook or a collective."""
         self.start_stage(stage)
         try:
             yield
@@ -180,7 +180,7 @@ class Engine:
         self._enter(self._stages[-1] if self._stages else "train")
 
     def expect_evaluation_batches(self, count: float | None) -> None:
-        """On all ranks. Lets a preemption interrupt an evaluation on several."""
+        """Set the evaluation's length, so that a preemption can interrupt it. On all ranks."""
         self._interrupt.expect(count)
 
     def start_epoch(self) -> None:
@@ -198,7 +198,7 @@ class Engine:
     # One step
 
     def fetch(self, batches: Iterator[T], end: T) -> T:
-        """The next batch or `end`, timed as a wait for data."""
+        """Return the next batch, or `end` if there is none, and count the time as data wait."""
         self.stopwatch.enter("data")
         started = time.perf_counter()
         batch = next(batches, end)
@@ -206,10 +206,10 @@ class Engine:
         return batch
 
     def waited_for_data(self, seconds: float | None) -> None:
-        """`None` takes back the waits so far, which were a replay's."""
+        """Add to the step's data wait. `None` discards the wait so far, as after a data replay."""
         self._data_wait_s = None if seconds is None else (self._data_wait_s or 0.0) + seconds
 
-    @_metered
+    @_counts_as_overhead
     def start_batch(self, batch: Any, *, after_forward: bool = False) -> None:
         self.in_evaluation_batch = self.is_evaluating
         if not self.is_evaluating:
@@ -228,11 +228,11 @@ class Engine:
         """The trainer multiplies this rank's loss by `weight`, for its share of all labels."""
         self.run.update.local_weight = weight
 
-    @_metered
+    @_counts_as_overhead
     def add_loss(self, loss: Array) -> None:
         self._sync.add_loss(loss)
 
-    @_metered
+    @_counts_as_overhead
     def end_batch(self, *, was_trained_on: bool = True) -> None:
         self.in_evaluation_batch = False
         self.stopwatch.enter("between")
@@ -243,18 +243,18 @@ class Engine:
             self._interrupt.after_batch()
 
     def forget_batches(self) -> None:
-        """The step's micro-batches so far have come to nothing, and the host starts over."""
+        """Discard this step's micro-batches so far, because the trainer restarts the step."""
         if self.in_step:
             self._sync.reset()
             self.run.update.micro_batches = 0
 
     def cancel_empty_step(self) -> None:
-        """The loop went on to something else before training on any of this step's batches."""
+        """Cancel the step in progress if the loop has not trained on any of its batches."""
         if self.in_step and self._sync.is_empty:
             self.in_step = False
             self.run.step = self.clock.step
 
-    @_metered
+    @_counts_as_overhead
     def gradients_ready(self, *, loss_divisor: int = 1, ends_epoch: bool = False) -> bool:
         """The gradients are reduced, unscaled and not clipped. Returns whether to apply them.
 
@@ -283,7 +283,7 @@ class Engine:
             self.hooks.call("on_before_optimizer")
         return self.applies
 
-    @_metered
+    @_counts_as_overhead
     def updated(self) -> None:
         if self._changes_weights:
             self.hooks.call("on_after_update")
@@ -298,7 +298,7 @@ class Engine:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Around every save, on all ranks. It is not training time, and no row is left behind."""
+        """Wrap every save in this, on all ranks. It pauses the step timer and flushes the rows."""
         with self.stopwatch.paused("saving"):
             self.run.log({"stepwatch/saving": 1.0}, reduce="none")
             self._drain(self.clock.step)
@@ -306,10 +306,10 @@ class Engine:
             yield
 
     def preempted(self, folder: str) -> None:
-        """On all ranks, once the last checkpoint is committed. A callback may exit the process."""
-        if self._has_told_of_preemption:
+        """Call on all ranks after a preemption's last commit. A callback may exit the process."""
+        if self._is_preemption_reported:
             return
-        self._has_told_of_preemption = True
+        self._is_preemption_reported = True
         self.hooks.call("on_preempted", folder)
         if self.run.exit:
             code, after_close = self.run.exit
@@ -321,7 +321,7 @@ class Engine:
 
     def state_dict(self) -> dict[str, Any]:
         clock = self.clock.state_dict()
-        if self.in_step:  # The unfinished step's batches will come again.
+        if self.in_step:  # A resume repeats the unfinished step's batches.
             clock["batch_in_epoch"] = max(
                 0, clock["batch_in_epoch"] - self.run.update.micro_batches
             )
@@ -342,8 +342,8 @@ class Engine:
         self.stopwatch.pause()
         close_run(
             self.run,
-            wind_down=self._wind_down,
-            salvage=self._salvage,
+            end_stages=self._end_stages,
+            flush_unreduced=self._flush_unreduced,
             outputs=self.outputs,
             agreed=self.requests.agreed,
         )
@@ -351,7 +351,7 @@ class Engine:
     def _close_at_exit(self) -> None:
         self.close(cause_of_exit())
 
-    def _wind_down(self) -> None:
+    def _end_stages(self) -> None:
         if not self._host.ranks.is_connected:
             self.run.warn(
                 "the process group was destroyed before the run was closed, so its last rows "
@@ -362,7 +362,7 @@ class Engine:
             self.end_stage()
         self._drain(self.clock.step + 1)
 
-    # The parts
+    # Internals
 
     def _enter(self, stage: Stage) -> None:
         self.run.stage = stage
@@ -414,7 +414,7 @@ class Engine:
         elif self.run.step_starts_after_forward:
             self._keep_running_statistics()
         if update.loss is None:
-            run.warn("train/loss is left out of steps whose loss the host did not see")
+            run.warn("train/loss is not logged for steps whose loss stepwatch did not receive")
         else:
             run.log({"train/loss": update.loss}, reduce="none")
         run.log({"guard/skipped": float(update.skipped)}, reduce="none")
@@ -425,29 +425,30 @@ class Engine:
 
     def _agree_between_steps(self) -> None:
         if self.run.world_size > 1:
-            self.requests.settle(self._host.ranks.sum(self.requests.votes()))
+            self.requests.receive_votes(self._host.ranks.sum(self.requests.votes()))
         self._act_on_requests()
 
     def _act_on_requests(self) -> None:
         if self.requests.agreed and not self.in_step:
-            carry_out(self.requests, self.run, self.hooks)
+            apply_requests(self.requests, self.run, self.hooks)
 
     def _drain(self, through_step: int) -> None:
-        """On all ranks. Returns once the run folder has every row."""
+        """Deliver all rows up to a step, and wait until they are written. Call on all ranks."""
         self._deliver(self.metrics.drain(through_step))
         self.outputs.flush()
 
-    def _salvage(self, announce: bool) -> None:
-        # One step further, for what was logged in a step that was never completed.
-        self._deliver(self.metrics.salvage(self.clock.step + 1), announce=announce)
+    def _flush_unreduced(self, notify: bool) -> None:
+        # Include the next step, which may have logged metrics before it was interrupted.
+        self._deliver(self.metrics.drain_unreduced(self.clock.step + 1), notify=notify)
 
-    def _deliver(self, rows: list[Row], *, announce: bool = True) -> None:
+    def _deliver(self, rows: list[Row], *, notify: bool = True) -> None:
+        """Write rows and pass them to `on_row`. With `notify`, pass them to `on_metrics` too."""
         local = self.metrics.buffer.local_keys
-        for row in rows:  # All are written first, so that a callback that raises loses none.
+        for row in rows:  # Write all rows first, in case a callback raises.
             self.outputs.write(row, local)
         for step, logged_at, metrics in rows:
             self.hooks.call("on_row", Row(step, logged_at, MappingProxyType(metrics)))
             if local and self.run.world_size > 1:  # `on_metrics` is the same on every rank.
                 metrics = {key: value for key, value in metrics.items() if key not in local}
-            if metrics and announce:
+            if metrics and notify:
                 self.hooks.call("on_metrics", step, MappingProxyType(metrics))

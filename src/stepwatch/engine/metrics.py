@@ -19,7 +19,7 @@ _RESERVED = ("step", "time")
 
 
 class MetricsBuffer:
-    """Collects values by step, and moves whole steps to the host with one copy."""
+    """Collects logged values by step, and moves whole steps to the CPU with one copy."""
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = arrays
@@ -28,7 +28,7 @@ class MetricsBuffer:
         self.reductions: dict[str, Reduce] = {}
         self.local_keys: set[str] = set()
         self.vector_groups: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
-        """The groups that have a key for each parameter, with their latest names and keys."""
+        """The latest names and keys of each group that has one key per parameter."""
 
     def record(self, step: int, metrics: Mapping[str, Scalar], reduce: Reduce) -> None:
         row = self._row(step)
@@ -56,7 +56,7 @@ class MetricsBuffer:
         self._row(step).held[keys] = self._hold(keys[0], values, len(keys))
 
     def partial_keys(self) -> list[str]:
-        """Those of which one rank's value is no stand-in for the whole."""
+        """Return the keys for which one rank's value is only a part of the reduced value."""
         return [key for key, how in self.reductions.items() if how in ("sum", "norm")]
 
     def start_copy(self, through_step: int) -> None:
@@ -68,7 +68,7 @@ class MetricsBuffer:
             self._copies.append((_without_tensors(rows, error), list))
 
     def collect(self) -> list[LocalRow]:
-        """The rows whose copies were started, as plain numbers."""
+        """Wait for the copies that were started, and return their rows as plain numbers."""
         collected = []
         while self._copies:
             rows, wait = self._copies.pop(0)
@@ -113,7 +113,7 @@ class MetricsBuffer:
 
 
 def as_numbers(metrics: Mapping[str, Scalar], reduce: Reduce) -> dict[str, float]:
-    """Checked and read at once, for when no run is under way."""
+    """Validate metrics and convert them to floats immediately, for use outside a run."""
     for key in metrics:
         _check(key, reduce)
     return {key: _as_float(key, value) for key, value in metrics.items()}
@@ -136,19 +136,22 @@ def _as_float(key: str, value: Scalar) -> float:
 
 
 def _without_tensors(rows: Sequence[LocalRow], error: RuntimeError) -> list[LocalRow]:
-    """A device that has failed takes its values with it, but not those on the host."""
+    """Drop the values on a device that has failed, and keep those that are on the CPU."""
     warn(f"metrics that were still on the device are lost ({describe(error)})")
     for row in rows:
         row.held.clear()
     return list(rows)
 
 
-# More than the three rounds that a reduction takes, so that only one is ever under way.
+# A reduction takes up to three steps, so with this interval no two overlap.
 FLUSH_STEPS = 5
 
 
 class MetricsPipeline:
-    """Every `FLUSH_STEPS` steps: copy to the host during the next step, reduce, deliver."""
+    """Every `FLUSH_STEPS` steps, copies the metrics to the CPU, reduces them and returns rows.
+
+    The copy runs during the next step, and the reduction inside the following steps' collectives.
+    """
 
     def __init__(self, arrays: Arrays, ranks: Ranks, first_step: int) -> None:
         self.buffer = MetricsBuffer(arrays)
@@ -156,8 +159,8 @@ class MetricsPipeline:
         """Gets this rank's unreduced values as soon as they are on the CPU."""
         self._ranks = ranks
         self._reducer = Reducer(ranks, self.buffer.reductions)
-        self._landed: dict[int, LocalRow] = {}
-        self._taken_through = first_step
+        self._on_cpu: dict[int, LocalRow] = {}
+        self._reduced_through = first_step
         self._reducing: list[LocalRow] = []
         self._reduction: PendingExchange[list[Row]] | None = None
 
@@ -167,7 +170,7 @@ class MetricsPipeline:
 
     @property
     def next_round(self) -> list[float]:
-        """What the step's collective should carry for us."""
+        """The numbers that the step's collective should sum for the reduction in progress."""
         return (self._reduction and self._reduction.next_round) or []
 
     def receive(self, sums: list[float]) -> None:
@@ -175,7 +178,7 @@ class MetricsPipeline:
             self._reduction.receive(sums)
 
     def end_step(self, step: int) -> list[Row]:
-        """The rows that are due."""
+        """Return the rows that are ready to be delivered."""
         rows = (
             self._finish_reduction()
             if self._reduction and self._reduction.next_round is None
@@ -187,21 +190,21 @@ class MetricsPipeline:
         return rows
 
     def land(self, through_step: int) -> None:
-        """Bring this rank's values to the host now. No collective."""
+        """Copy this rank's values to the CPU now, without a collective."""
         self.buffer.start_copy(through_step)
         self._collect()
 
     def drain(self, through_step: int) -> list[Row]:
-        """All rows up to a step. With several ranks, all must call it."""
+        """Return all rows up to a step, reduced. All ranks must call it."""
         self.land(through_step)
         rows = self._finish_reduction()
         return rows + self._begin_reduction(through_step) + self._finish_reduction()
 
-    def salvage(self, through_step: int) -> list[Row]:
-        """All rows without a collective, for when the other ranks may be gone."""
+    def drain_unreduced(self, through_step: int) -> list[Row]:
+        """Return all rows without a collective, for when the other ranks may have died."""
         self.land(through_step)
-        rows = [*self._reducing, *self._landed.values()]
-        self._reduction, self._reducing, self._landed = None, [], {}
+        rows = [*self._reducing, *self._on_cpu.values()]
+        self._reduction, self._reducing, self._on_cpu = None, [], {}
         if self._ranks.world_size > 1:
             for key in self.buffer.partial_keys():
                 for row in rows:
@@ -216,16 +219,16 @@ class MetricsPipeline:
         for row in self.buffer.collect():
             if self.relay:
                 self.relay(Row(row.step, row.time, dict(row.values)))
-            earlier = self._landed.setdefault(row.step, row)
+            earlier = self._on_cpu.setdefault(row.step, row)
             if earlier is not row:
                 earlier.values.update(row.values)
 
     def _begin_reduction(self, through_step: int) -> list[Row]:
-        # The step last taken comes again, since more may have been logged for it.
-        steps = range(self._taken_through, through_step + 1)
+        # Include the last reduced step again, since more may have been logged for it.
+        steps = range(self._reduced_through, through_step + 1)
         now = time.time()
-        rows = [self._landed.pop(step, LocalRow(step, now)) for step in steps]
-        self._taken_through = max(self._taken_through, through_step)
+        rows = [self._on_cpu.pop(step, LocalRow(step, now)) for step in steps]
+        self._reduced_through = max(self._reduced_through, through_step)
         if self._ranks.world_size == 1:
             return _unreduced(rows)
         self._reducing, self._reduction = rows, PendingExchange(self._reducer.reduce(rows))

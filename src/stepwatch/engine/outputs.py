@@ -1,4 +1,4 @@
-"""Where a run's records go: the run folder, then the sinks."""
+"""Sends a run's rows, incidents and files to the run folder and then to the sinks."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ from stepwatch.utils.secrets import scrubbed
 
 
 class RunArtifacts(Artifacts):
-    """Remembers which files the sinks have been offered."""
+    """Remembers which files have been passed to the sinks."""
 
     def __init__(self, plan: Plan, rank: int, offer: Callable[[str, Path], object]) -> None:
         self.folder = plan.folder / layout.ARTIFACTS
@@ -37,12 +37,12 @@ class RunArtifacts(Artifacts):
         self._offer(f"{self._run_name}/{name}", Path(source))
 
     def publish_since(self, moment: float) -> None:
-        """Offer what an earlier launch left behind, such as the stacks of its hang."""
+        """Upload the files that an earlier launch did not, such as the stacks of its hang."""
         for path, changed_ns in sorted(self._known.items()):
             if changed_ns > moment * 1e9:
                 self._publish(path, changed_ns)
 
-    def publish_the_rest(self) -> None:
+    def publish_remaining(self) -> None:
         for path, changed_ns in sorted(self._files().items()):
             if self._known.get(path) != changed_ns:
                 self._publish(path, changed_ns)
@@ -61,7 +61,7 @@ class RunArtifacts(Artifacts):
 
 
 class Outputs:
-    """Rank 0 writes the shared files and feeds the sinks. Other ranks write what only they know."""
+    """Rank 0 writes the shared files and feeds the sinks. Other ranks write their local records."""
 
     def __init__(self, plan: Plan, host: Host, clock: Clock, run_id: str | None) -> None:
         self._rank = host.ranks.rank
@@ -133,29 +133,32 @@ class Outputs:
             warn(f"{incident.kind} on rank {self._rank}, step {incident.step}: {incident.message}")
 
     def send_incident(self, incident: Incident) -> None:
-        """Give the sinks an incident that is in the run folder already. Any thread may."""
+        """Send the sinks an incident that is already in the run folder. Any thread may call it."""
         self._start([sink for sink in self._sinks if sink.takes_local_incidents])
         for worker in self._workers:
             worker.put(incident)
 
     def offer_file(self, name: str, path: Path) -> Future[bool] | None:
-        """Whether every sink that takes files took this one; `None` if there is no such sink."""
+        """Queue a file for the sinks that take files. Return `None` if there is no such sink.
+
+        The future's result says whether all of them stored the file.
+        """
         offers = [worker.offer_file(name, path) for worker in self._workers if worker.takes_files]
         if not offers:
             return None
         taken: Future[bool] = Future()
 
-        def conclude(_: object) -> None:
+        def on_done(_: object) -> None:
             with contextlib.suppress(InvalidStateError):
                 if all(offer.done() for offer in offers):
                     taken.set_result(all(offer.result() for offer in offers))
 
         for offer in offers:
-            offer.add_done_callback(conclude)
+            offer.add_done_callback(on_done)
         return taken
 
     def after_sinks(self, action: Callable[[], None]) -> None:
-        """Do this once the sinks have closed or were given up, and need no file any more."""
+        """Call `action` once the sinks have closed or timed out, and so need no more files."""
         if self._after_sinks is None:
             action()
         else:
@@ -179,7 +182,7 @@ class Outputs:
 
     def _close_sinks(self, status: str) -> None:
         if self.takes_files:
-            self.artifacts.publish_the_rest()
+            self.artifacts.publish_remaining()
         for worker in self._workers:
             worker.begin_close(status)
         for worker in self._workers:

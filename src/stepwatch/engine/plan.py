@@ -1,4 +1,4 @@
-"""What the user asked for, resolved and checked, before any run has started."""
+"""The user's callbacks, sinks and settings, resolved and validated before the run starts."""
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -25,14 +25,14 @@ class Plan:
     folder: Path
     resume: bool
     defaults: Sequence[Callback]
-    """The default callbacks that nothing replaces."""
+    """The default callbacks that the user has not replaced."""
     chosen: Sequence[Callback]
     """The callbacks that the user named."""
     sinks: Sequence[Sink]
     describe: Callable[[Sequence[Callback], Sequence[Sink]], Mapping[str, Any]]
 
     launch_id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """The same in every start from this plan, and in the copies that spawned workers get."""
+    """Shared by all engines that start from this plan, including those in spawned workers."""
 
     @property
     def callbacks(self) -> list[Callback]:
@@ -40,7 +40,7 @@ class Plan:
 
     @property
     def config(self) -> Mapping[str, Any]:
-        """The callbacks and sinks as a configuration that builds them again."""
+        """The callbacks and sinks, as a configuration from which they can be rebuilt."""
         return self.describe(self.callbacks, self.sinks)
 
     @property
@@ -52,7 +52,7 @@ class Plan:
             callback.on_before_start(ranks)
 
     def served_by(self, host: str, lacks: Mapping[Capability, str]) -> "Plan":
-        """Refuse a chosen callback that `host` cannot serve, and leave out such a default."""
+        """Drop default callbacks that the trainer does not support. Raise for the user's own."""
         served = [each for each in self.callbacks if not _unmet(each, lacks)]
         if len(served) == len(self.callbacks):
             return self
@@ -62,10 +62,10 @@ class Plan:
             for need in _unmet(callback, lacks)
         ]
         working = ", ".join(type(each).__name__ for each in served) or "none"
-        verdict = f"{'. '.join(faults)}. Callbacks that work here: {working}."
+        details = f"{'. '.join(faults)}. Callbacks that work here: {working}."
         if any(_unmet(callback, lacks) for callback in self.chosen):
-            raise UnsupportedError(f"{host} cannot serve every callback. {verdict}")
-        warn(f"some default callbacks are left out in {host}. {verdict}")
+            raise UnsupportedError(f"{host} does not support every callback. {details}")
+        warn(f"some default callbacks are disabled in {host}. {details}")
         return replace(self, defaults=[each for each in self.defaults if not _unmet(each, lacks)])
 
 

@@ -1,4 +1,4 @@
-"""Makes one row of every rank's, whatever keys each of them logged."""
+"""Combines the ranks' rows into one, even if each rank logged different keys."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from itertools import islice
 from stepwatch.api.host import Array, Ranks
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.records import Row
-from stepwatch.engine.collectives import Exchange, beside, gather
+from stepwatch.engine.collectives import Exchange, gather, with_extra_sums
 
 
 @dataclass
@@ -22,10 +22,11 @@ class LocalRow:
 
 
 class Reducer:
-    """Ranks tell each other a key once. From then on its values have a fixed place in its group.
+    """Reduces rows over the ranks, sending each key's name only once.
 
-    A group travels only for the rows in which some rank has it, so a monitor that is not due adds
-    one number a row, however many keys it has.
+    After that, the key has a fixed position in its group (the prefix before the first `/`). A group
+    is sent only for rows in which some rank logged it. A monitor that is not due therefore costs
+    one number per row, however many keys it has.
     """
 
     def __init__(self, ranks: Ranks, reductions: Mapping[str, Reduce]) -> None:
@@ -35,7 +36,7 @@ class Reducer:
         self._shared: set[str] = set()
 
     def reduce(self, rows: Sequence[LocalRow]) -> Exchange[list[Row]]:
-        """At most three rounds. Every rank must bring rows for the same steps."""
+        """Takes at most three rounds. Every rank must pass rows for the same steps."""
         new = {
             key: how
             for key, how in self._reductions.items()
@@ -44,9 +45,9 @@ class Reducer:
         known = list(self._groups)
         ours = [{_group(key) for key in row.values if key in self._shared} for row in rows]
         flags = [float(group in groups) for groups in ours for group in known]
-        news, counts = yield from beside(gather(self._ranks, new or None), flags)
+        new_keys, counts = yield from with_extra_sums(gather(self._ranks, new or None), flags)
         grown = set()
-        for keys in news.values():
+        for keys in new_keys.values():
             for key, how in keys.items():
                 self._groups.setdefault(_group(key), {}).setdefault(key, how)
                 self._shared.add(key)
@@ -58,7 +59,7 @@ class Reducer:
             layouts.append([each for keys in groups for each in keys.items()])
 
         pairs = list(zip(rows, layouts, strict=True))
-        numbers = [number for row, layout in pairs for number in self._spread(row, layout)]
+        numbers = [number for row, layout in pairs for number in self._pack(row, layout)]
         sums = iter((yield numbers) if numbers else ())
         reduced = []
         for row, layout in pairs:
@@ -72,10 +73,10 @@ class Reducer:
         return reduced
 
     def _width(self, how: Reduce) -> int:
-        # A sum cannot take a maximum, so each rank gets a place of its own.
+        # A sum cannot take a maximum, so each rank gets its own slot.
         return self._ranks.world_size if how == "max" else 1
 
-    def _spread(self, row: LocalRow, layout: Sequence[tuple[str, Reduce]]) -> list[float]:
+    def _pack(self, row: LocalRow, layout: Sequence[tuple[str, Reduce]]) -> list[float]:
         numbers = []
         for key, how in layout:
             slots = [0.0] * (2 * self._width(how))

@@ -1,4 +1,4 @@
-"""The state of a run as it travels in a checkpoint."""
+"""Saves and loads the state of the clock and the callbacks, for checkpoints."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -38,14 +38,14 @@ def save_callbacks(callbacks: Sequence[Callback]) -> dict[str, Any]:
 
 
 def load_callbacks(callbacks: Sequence[Callback], states: Mapping[str, Any]) -> None:
-    """Callbacks that the saved run did not have keep their state."""
+    """Load each callback's state. A callback that the saved run did not have is left as it is."""
     for name, callback in by_unique_name(callbacks).items():
         saved = copy.deepcopy(states.get(name, {}))
         if saved.get("state"):
             callback.load_state_dict(saved["state"])
         for key, schedule in _schedules(callback).items():
             state = saved.get("schedules", {}).get(key)
-            # A schedule that was changed between starts has no use for the old one's state.
+            # If the schedule was changed between launches, its saved state no longer fits.
             if state and state.keys() == schedule.state_dict().keys():
                 schedule.load_state_dict(state)
 

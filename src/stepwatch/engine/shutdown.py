@@ -1,4 +1,4 @@
-"""The end of a run: every part is closed, whichever of them fails."""
+"""Ends a run. Every part is closed, even if closing an earlier one fails."""
 
 import sys
 import traceback
@@ -15,24 +15,25 @@ from stepwatch.utils.messages import warn
 def close_run(
     run: EngineRun,
     *,
-    wind_down: Callable[[], None],
-    salvage: Callable[[bool], None],
+    end_stages: Callable[[], None],
+    flush_unreduced: Callable[[bool], None],
     outputs: Outputs,
     agreed: Mapping[Request, str],
 ) -> None:
-    """With `run.error` set, this uses no collective and raises nothing of its own.
+    """Close the run. If `run.error` is set, this uses no collective and raises nothing.
 
-    `salvage` writes the remaining rows without a collective, and calls `on_metrics` if told to.
+    `flush_unreduced` writes the remaining rows without a collective. Its argument says whether to
+    call `on_metrics` for them.
     """
-    host, hooks, under_way = run.host, run.hooks, run.error
+    host, hooks, first_error = run.host, run.hooks, run.error
     parts: list[Callable[[], object]] = [
-        *([wind_down] if under_way is None else []),
+        *([end_stages] if first_error is None else []),
         # With several ranks these rows are not reduced, so callbacks must not act on them.
-        lambda: salvage(run.world_size == 1),
+        lambda: flush_unreduced(run.world_size == 1),
         lambda: host.checkpoints.close(run.error) if host.checkpoints else None,
         lambda: hooks.call("on_finish") if _is_finished(run, agreed) else None,
         hooks.close,
-        lambda: salvage(False),
+        lambda: flush_unreduced(False),
         lambda: report_crash(run),
         host.release,
         lambda: outputs.close({**_ending(run, agreed), "callbacks": hooks.costs()}),
@@ -44,13 +45,13 @@ def close_run(
             if run.error is None:
                 run.error = failure
             else:
-                warn(f"closing after an error failed too ({describe(failure)})", failure)
-    if run.error is not None and under_way is None:
+                warn(f"closing the run raised a second error ({describe(failure)})", failure)
+    if run.error is not None and first_error is None:
         raise run.error
 
 
 def cause_of_exit() -> BaseException:
-    # The interpreter keeps an exception that nothing caught; in a REPL it is an old one.
+    # `sys.last_value` is the uncaught exception. In a REPL it is from an earlier command.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     return uncaught or SystemExit()
 
@@ -76,7 +77,7 @@ _MAX_SUMMARY = 500
 
 
 def is_crash(error: BaseException | None) -> bool:
-    """Ctrl-C and `sys.exit` end a run on purpose."""
+    """Ctrl-C and `sys.exit` end a run on purpose, so they are not crashes."""
     return error is not None and not isinstance(
         error, KeyboardInterrupt | SystemExit | GeneratorExit
     )

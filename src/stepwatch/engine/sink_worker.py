@@ -1,4 +1,4 @@
-"""Keeps a sink's slowness and errors away from training."""
+"""Runs each sink on its own thread, so that a slow or failing sink cannot affect training."""
 
 import contextlib
 import math
@@ -18,12 +18,13 @@ from stepwatch.utils.messages import warn
 from stepwatch.utils.secrets import scrubbed
 
 UPLOAD_WAIT_S = 600.0
-HURRIED_WAIT_S = 15.0
-"""After a crash or a preemption. torchrun and Slurm kill what is left after 30 s."""
-_NOTICE_AT_CLOSE_S, _NOTICE_OF_SILENCE_S = 5.0, 30.0
+ABORT_WAIT_S = 15.0
+"""The longest wait after a crash or a preemption. torchrun and Slurm kill the job after 30 s."""
+_NOTICE_AT_CLOSE_S, _STUCK_AFTER_S = 5.0, 30.0
+_NOTHING_LOST = "The run folder still has every record."
 
 
-class _Offer(NamedTuple):
+class _Upload(NamedTuple):
     name: str
     path: Path
     since: float
@@ -44,13 +45,13 @@ class SinkWorker:
         self.takes_files = sink.takes_files
         self._takes_rows = type(sink).write is not Sink.write or "write" in vars(sink)
         self._busy_since: float | None = None
-        """When the call under way began, unless it is for a file, which may take long."""
-        self._files: deque[_Offer] = deque()
+        """When the sink's current call began. `None` during uploads, which may take long."""
+        self._files: deque[_Upload] = deque()
         self._uploading_until = 0.0
-        self._is_silence_told = False
+        self._has_warned_stuck = False
         self._wake = threading.Event()
         self._closing_since: float | None = None
-        self._dead = False
+        self._is_open = True  # Until `open` fails, so that records are queued in the meantime.
         self._thread = threading.Thread(
             target=self._serve, args=(run,), name=f"stepwatch-{self.name}", daemon=True
         )
@@ -59,14 +60,14 @@ class SinkWorker:
     def put(self, record: Row | Incident) -> None:
         if isinstance(record, Row) and not self._takes_rows:
             return
-        if self._dead:
+        if not self._is_open:
             self.dropped += 1
             return
-        self._tell_of_silence()
+        self._warn_if_stuck()
         queue: deque[Any] = self._rows if isinstance(record, Row) else self._incidents
         if len(queue) == queue.maxlen:
             if not self.dropped:
-                warn(f"the sink {self.name} cannot keep up and drops rows. The run folder has all.")
+                warn(f"the sink {self.name} cannot keep up and drops rows. {_NOTHING_LOST}")
             self.dropped += 1
         queue.append(record)
         if queue is self._incidents or 2 * len(queue) > self.sink.queue_size:
@@ -75,8 +76,8 @@ class SinkWorker:
     def offer_file(self, name: str, path: Path) -> Future[bool]:
         now = time.monotonic()
         if path.is_dir():  # Checkpoints that wait for a slow sink would fill the disk.
-            self._withdraw(lambda old: now - old.since > UPLOAD_WAIT_S and old.path.is_dir())
-        offer = _Offer(name, path, now, Future())
+            self._cancel_uploads(lambda old: now - old.since > UPLOAD_WAIT_S and old.path.is_dir())
+        offer = _Upload(name, path, now, Future())
         self._files.append(offer)
         self._wake.set()
         return offer.taken
@@ -97,46 +98,46 @@ class SinkWorker:
         self.dropped += len(self._rows) + len(self._incidents)
         self._rows.clear()
         self._incidents.clear()
-        self._withdraw(lambda _: True)
+        self._cancel_uploads(lambda _: True)
         if self._thread.is_alive():
             self.failures += 1
             warn(
-                f"the sink {self.name} did not finish in time, and may lack what it was working on "
-                f"and {self.dropped} more record(s). The run folder has all."
+                f"the sink {self.name} did not finish in time, and may have lost the record it was "
+                f"writing and {self.dropped} more. {_NOTHING_LOST}"
             )
 
     def _deadline(self, began: float) -> float:
-        """An upload may take long. A sink that is stuck in another call has used up its time."""
-        most_s = UPLOAD_WAIT_S if self.sink.run_status in ENDED_WELL else HURRIED_WAIT_S
+        """When to stop waiting. Uploads extend the wait, and a call that is stuck shortens it."""
+        most_s = UPLOAD_WAIT_S if self.sink.run_status in ENDED_WELL else ABORT_WAIT_S
         since = time.monotonic() if self._files else max(began, self._uploading_until)
         since = min(since, self._busy_since or math.inf)
         return min(began + most_s, since + min(self.sink.close_timeout_s, most_s))
 
-    def _tell_of_silence(self) -> None:
+    def _warn_if_stuck(self) -> None:
         since = self._busy_since
-        if since and not self._is_silence_told and time.monotonic() - since > _NOTICE_OF_SILENCE_S:
-            self._is_silence_told = True
+        if since and not self._has_warned_stuck and time.monotonic() - since > _STUCK_AFTER_S:
+            self._has_warned_stuck = True
             warn(
-                f"the sink {self.name} has not answered for {_NOTICE_OF_SILENCE_S:g} s, so its "
-                "server may be down. Training goes on."
+                f"the sink {self.name} has not answered for {_STUCK_AFTER_S:g} s, so its "
+                "server may be down. Training continues."
             )
 
-    def _withdraw(self, is_chosen: Callable[[_Offer], bool]) -> None:
+    def _cancel_uploads(self, is_chosen: Callable[[_Upload], bool]) -> None:
         for offer in filter(is_chosen, list(self._files)):
-            with contextlib.suppress(ValueError):  # The sink has just begun with it.
+            with contextlib.suppress(ValueError):  # The sink has just started this upload.
                 self._files.remove(offer)
                 self.dropped += 1
                 offer.taken.set_result(False)
 
     def _serve(self, run: RunInfo) -> None:
-        self._dead = not self._attempt(self.sink.open, run)
+        self._is_open = self._attempt(self.sink.open, run)
         while True:
             self._wake.wait(POLL_S)
             self._wake.clear()
             is_last = self._closing_since is not None
-            if not self._dead and (self._rows or self._incidents or not self._takes_rows):
-                self._empty(self._rows, self.sink.write)
-                self._empty(self._incidents, self.sink.write_incident)
+            if self._is_open and (self._rows or self._incidents or not self._takes_rows):
+                self._write_queued(self._rows, self.sink.write)
+                self._write_queued(self._incidents, self.sink.write_incident)
                 self._attempt(self.sink.flush)
             while self._files:
                 self._upload_next()
@@ -146,12 +147,12 @@ class SinkWorker:
 
     def _upload_next(self) -> None:
         self._uploading_until = math.inf
-        with contextlib.suppress(IndexError):  # It was withdrawn.
+        with contextlib.suppress(IndexError):  # The upload was cancelled.
             name, path, _, taken = self._files.popleft()
-            taken.set_result(not self._dead and self._attempt(self.sink.write_file, name, path))
+            taken.set_result(self._is_open and self._attempt(self.sink.write_file, name, path))
         self._uploading_until = time.monotonic()
 
-    def _empty(self, queue: deque[Any], write: Callable[[Any], None]) -> None:
+    def _write_queued(self, queue: deque[Any], write: Callable[[Any], None]) -> None:
         for _ in range(len(queue)):
             try:
                 record = queue.popleft()
@@ -169,7 +170,7 @@ class SinkWorker:
                 secrets = self.sink.secret_values()
                 warn(
                     f"the sink {self.name} failed ({scrubbed(describe(error), secrets)}). "
-                    "Training goes on; further failures are only counted, in run.json.",
+                    "Training continues. Its further failures are only counted in run.json.",
                     None if secrets else error,
                 )
             return False

@@ -29,7 +29,7 @@ class Packet(NamedTuple):
 
 
 class RankVitals(NamedTuple):
-    """What each rank sends in a slot of its own, so that all ranks see it unsummed."""
+    """The values that each rank sends in its own slot, so that all ranks see them unsummed."""
 
     has_loss: Scalar
     loss: Scalar
@@ -139,7 +139,7 @@ class StepSync:
         received = iter(ranks.sum(numbers, arrays, own or ()))
         sums = Packet(*[list(islice(received, len(field))) for field in sent])
 
-        self._requests.settle(sums.votes)
+        self._requests.receive_votes(sums.votes)
         self._metrics.receive(sums.metrics)
         replicas = ranks.world_size // ranks.data_parallel_size
         update.samples, update.tokens, update.padded_tokens = (

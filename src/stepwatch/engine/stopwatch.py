@@ -1,4 +1,4 @@
-"""Where one rank's time goes."""
+"""Measures where one rank's time goes."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ class Stopwatch:
 
     def __init__(self, elapsed_s: float = 0.0) -> None:
         self.listener: Callable[[Phase], None] | None = None
-        """Told of each phase that begins, and of each batch in a pause."""
+        """Called when a phase begins, and for each batch during a pause."""
         self._lap_start = time.perf_counter()
         self._origin = self._lap_start - elapsed_s
         self._paused_at = 0.0
@@ -20,14 +20,14 @@ class Stopwatch:
         self._pauses: list[Pause] = []
         self._counted_until = 0.0
         self.paused_s: dict[Pause, float] = {"evaluation": 0.0, "saving": 0.0, "idle": 0.0}
-        """Of this start. A save within an evaluation counts as saving."""
+        """The totals for this launch. A save during an evaluation counts as saving."""
 
     @property
     def elapsed_s(self) -> float:
         return time.perf_counter() - self._origin
 
     def lap(self) -> float:
-        """Training time since the last lap."""
+        """Return the training time since the last lap, in seconds."""
         now = time.perf_counter()
         seconds, self._lap_start = now - self._lap_start, now
         return seconds

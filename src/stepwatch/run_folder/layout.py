@@ -1,4 +1,4 @@
-"""The names and the format version of a run folder."""
+"""The file names and the format version of a run folder."""
 
 import itertools
 import json
@@ -16,7 +16,7 @@ RANKS = "ranks"
 TENSORBOARD = "tensorboard"
 CHECKPOINTS = "checkpoints"
 RESUMABLE = "resumable"
-"""Has the full saves, if those in `CHECKPOINTS` are of the weights only."""
+"""Holds the full checkpoints if a `weights_only` saver uses `CHECKPOINTS`."""
 ARTIFACTS = "artifacts"
 EARLIER = "earlier"
 EVALUATIONS = "evaluations"
@@ -25,26 +25,26 @@ REPORT = "report.html"
 LOCK = ".lock"
 
 RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, ARTIFACTS, CSV, REPORT, MANIFEST)
-"""What belongs to one run. The manifest is last, so a move that is cut short is done again."""
+"""The files of one run. The manifest is last, so that an interrupted move is repeated."""
 
 
 def rank_folder(folder: Path, rank: int) -> Path:
-    """Where a rank's metrics and incidents are."""
+    """Return the folder that holds a rank's metrics and incidents."""
     return folder / RANKS / str(rank) if rank else folder
 
 
 def holds_run(folder: Path) -> bool:
-    """Without a file of ours, folders such as artifacts/ are the user's own."""
+    """Without run.json or metrics.jsonl, folders such as artifacts/ belong to the user."""
     return (folder / MANIFEST).exists() or (folder / METRICS).exists()
 
 
 def next_numbered(parent: Path) -> Path:
-    homes = (parent / f"{number:03d}" for number in itertools.count(1))
-    return next(home for home in homes if not home.exists())
+    folders = (parent / f"{number:03d}" for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """The content of run.json, if there is one. A newer format than ours is refused."""
+    """Return the content of run.json, or `None` if it is missing. A newer format is refused."""
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -53,7 +53,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     except (OSError, ValueError) as error:
         raise RunFolderError(f"cannot read {path}: {error}") from None
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):
-        raise RunFolderError(f"{path} is not stepwatch's: it has no 'format_version'")
+        raise RunFolderError(f"{path} is not a stepwatch file: it has no 'format_version'")
     if manifest["format_version"] > FORMAT_VERSION:
         raise RunFolderError(
             f"{path} has format version {manifest['format_version']}, and this stepwatch reads "

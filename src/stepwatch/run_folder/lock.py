@@ -1,4 +1,4 @@
-"""Keeps a second live job out of a run folder."""
+"""Keeps a second running job out of a run folder."""
 
 import errno
 import os
@@ -11,14 +11,14 @@ from stepwatch.utils.errors import RunFolderError
 if sys.platform != "win32":
     import fcntl
 
-# POSIX locks belong to a process, so they cannot keep apart two runs within one.
+# POSIX locks belong to a process, so they cannot separate two runs in the same process.
 _held_here: set[tuple[int, Path]] = set()
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether a job holds the folder, as far as its file system tells. This takes no lock."""
+    """Return whether a job has locked the folder, if its file system has locks. Takes no lock."""
     path = (folder / LOCK).resolve()
-    if (os.getpid(), path) in _held_here:  # Closing the file would give our own lock up.
+    if (os.getpid(), path) in _held_here:  # Closing the file would release our own lock.
         return True
     try:
         with path.open("rb") as file:
@@ -30,13 +30,13 @@ def is_locked(folder: Path) -> bool:
 
 
 class FolderLock:
-    """Not `flock`: loader workers would inherit that, and hold it after their parent was killed."""
+    """A POSIX lock. Loader workers would inherit a `flock`, and hold it after their parent died."""
 
     def __init__(self, folder: Path, name: str = LOCK) -> None:
         self._key = (os.getpid(), (folder / name).resolve())
         refusal = RunFolderError(
             f"{folder} is in use by a run that is still going. "
-            "Close that one, or give this one a folder of its own."
+            "Stop that run, or give this run a different folder."
         )
         if self._key in _held_here:
             raise refusal
@@ -45,7 +45,7 @@ class FolderLock:
             if sys.platform != "win32":
                 fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            # Any other error means a file system without locks, which is no reason not to train.
+            # Any other error means that the file system has no locks. Train without one.
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 self._file.close()
                 raise refusal from None

@@ -1,4 +1,4 @@
-"""Takes a folder over for one start of a run, and keeps its run.json."""
+"""Claims a run folder for one launch, and writes its run.json."""
 
 import contextlib
 import time
@@ -15,10 +15,10 @@ from stepwatch.utils.messages import warn
 
 
 class Manifest:
-    """Rank 0's hold on a run folder.
+    """Locks a run folder and keeps its run.json current. Only rank 0 has one.
 
-    The records of `run_id` are continued, and any others moved aside. Without `resume`, only
-    records that this very launch wrote are continued.
+    If the folder has records of `run_id`, the launch continues them. Any other records move to
+    `earlier/`. Without `resume`, records are continued only if this same launch wrote them.
     """
 
     def __init__(
@@ -37,10 +37,10 @@ class Manifest:
                 folder.mkdir(parents=True, exist_ok=True)
                 self._lock = FolderLock(folder)
                 on_failure.callback(self._lock.release)
-                starts = self._make_room(run_id, resume)
+                starts = self._prepare_folder(run_id, resume)
                 self.continues = bool(starts)
                 self.delivered_until = max(map(_delivered_until, starts), default=0.0)
-                """The sinks have all that is older than this time."""
+                """The sinks have received every artifact that is older than this time."""
                 self.run_id = run_id if run_id and (resume or starts) else uuid.uuid4().hex
                 self._content = {
                     "format_version": layout.FORMAT_VERSION,
@@ -56,23 +56,23 @@ class Manifest:
             on_failure.pop_all()
 
     def record_end(self, ending: Mapping[str, Any]) -> None:
-        self._amend({**ending, "end_time": time.time()})
+        self._update({**ending, "end_time": time.time()})
 
     def close(self, sinks: Sequence[Mapping[str, Any]]) -> None:
         try:
-            self._amend({"sinks": sinks})
+            self._update({"sinks": sinks})
         finally:
             self._lock.release()
 
-    def _amend(self, fields: Mapping[str, Any]) -> None:
+    def _update(self, fields: Mapping[str, Any]) -> None:
         self._start.update(fields)
         try:
             self._write()
         except OSError as error:
             warn(f"cannot record the end of the run in {self._folder / layout.MANIFEST} ({error})")
 
-    def _make_room(self, run_id: str | None, resume: bool) -> list[Any]:
-        """Leave the folder with the records to continue, if any, and return their starts."""
+    def _prepare_folder(self, run_id: str | None, resume: bool) -> list[Any]:
+        """Move other runs' records out and this run's back in. Return its `starts` so far."""
         folder = self._folder
         found = layout.read_manifest(folder) if run_id else None
         if found and found.get("run_id") == run_id:
@@ -80,14 +80,14 @@ class Manifest:
             if resume or starts[-1].get("launch_id") == self._start["launch_id"]:
                 return starts
         _move_aside(folder)
-        # Something started here in between, perhaps only an evaluation before the resume.
-        for home in sorted(folder.glob(f"{layout.EARLIER}/*")) if run_id and resume else ():
+        # Another launch, perhaps only an evaluation, may have moved this run to earlier/.
+        for archive in sorted(folder.glob(f"{layout.EARLIER}/*")) if run_id and resume else ():
             with contextlib.suppress(RunFolderError):
-                found = layout.read_manifest(home)
+                found = layout.read_manifest(archive)
                 if found and found.get("run_id") == run_id:
-                    _move_records(home, folder)
+                    _move_records(archive, folder)
                     with contextlib.suppress(OSError):
-                        home.rmdir()
+                        archive.rmdir()
                     return list(found["starts"])
         return []
 
@@ -106,10 +106,10 @@ def _delivered_until(start: Mapping[str, Any]) -> float:
 def _move_aside(folder: Path) -> None:
     if not layout.holds_run(folder):
         return
-    home = layout.next_numbered(folder / layout.EARLIER)
-    home.mkdir(parents=True)
-    _move_records(folder, home)
-    warn(f"the records of an earlier run were moved to {home}")
+    archive = layout.next_numbered(folder / layout.EARLIER)
+    archive.mkdir(parents=True)
+    _move_records(folder, archive)
+    warn(f"the records of an earlier run were moved to {archive}")
 
 
 def _move_records(source: Path, target: Path) -> None:

@@ -1,4 +1,4 @@
-"""Reads a run folder, whether its run is finished, live or was killed."""
+"""Reads a run folder, whether its run has finished, is running or was killed."""
 
 import json
 import os
@@ -13,9 +13,19 @@ from stepwatch.utils.messages import warn
 
 
 def read_metrics(run_dir: str | os.PathLike[str], *, rank: int = 0) -> list[dict[str, Any]]:
-    """One dict for each step, in step order. Of two rows for a step, the later stands.
+    """Read a run's metrics. This also works while the run is training, or after it was killed.
 
-    A rank other than 0 has only its local metrics.
+    Args:
+        run_dir: The run folder.
+        rank: The rank whose file to read. Rank 0 has all shared metrics. Any other rank has only
+            the metrics that it logged with `reduce="local"`.
+
+    Returns:
+        One dict for each step, in step order, with `step`, `time` and the metrics by key. If the
+        file has several lines for a step, the last one wins.
+
+    Raises:
+        `RunFolderError` if `run_dir` is not a run folder, or has a newer format.
     """
     path = layout.rank_folder(checked_folder(run_dir), rank) / layout.METRICS
     rows = {row["step"]: row for row in read_lines(path)}
@@ -23,7 +33,18 @@ def read_metrics(run_dir: str | os.PathLike[str], *, rank: int = 0) -> list[dict
 
 
 def read_incidents(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """The incidents of all ranks, in step order."""
+    """Read the incidents of all ranks of a run.
+
+    Args:
+        run_dir: The run folder.
+
+    Returns:
+        One dict for each incident, in step order, with `step`, `time`, `kind`, `rank`, `action`,
+        `message` and `evidence`.
+
+    Raises:
+        `RunFolderError` if `run_dir` is not a run folder, or has a newer format.
+    """
     incidents = [
         {**incident, "evidence": restore_floats(incident.get("evidence", {}))}
         for path in incident_files(checked_folder(run_dir))
@@ -33,7 +54,7 @@ def read_incidents(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The records of one file. A torn last line is passed over; other damage gets a warning."""
+    """Yield a file's records. Skip an incomplete last line, and warn of any other damaged line."""
     if not path.exists():
         return
     damaged = []
@@ -48,7 +69,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
             elif line.endswith(b"\n") and line.strip():
                 damaged.append(number)
     if damaged:
-        warn(f"{path}: passed over {len(damaged)} damaged line(s), the first at line {damaged[0]}")
+        warn(f"{path}: skipped {len(damaged)} damaged line(s), the first at line {damaged[0]}")
 
 
 def incident_files(folder: Path) -> list[Path]:

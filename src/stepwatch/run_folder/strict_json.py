@@ -16,7 +16,7 @@ def dumps(value: Any, indent: int | None = None) -> str:
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON values. What has no such form becomes its text."""
+    """Convert `value` to strict JSON values. Anything without a JSON form becomes a string."""
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if value is None or isinstance(value, str | int | float):

@@ -22,11 +22,11 @@ POLL_S = 0.25
 _TAIL_BLOCK = 1 << 16
 
 
-class Journal:
-    """`append` only queues. Whichever thread calls `flush` encodes and writes.
+class JsonLinesFile:
+    """Appends records to a JSON Lines file. `append` only queues, and `flush` encodes and writes.
 
-    What the disk refuses stays in memory and is tried again. When that memory is full,
-    `append` waits for the disk.
+    Lines that cannot be written stay in memory and are retried. Beyond `MAX_UNWRITTEN_BYTES` of
+    them, `append` blocks until the disk works again.
     """
 
     def __init__(self, path: Path) -> None:
@@ -34,7 +34,7 @@ class Journal:
         self._waiting: deque[Mapping[str, Any]] = deque()
         self._unwritten = bytearray()
         self._lock = threading.Lock()
-        self._is_mended = False
+        self._is_tail_checked = False
         self._error: OSError | None = None
 
     def append(self, record: Mapping[str, Any]) -> None:
@@ -47,7 +47,7 @@ class Journal:
                 time.sleep(RETRY_S)
 
     def flush(self) -> bool:
-        """Whether everything appended so far is in the file."""
+        """Write the queued records, and return whether all of them are now in the file."""
         with self._lock:
             while self._waiting:
                 self._unwritten += _encode(self._waiting.popleft())
@@ -77,17 +77,17 @@ class Journal:
         if not self._unwritten:
             return
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        # Opened anew each time, so that a mount that went away and came back is found again.
+        # Reopen the file each time, so that writing works again after a remount.
         with self._path.open("a+b", buffering=0) as file:
-            if not self._is_mended:
-                _cut_torn_line(file.fileno())
-                self._is_mended = True
+            if not self._is_tail_checked:
+                _remove_partial_line(file.fileno())
+                self._is_tail_checked = True
             while self._unwritten:
                 del self._unwritten[: os.write(file.fileno(), self._unwritten)]
 
 
-def _cut_torn_line(descriptor: int) -> None:
-    """Remove what a kill left of a last line, or our first line would be glued to it."""
+def _remove_partial_line(descriptor: int) -> None:
+    """Remove an incomplete last line that a kill left, or the next line would be joined to it."""
     size = end = os.fstat(descriptor).st_size
     while end:
         start = os.lseek(descriptor, max(0, end - _TAIL_BLOCK), os.SEEK_SET)
@@ -100,11 +100,15 @@ def _cut_torn_line(descriptor: int) -> None:
 
 
 class FolderWriter:
-    """Each line of metrics.jsonl holds all that its step has so far, so the last one can stand."""
+    """Writes one rank's metrics and incidents.
+
+    Each line of metrics.jsonl repeats its step's earlier values, so readers need only the last
+    line.
+    """
 
     def __init__(self, folder: Path, rank: int, resumed_step: int | None) -> None:
-        self._metrics = Journal(layout.rank_folder(folder, rank) / layout.METRICS)
-        self._incidents = Journal(layout.rank_folder(folder, rank) / layout.INCIDENTS)
+        self._metrics = JsonLinesFile(layout.rank_folder(folder, rank) / layout.METRICS)
+        self._incidents = JsonLinesFile(layout.rank_folder(folder, rank) / layout.INCIDENTS)
         self._folder = folder
         self._resumed_step = resumed_step
         self._last_line: dict[str, Any] = {}
@@ -115,14 +119,14 @@ class FolderWriter:
 
     def write(self, row: Row) -> None:
         if row.step == self._resumed_step:
-            row = row._replace(metrics=self._beside_earlier_scores(row))
+            row = row._replace(metrics=self._rename_changed_scores(row))
         is_same_step = self._last_line.get("step") == row.step
         earlier = self._last_line if is_same_step else {"step": row.step, "time": row.time}
         self._last_line = {**earlier, **row.metrics}
         self._metrics.append(self._last_line)
 
     def write_incident(self, incident: Incident) -> None:
-        # At once: an incident is often the last thing a process does.
+        # Write it immediately: the process often ends right after an incident.
         self._incidents.append(strict_json.plain(incident._asdict()))
         self._incidents.flush()
 
@@ -136,8 +140,11 @@ class FolderWriter:
         self._metrics.close()
         self._incidents.close()
 
-    def _beside_earlier_scores(self, row: Row) -> dict[str, float]:
-        """A later start may evaluate other weights, such as the best ones, at its first step."""
+    def _rename_changed_scores(self, row: Row) -> dict[str, float]:
+        """Move a changed `eval/` score of the resumed step to `eval/again/`, to keep the first one.
+
+        A later launch may evaluate other weights, such as the best ones, at its first step.
+        """
         if self._earlier_line is None:
             self._earlier_line = {}
             for line in read_lines(self._folder / layout.METRICS):
@@ -156,7 +163,7 @@ class FolderWriter:
 
 
 def _encode(record: Mapping[str, Any]) -> bytes:
-    """One line of strict JSON. The standard library takes ten times as long on a row."""
+    """Encode one line of strict JSON. The `json` module takes ten times as long on a row."""
     from pydantic_core import to_json
 
     try:

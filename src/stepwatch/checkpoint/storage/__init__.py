@@ -1,1 +1,1 @@
-"""Folders of checkpoints, on a file system or behind a URL."""
+"""Folders of checkpoints, on a file system or at a URL."""

@@ -23,7 +23,7 @@ class LocalStore(Store):
         folders = {
             path.name for path in self.root.iterdir() if path.is_dir() and not path.is_symlink()
         }
-        # A checkpoint that was being replaced counts until its successor is in place.
+        # A checkpoint that was being replaced stays valid until its replacement is in place.
         superseded = {_REPLACED + name for name in folders}
         return sorted(
             name for name in folders - superseded if not name.startswith((_STAGING, _TRASH))
@@ -64,7 +64,7 @@ class LocalStore(Store):
 
     def commit(self, staged: Path, name: str) -> Path:
         target, replaced = self.root / name, self.root / f"{_REPLACED}{name}"
-        if staged.exists():  # Not so when only the sync below is being retried.
+        if staged.exists():  # It is already renamed if only the sync below is being retried.
             if os.path.lexists(target):
                 target.rename(replaced)
             staged.rename(target)
@@ -86,7 +86,7 @@ class LocalStore(Store):
                 staged.write_text(target)
 
     def delete(self, name: str) -> None:
-        # Renamed first, or a kill would leave something that looks like a damaged checkpoint.
+        # Rename first, or a kill would leave something that looks like a damaged checkpoint.
         shutil.rmtree((self.root / name).rename(self.root / f"{_TRASH}{name}"))
 
     def fetch(self, name: str) -> Path:

@@ -1,4 +1,4 @@
-"""From a path or a URL to the store, or the checkpoint, that it names."""
+"""Finds the store or the checkpoint that a path or a URL refers to."""
 
 import os
 from pathlib import Path
@@ -18,7 +18,7 @@ def open_store(location: str | os.PathLike[str], scratch: Path = Path()) -> Stor
 
 
 def locate(path: str | os.PathLike[str], scratch: Path = Path()) -> tuple[Store, Entry] | None:
-    """The checkpoint that `path` is, links to, or is the trainer's file in."""
+    """Find the checkpoint at `path`, which may also be a link to it or a file directly inside."""
     text = os.fspath(path).rstrip("/")
     if "://" not in text:
         text = Path(text).expanduser().resolve().as_posix()

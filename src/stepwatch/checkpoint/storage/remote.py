@@ -1,4 +1,4 @@
-"""Checkpoints behind an fsspec URL, where the manifest's upload is the commit."""
+"""Checkpoints at an fsspec URL, where uploading the manifest is the commit."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ from stepwatch.checkpoint.storage.store import Store
 from stepwatch.utils.errors import ConfigError, RunFolderError
 
 _UNFINISHED = ".stepwatch-unfinished"
-"""In a folder that is being uploaded or deleted. With no manifest beside it, that is a leftover."""
+"""Marks a folder during its upload or deletion. If it has no manifest, it is a leftover."""
 
 
 class RemoteStore(Store):
@@ -131,7 +131,7 @@ _MISSED_RENEWALS = 3
 
 
 class Lease:
-    """Two jobs that start within the same moment can both get it."""
+    """A lock file that its holder keeps rewriting. Two jobs that start together can both get it."""
 
     def __init__(self, fs: Any, path: str, where: str) -> None:
         self._fs = fs
@@ -140,7 +140,7 @@ class Lease:
             raise RunFolderError(f"{where} is in use by a run that is still going")
         self._renew()
         self._released = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="stepwatch-lease", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="stepwatch-lease", daemon=True)
         self._thread.start()
 
     def release(self) -> None:
@@ -150,7 +150,7 @@ class Lease:
             self._fs.rm_file(self._path)
 
     def _is_held(self) -> bool:
-        """Goes by renewals and not by their age, since two machines' clocks may differ."""
+        """Watch for a renewal. The timestamp's age is useless, as machines' clocks may differ."""
         first = self._read()
         if first is None:
             return False
@@ -173,7 +173,7 @@ class Lease:
         holder = {"hostname": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
         self._fs.pipe_file(self._path, json.dumps(holder).encode())
 
-    def _keep(self) -> None:
+    def _serve(self) -> None:
         while not self._released.wait(RENEW_S):
             with contextlib.suppress(Exception):  # An outage will show in the next save.
                 self._renew()

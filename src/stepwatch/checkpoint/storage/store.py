@@ -1,4 +1,4 @@
-"""A folder of checkpoints, wherever it lies."""
+"""The base class of a folder of checkpoints, local or remote."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from stepwatch.checkpoint.manifest import MANIFEST, SCORES, SUSPECT, Manifest, m
 
 
 class Entry(NamedTuple):
-    """A checkpoint of ours. Without a manifest, `fault` says why."""
+    """A stepwatch checkpoint in a store. If its manifest cannot be read, `fault` says why."""
 
     name: str
     manifest: Manifest | None
@@ -20,10 +20,13 @@ class Entry(NamedTuple):
 
 
 class Store(ABC):
-    """Reading is the same everywhere. How to change a folder safely depends on where it lies."""
+    """A folder of checkpoints. This class reads and verifies, and subclasses change it safely."""
 
     def entries(self) -> list[Entry]:
-        """Newest first, after those whose manifest is damaged. Others' folders are left out."""
+        """List the checkpoints: those with a damaged manifest, then the others from the newest.
+
+        Folders that are not stepwatch checkpoints are ignored.
+        """
         found = [entry for name in self.names() if (entry := self.entry(name))]
         return sorted(found, key=lambda e: -e.manifest.sequence if e.manifest else -math.inf)
 
@@ -38,7 +41,7 @@ class Store(ABC):
         return Entry(name, None, fault) if self.has(name, rank_file(0)) else None
 
     def damage(self, entry: Entry) -> str | None:
-        """Reads every byte, and names the first file that is not as it was written."""
+        """Verify every file's checksum. Describe the first damaged file, or return `None`."""
         if entry.manifest is None:
             return entry.fault
         for path, recorded in entry.manifest.files.items():
@@ -64,12 +67,12 @@ class Store(ABC):
         self.put(f"{name}/{SCORES}", json.dumps({**self.scores(name), key: value}).encode())
 
     def suspicion(self, name: str) -> str | None:
-        """Why a guard distrusts this checkpoint, if one does."""
+        """Return why a guard marked this checkpoint as suspect, or `None` if none did."""
         with contextlib.suppress(FileNotFoundError), self.open(name, SUSPECT) as file:
             return file.read().decode(errors="replace").strip() or "no reason is given"
         return None
 
-    def is_sound(self, entry: Entry) -> bool:
+    def is_usable(self, entry: Entry) -> bool:
         is_healthy = entry.manifest is not None and entry.manifest.healthy
         return is_healthy and self.suspicion(entry.name) is None and self.damage(entry) is None
 
@@ -78,7 +81,7 @@ class Store(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """The folders here, but for those of unfinished saves."""
+        """List the subfolders, except those of unfinished saves."""
 
     @abstractmethod
     def location(self, name: str = "") -> str: ...
@@ -91,35 +94,35 @@ class Store(ABC):
 
     @abstractmethod
     def put(self, path: str, data: bytes) -> None:
-        """Write a small file in one step."""
+        """Write a small file atomically."""
 
     @abstractmethod
     def lock(self) -> Callable[[], None]:
-        """Keep other jobs out, and return what lets them in again."""
+        """Lock the folder against other jobs, and return a function that unlocks it."""
 
     @abstractmethod
     def clear_leftovers(self) -> None:
-        """Undo what a killed save or deletion left half done."""
+        """Clean up after a save or a deletion that was killed."""
 
     @abstractmethod
     def staging(self, token: str) -> Path:
-        """A local folder for all ranks to write a checkpoint into."""
+        """Return a local folder for all ranks to write a checkpoint into."""
 
     @abstractmethod
     def can_replace(self) -> bool:
-        """Whether a checkpoint can take another's name with one of them whole at all times."""
+        """Whether a checkpoint can be replaced while the old or the new one stays complete."""
 
     @abstractmethod
     def commit(self, staged: Path, name: str) -> Path:
-        """Make a staged folder a checkpoint, in one step. Returns where its local files now are."""
+        """Atomically turn a staging folder into a checkpoint. Return where its local files are."""
 
     @abstractmethod
     def point(self, pointer: str, name: str | None) -> None:
-        """Make `pointer` lead to a checkpoint, or remove it."""
+        """Point a link such as `latest` at a checkpoint. If `name` is `None`, remove the link."""
 
     @abstractmethod
     def delete(self, name: str) -> None: ...
 
     @abstractmethod
     def fetch(self, name: str) -> Path:
-        """A checkpoint as a local folder."""
+        """Return a checkpoint as a local folder, downloading it if necessary."""
