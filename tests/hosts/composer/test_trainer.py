@@ -177,7 +177,7 @@ def test_the_norm_comes_before_a_clipping_by_value(run_dir, said):
     fit(Job(steps=1), run_dir, algorithms=[GradientClipping("value", 1e-4)])
     (row,) = sw.read_metrics(run_dir)
     assert row["grad/norm"] == pytest.approx(expected_rows(Job(steps=1))[0]["grad/norm"])
-    assert "grad/clipped" not in row and said("grad/clipped is left out")
+    assert "grad/clipped" not in row and said("grad/clipped is not logged")
 
 
 def test_sam_is_limited_and_says_why(run_dir, said):
@@ -188,7 +188,7 @@ def test_sam_is_limited_and_says_why(run_dir, said):
     fit(Job(steps=2), run_dir, algorithms=[SAM()])
     assert toy.values(run_dir, "train/samples") == [8, 16]
     assert toy.values(run_dir, "train/loss")[0] > 0
-    assert said("default callbacks are left out")
+    assert said("default callbacks are disabled")
 
 
 @pytest.mark.parametrize("ema_start", ["0ba", "30ba"])

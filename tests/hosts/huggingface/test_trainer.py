@@ -308,7 +308,7 @@ def test_a_subclass_with_its_own_loss_and_its_own_clipping(run_dir, said):
     (row,), (expected,) = sw.read_metrics(run_dir), expected_rows(job)
     for key in ("train/loss", "grad/norm"):
         assert row[key] == pytest.approx(2 * expected[key])
-    assert (len(clipped), "grad/clipped" in row, len(said("grad/clipped is left out"))) == (
+    assert (len(clipped), "grad/clipped" in row, len(said("grad/clipped is not logged"))) == (
         1,
         False,
         1,

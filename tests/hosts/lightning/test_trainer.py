@@ -253,7 +253,7 @@ def test_clipping_by_value_leaves_grad_clipped_out(run_dir, said):
     sw.attach(trainer, run_dir=run_dir)
     trainer.fit(model_for(Job()))
     assert (len(toy.series(run_dir, "grad/norm")), toy.series(run_dir, "grad/clipped")) == (2, {})
-    assert len(said("grad/clipped is left out")) == 1
+    assert len(said("grad/clipped is not logged")) == 1
 
 
 def test_a_batch_that_the_module_skips_has_no_loss_and_no_norm(run_dir):

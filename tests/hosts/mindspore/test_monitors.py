@@ -139,7 +139,7 @@ def test_a_step_of_the_users_own_gives_the_norm_before_clipping_or_none(run_dir,
     expected = [expected_rows(1)[0]["grad/norm"]] * reduces
     assert toy.values(run_dir, "grad/norm")[:1] == pytest.approx(expected)
     assert toy.values(run_dir, "grad/clipped") == []
-    assert said("grad/clipped is left out" if reduces else "did not call its grad_reducer")
+    assert said("grad/clipped is not logged" if reduces else "did not call its grad_reducer")
 
 
 def test_a_step_of_the_users_own_that_scales_the_loss_is_not_guessed_at():
