@@ -4,9 +4,10 @@ import inspect
 import json
 import re
 import textwrap
+from enum import Enum
 from importlib import import_module
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Protocol, get_args
 
 import typer
 
@@ -98,7 +99,7 @@ def parameters(value: Any) -> list[inspect.Parameter]:
     is_given = value in (sw.Run, sw.Handle, *PARTS_OF_A_RUN, *CAPABILITIES)
     if is_given or isinstance(value, property):
         return []
-    if inspect.isclass(value) and issubclass(value, BaseException):
+    if inspect.isclass(value) and {BaseException, Enum, Protocol} & set(value.__mro__):
         return []
     listed = inspect.signature(value).parameters.values()
     return [each.replace(annotation=each.empty) for each in listed if each.name != "self"]

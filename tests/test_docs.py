@@ -84,7 +84,7 @@ def test_the_recipes_train(text, monkeypatch):
 @pytest.mark.parametrize("cls", CALLBACKS.built_in.values(), ids=CALLBACKS.built_in)
 def test_each_callback_has_an_entry_that_names_all_its_arguments(cls):
     index = (ROOT / "docs/reference.md").read_text()
-    ((page, anchor, star),) = re.findall(rf"\[`{cls.__name__}`\]\((.*)#(.*)\)(\*?)", index)
+    ((page, anchor, star),) = re.findall(rf"\[`{cls.__name__}`\]\(([^#]*)#([^)]*)\)(\*?)", index)
     sections = re.split(r"^## ", (ROOT / "docs" / page).read_text(), flags=re.M)
     (entry,) = (each for each in sections if anchor_of(each.partition("\n")[0]) == anchor)
     arguments = fields_of(cls).keys() - {cls.extra_arguments_field}

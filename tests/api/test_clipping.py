@@ -87,3 +87,22 @@ def test_only_compression_costs_a_second_pass_among_the_built_ins():
         and not getattr(getattr(cls, hook), "is_read_only", False)
     }
     assert unmarked == {sw.Compression}  # It calls users' modifiers, which may edit gradients.
+
+
+@pytest.mark.parametrize("hook", ["on_gradients", "on_before_update"])
+def test_a_hook_may_clear_the_gradients_under_a_scaler(run_dir, hook):
+    def clear(self, run):
+        if run.step == 2:
+            run.optimizers[0].zero_grad()
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    options = {"scaler": torch.amp.GradScaler("cpu"), "clip_norm": 10.0}
+    callback = type("Clears", (sw.Callback,), {hook: clear, "critical": True})()
+    changes = []
+    with toy.watch(run_dir, model, callbacks=[callback], **options)[1] as watch:
+        for ones in watch.batches([torch.ones(1, 1)] * 3):
+            before = model.weight.item()
+            watch.backward(model(ones).sum())
+            watch.step()
+            changes.append(model.weight.item() - before)
+    assert changes == pytest.approx([-0.01, 0, -0.01], abs=1e-6)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import threading
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
@@ -92,6 +93,7 @@ class Outputs:
         )
         self._sinks = [sink for sink in plan.sinks if not sink.fed_by_host]
         self._workers: list[SinkWorker] = []
+        self._starting = threading.Lock()
         self._after_sinks: contextlib.ExitStack | None = contextlib.ExitStack()
         self._start([] if self._rank else self._sinks)
         if self.takes_files and self._manifest and continues:
@@ -198,9 +200,10 @@ class Outputs:
             )
 
     def _start(self, sinks: Collection[Sink]) -> None:
-        for sink in sinks:
-            if all(worker.sink is not sink for worker in self._workers):
-                self._workers.append(SinkWorker(sink, self._info))
+        with self._starting:  # Any thread may send an incident.
+            for sink in sinks:
+                if all(worker.sink is not sink for worker in self._workers):
+                    self._workers.append(SinkWorker(sink, self._info))
 
 
 def _take_folder(

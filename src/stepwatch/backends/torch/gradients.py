@@ -116,7 +116,7 @@ class Gradients:
 
     def before_clipping(self, max_norm: float, *, may_be_edited: bool) -> None:
         """Measure again if a hook may have edited the gradients since they were measured."""
-        self.clip_norm = max_norm
+        self.clip_norm = max_norm if self._loss_scale is None else None
         if not may_be_edited:
             return
         if self._sharded is None:

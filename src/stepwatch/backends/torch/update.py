@@ -74,6 +74,8 @@ class TorchUpdate:
         self._rates = rates
         self._optimizers = optimizers
         self._scaler = scaler
+        self._scaled: list[Optimizer] = []
+        """Chosen before the hooks run, since one of them may clear the gradients."""
         self._may_be_edited = engine.hooks.may_edit_measured_gradients
 
     def prepare(
@@ -99,6 +101,7 @@ class TorchUpdate:
         """
         if self._engine.applies is not None:
             return
+        self._scaled = self._scaled_optimizers()
         scale = self._loss_scale()
         if scale is not None:
             (unscale or self.unscale)()
@@ -107,7 +110,7 @@ class TorchUpdate:
         self._engine.gradients_ready(loss_divisor=loss_divisor, ends_epoch=ends_epoch)
 
     def unscale(self) -> None:
-        for optimizer in self._scaled_optimizers():
+        for optimizer in self._scaled:
             if precision.pending_scale(self._scaler, optimizer) is not None:
                 self._scaler.unscale_(optimizer)
 
@@ -152,16 +155,15 @@ class TorchUpdate:
         self._rates.remove_factor()
 
     def step_optimizers(self) -> None:
-        scaled = self._scaled_optimizers()
         self.before_optimizer()
         if self._engine.applies and precision.is_active(self._scaler):
-            for optimizer in scaled:
+            for optimizer in self._scaled:
                 self._scaler.step(optimizer)
         elif self._engine.applies:
             for optimizer in self._optimizers:
                 optimizer.step()
         self.after_optimizer()
-        if scaled:
+        if self._scaled:
             self._scaler.update()
 
     def _scaled_optimizers(self) -> list[Optimizer]:
@@ -171,7 +173,7 @@ class TorchUpdate:
         return [each for each in self._optimizers if precision.has_gradients(each)]
 
     def _loss_scale(self) -> Tensor | None:
-        scales = (precision.pending_scale(self._scaler, each) for each in self._scaled_optimizers())
+        scales = (precision.pending_scale(self._scaler, each) for each in self._scaled)
         return next((scale for scale in scales if scale is not None), None)
 
     def _drop_gradients(self) -> None:

@@ -19,15 +19,6 @@ class Event(enum.StrEnum):
 
     Its members are `BATCH_CHECKPOINT` and `EPOCH_CHECKPOINT`. Each equals Composer's event of the
     same name, and that name as a string in upper or lower case.
-
-    Args:
-        value: The name of the member to look up, in lower case.
-        names: Inherited from `enum.Enum`. Do not pass it.
-        module: Like `names`.
-        qualname: Like `names`.
-        type: Like `names`.
-        start: Like `names`.
-        boundary: Like `names`.
     """
 
     BATCH_CHECKPOINT = enum.auto()

@@ -27,12 +27,7 @@ _EVERY_CODE = "0-9999"
 
 
 class LightningAction(Protocol):
-    """The protocol of an action for `Xid`: any object with a `perform` method.
-
-    Args:
-        *args: Unused. The protocol has no constructor of its own.
-        **kwargs: Unused.
-    """
+    """The protocol of an action for `Xid`: any object with a `perform` method."""
 
     def perform(self, **kwargs: Any) -> Any:
         """Act on a GPU error.

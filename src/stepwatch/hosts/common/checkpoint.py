@@ -18,7 +18,9 @@ from stepwatch.checkpoint.save_job import Payload
 from stepwatch.engine.engine import Engine
 from stepwatch.utils.messages import INEXACT, warn
 
-NO_POSITION: dict[str, Any] = {"marks": {}, "generators": [], "loaders": None}
+
+def no_position() -> dict[str, Any]:
+    return {"marks": {}, "generators": [], "loaders": None}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -41,7 +43,7 @@ class RankState:
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]
         given = {name: stored[name] for name in names if name in stored}
-        return cls(**{**given, "data": stored["data"] or NO_POSITION})
+        return cls(**{**given, "data": stored["data"] or no_position()})
 
     @classmethod
     def read(cls, resume: Resume, ranks: Ranks) -> Self:

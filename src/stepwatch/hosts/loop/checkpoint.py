@@ -14,7 +14,7 @@ from stepwatch.backends.torch.state.data_position import DataPosition
 from stepwatch.checkpoint.manifest import rank_file
 from stepwatch.checkpoint.resume import Resume
 from stepwatch.engine.engine import Engine
-from stepwatch.hosts.common.checkpoint import NO_POSITION, RankState, TorchSaving
+from stepwatch.hosts.common.checkpoint import RankState, TorchSaving, no_position
 from stepwatch.hosts.loop.support import NAME, Setup
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class LoopSaving(TorchSaving):
         engine = self._engine
         return LoopState(
             run=engine.state_dict(),
-            data=self.position.state_dict() if self.position else NO_POSITION,
+            data=self.position.state_dict() if self.position else no_position(),
             rng=rng.capture(self._device),
             rank=engine.run.rank,
             in_evaluation=engine.is_evaluating,
