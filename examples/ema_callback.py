@@ -56,8 +56,7 @@ class EMA(sw.Callback):
         return {"average": self.average}
 
     def load_state_dict(self, state):
-        # Copy, so that the updates in place cannot change a snapshot that is needed again.
-        self.average = {name: tensor.clone() for name, tensor in state["average"].items()}
+        self.average = state["average"]
 
 
 if __name__ == "__main__":

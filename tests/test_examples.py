@@ -1,11 +1,19 @@
+import contextlib
 import re
+import sqlite3
 import string
 
 import pytest
+import torch
 from tokenizers import Tokenizer, models
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
+import stepwatch as sw
+from examples.ema_callback import EMA
+from examples.sqlite_sink import SQLite
 from tests.support import toy
+from tests.support.callbacks import Ask
+from tests.support.faults import BadWeights
 from tests.support.processes import ROOT, python, torchrun
 
 pytestmark = pytest.mark.slow
@@ -48,3 +56,27 @@ def test_compressed_digits_stay_near_the_dense_model():
     dense, one_shot, gradual = ([*map(float, re.findall(r"\| ([\d.]+)", line))] for line in lines)
     assert gradual[0] >= dense[0] - 1.5 > one_shot[0]
     assert gradual[1] >= 90 and gradual[2] < dense[2] / 3
+
+
+def test_the_ema_and_the_sqlite_sink_run():
+    assert "loss of the average" in python(EXAMPLES / "ema_callback.py").stdout
+    assert "steps: 160\nincidents: [(50, 'nonfinite', 'skip')]" in (
+        python(EXAMPLES / "sqlite_sink.py").stdout
+    )
+
+
+def test_the_ema_and_the_sqlite_sink_survive_a_resume_and_a_rollback(tmp_path):
+    def train(name, steps, *callbacks):
+        callbacks = [sw.CheckpointSaver(save_interval=100), EMA(0.5), *callbacks]
+        toy.train(tmp_path / name, steps, callbacks=callbacks, sinks=[SQLite()])
+        return torch.load(tmp_path / name / "artifacts" / "ema.pt")
+
+    unbroken = train("unbroken", 20)
+    train("resumed", 9)
+    (tmp_path / "resumed" / "metrics.db").unlink()  # As if a kill had taken the queued rows.
+    torch.testing.assert_close(train("resumed", 20), unbroken, rtol=0, atol=0)
+    healed = train("healed", 45, sw.Rollback(20), BadWeights([43]), Ask("rollback", 45))
+    torch.testing.assert_close(healed, unbroken, rtol=0, atol=0)
+    with contextlib.closing(sqlite3.connect(tmp_path / "resumed" / "metrics.db")) as db:
+        stored = db.execute("SELECT step, value FROM metrics WHERE key = 'train/loss'").fetchall()
+    assert sorted(stored) == list(toy.series(tmp_path / "unbroken", "train/loss").items())

@@ -8,6 +8,7 @@ from stepwatch.compat import composer, fkat, llmcompressor, mindformers, neuralo
 from stepwatch.config.registry import CALLBACKS
 from tests.support import toy
 from tests.support.faults import EditsGradients
+from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
 
 HOOKS = ["on_gradients", "on_phase", "on_before_update", "on_before_optimizer"]
@@ -106,3 +107,23 @@ def test_a_hook_may_clear_the_gradients_under_a_scaler(run_dir, hook):
             watch.step()
             changes.append(model.weight.item() - before)
     assert changes == pytest.approx([-0.01, 0, -0.01], abs=1e-6)
+    assert toy.series(run_dir, "grad/norm_after_clip").get(2, 0) == 0
+
+
+@pytest.mark.slow
+def test_what_lightnings_own_hook_leaves_is_what_is_clipped_and_logged(tmp_path):
+    lightning = HOSTS["lightning"]
+
+    class Shrinks(lightning.Model):
+        def on_before_optimizer_step(self, optimizer):
+            for parameter in self.parameters():
+                parameter.grad.mul_(0.01)
+
+    job = Job(steps=3, clip=0.1)
+    bare, watched = (
+        lightning.run(job, tmp_path / "run", model=Shrinks(), attach=each).model
+        for each in (False, True)
+    )
+    assert toy.same_weights(bare, watched)
+    norms, clipped = (toy.values(tmp_path / "run", f"grad/norm{k}") for k in ("", "_after_clip"))
+    assert min(norms) > 0.1 and clipped == pytest.approx([0.01 * each for each in norms], rel=1e-5)

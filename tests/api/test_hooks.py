@@ -1,8 +1,11 @@
 """What the built-in callbacks and sinks do, a user's own can do."""
 
+import collections
+import concurrent.futures
 import copy
 import gzip
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ import torch
 import stepwatch as sw
 from stepwatch.checkpoint import save_job
 from stepwatch.checkpoint.inspection import verify
+from stepwatch.engine.outputs import Outputs
 from tests.support import toy
 from tests.support.callbacks import Ask, Keep
 from tests.support.faults import BadLoss
@@ -231,7 +235,7 @@ def test_a_users_own_preemption_saves_closes_and_exits(host, run_dir):
 
     class Later(Notes):
         def on_preempted(self, run, folder):
-            self.notes.append(Path(folder))
+            run.request_exit(8, after_close=lambda: self.notes.append(Path(folder)))
 
     with pytest.raises(SystemExit, match="7"):
         host.run(Job(), run_dir, callbacks=[own := Own(), later := Later()])
@@ -242,7 +246,8 @@ def test_a_users_own_preemption_saves_closes_and_exits(host, run_dir):
 def test_metrics_can_be_withheld_from_one_sink(run_dir):
     class Withholds(sw.Callback):
         def on_start(self, run):
-            run.withhold(["grad", "lr"], run.sinks[0])
+            run.withhold(["grad/"], run.sinks[0])
+            run.withhold("lr", run.sinks[0])
 
     toy.train(run_dir, callbacks=[Withholds()], sinks=(sinks := [Keep(), Keep()]))
     thinned, whole = ({key for row in each.rows for key in row.metrics} for each in sinks)
@@ -257,8 +262,11 @@ def test_a_sink_learns_how_the_run_ended_and_hides_its_secrets(run_dir):
         def secret_values(self):
             return [self.token]
 
+        def open(self, run):
+            self.run = run
+
         def close(self):
-            endings.append(self.run_status)
+            endings.append(self.run.status())
 
     class Tells(sw.Callback):
         def on_step_end(self, run):
@@ -269,3 +277,64 @@ def test_a_sink_learns_how_the_run_ended_and_hides_its_secrets(run_dir):
     toy.train(run_dir, callbacks=[Tells()], sinks=[Own("hunter2")])
     assert endings == ["stopped"]
     assert not [path for path in run_dir.glob("*.json*") if "hunter2" in path.read_text()]
+
+
+def test_a_snapshot_has_the_state_of_callbacks_that_are_listed_after_rollback(run_dir):
+    class Rewound(Counter):
+        restore_on_rollback = True
+
+    toy.train(run_dir, 45, callbacks=[sw.Rollback(20), Ask("rollback", 45), rewound := Rewound()])
+    assert rewound.state_dict()["steps"] == 20
+
+
+def test_losses_with_a_graph_in_a_state_end_no_run(run_dir, said):
+    class Recent(sw.Callback):
+        def __post_init__(self):
+            self.losses = collections.deque(maxlen=3)
+
+        def on_loss(self, run, loss):
+            self.losses.append(loss)
+
+        def state_dict(self):
+            return {"losses": self.losses}
+
+        def load_state_dict(self, state):
+            self.losses = state["losses"]
+
+    class Opaque(Recent):
+        def state_dict(self):
+            return {"losses": types.SimpleNamespace(all=self.losses)}
+
+    callbacks = [recent := Recent(), Opaque(), sw.Rollback(20), Ask("rollback", 45)]
+    toy.train(run_dir, 45, callbacks=callbacks)
+    assert [each.item() for each in recent.losses] == toy.values(run_dir, "train/loss")[17:20]
+    assert recent.losses.maxlen == 3 and len(said("Opaque.state_dict failed")) == 1
+
+
+def test_a_checkpoint_is_still_there_when_announced_however_fast_it_is_uploaded(
+    run_dir, monkeypatch
+):
+    uploaded = concurrent.futures.Future()
+    uploaded.set_result(True)
+    monkeypatch.setattr(Outputs, "offer_file", lambda *_: uploaded)
+    saver = sw.CheckpointSaver(save_interval=2, num_checkpoints_to_keep=0)
+    toy.train(run_dir, 4, callbacks=[saver, committed := Committed()], sinks=[Files()])
+    assert [(each.step, damage) for each, damage, _ in committed.notes] == [(2, None), (4, None)]
+    assert toy.checkpoints(run_dir) == []
+
+
+def test_a_preemption_request_saves_in_a_run_with_no_saver(host, run_dir, tmp_path):
+    host.run(Job(), run_dir, callbacks=[Ask("preemption", 3)])
+    (saved,) = [*run_dir.glob("checkpoints/ep*"), *tmp_path.glob("run-trainer/checkpoint-*")]
+    assert saved.name.partition(".")[0] in ("ep0-ba3", "checkpoint-3")
+
+
+def test_a_preemption_does_not_claim_a_save_that_was_forbidden(run_dir):
+    class Forbids(sw.Callback):
+        def on_step_end(self, run):
+            run.forbid_saves("corrupt")
+            run.request_preemption()
+
+    toy.train(run_dir, callbacks=[Forbids(), sw.Preemption(exit_code=None)])
+    (incident,) = sw.read_incidents(run_dir)
+    assert "Saving is forbidden" in incident["message"] and "is saved" not in incident["message"]

@@ -112,7 +112,19 @@ class EditsGradients(sw.Callback):
 
     def __post_init__(self):
         self.applied = []
-        setattr(self, self.hook, self._edit)
+
+    def on_gradients(self, run):
+        self._edit(run, "on_gradients")
+
+    def on_phase(self, run, phase):
+        if phase == "optimizer":
+            self._edit(run, "on_phase")
+
+    def on_before_update(self, run):
+        self._edit(run, "on_before_update")
+
+    def on_before_optimizer(self, run):
+        self._edit(run, "on_before_optimizer")
 
     def on_start(self, run):
         self._handle = run.optimizers[0].register_step_post_hook(lambda *_: self._measure(run))
@@ -120,8 +132,8 @@ class EditsGradients(sw.Callback):
     def on_close(self, run):
         self._handle.remove()
 
-    def _edit(self, run, phase="optimizer"):
-        for parameter in run.model.parameters() if phase == "optimizer" else ():
+    def _edit(self, run, hook):
+        for parameter in run.model.parameters() if hook == self.hook else ():
             # Through `.data`, which no version counter sees.
             getattr(parameter.grad, "_local_tensor", parameter.grad).data.mul_(self.factor)
 

@@ -190,7 +190,7 @@ class Callback(Configurable):
         """
 
     def on_preempted(self, run: Run, folder: str) -> None:
-        """The run has stopped for a preemption, and its last checkpoint is committed.
+        """The run has stopped for a preemption, and is saved unless `run.may_save` is false.
 
         Args:
             run: The run. Call `run.request_exit()` to end the process.
@@ -278,6 +278,11 @@ class Callback(Configurable):
 
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+# A callback written for the first release may have a field or an attribute with one of these names.
+_LATER_HOOKS = {
+    *("on_before_start", "on_before_optimizer", "on_row", "on_after_rollback", "on_checkpoint"),
+    *("on_preempted", "on_finish", "on_phase", "on_mark", "on_model_change"),
+}
 
 
 def read_only(hook: Hook) -> Hook:
@@ -296,6 +301,8 @@ def read_only(hook: Hook) -> Hook:
 
 def overrides(callback: Callback, hook: str) -> bool:
     method = getattr(callback, hook)
+    if hook in _LATER_HOOKS and hook in vars(callback):
+        return False
     return getattr(method, "__func__", method) is not getattr(Callback, hook)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from stepwatch.api.artifacts import Artifacts
 from stepwatch.api.clock import Clock, Pause, Stage
 from stepwatch.api.health import Health
-from stepwatch.api.host import Capability, Host, Ranks, Scalar, Statistic
+from stepwatch.api.host import Capability, Host, NativeCheckpoints, Ranks, Scalar, Statistic
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.records import Incident
 from stepwatch.api.schedules import When
@@ -202,7 +202,7 @@ class Run(ABC):
         """Keep some metrics out of one sink. The run folder still gets them.
 
         Args:
-            groups: Key prefixes, up to the first `/`.
+            groups: One or more key prefixes, each up to the first `/`, such as `grad_norm`.
             sink: One of `run.sinks`.
         """
 
@@ -259,7 +259,10 @@ class Run(ABC):
         """Return a context manager for slow work that should not count as step time."""
 
     def request_skip(self, reason: str = "requested", *, unanimous: bool = False) -> None:
-        """Skip the next update on all ranks. The step still counts, and the scheduler still steps.
+        """Skip an update on all ranks. The step still counts, and the scheduler still steps.
+
+        Up to `on_gradients` this skips the current step's update, and later the next step's. In
+        `on_before_update` it is still the current one on a single rank, or with `unanimous`.
 
         Args:
             reason: Why.
@@ -298,18 +301,24 @@ class Run(ABC):
         self._request("rollback", reason, unanimous)
 
     def request_preemption(self, reason: str = "requested") -> None:
-        """Save and stop as `Preemption` does, even in the middle of an evaluation.
+        """Save a checkpoint and stop, as `Preemption` does.
+
+        To get `on_preempted` and to interrupt a long evaluation, override that hook and put
+        `"checkpoints"` into `needs`. Otherwise a trainer without a saver writes its own checkpoint.
 
         Args:
             reason: Why. It is recorded in `run.json`.
         """
         self._request("preemption", reason, False)
+        if isinstance(self.host.checkpoints, NativeCheckpoints):
+            self.request_save(reason)
 
     @abstractmethod
     def request_exit(self, code: int, *, after_close: Callable[[], None] | None = None) -> None:
         """Close the run and exit the process. Call it on all ranks, in `on_preempted` only.
 
-        It takes effect once every callback has had that hook.
+        It takes effect once every callback has had that hook. If several call it, the first code
+        wins and every `after_close` runs.
 
         Args:
             code: The exit code.

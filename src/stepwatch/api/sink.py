@@ -1,6 +1,6 @@
 """The base class of every sink."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -23,6 +23,8 @@ class RunInfo(NamedTuple):
         run_id: An ID that is the same in every launch of one run.
         continues: Whether this launch continues an earlier one in the same folder.
         config: The callbacks and sinks with their arguments, as in `run.json`, without secrets.
+        status: A function that returns `running`, or in `Sink.close` how the launch ended:
+            `finished`, `stopped`, `preempted`, `interrupted` or `crashed`.
     """
 
     name: str
@@ -34,6 +36,7 @@ class RunInfo(NamedTuple):
     run_id: str = ""
     continues: bool = False
     config: Mapping[str, Any] = MappingProxyType({})
+    status: Callable[[], str] = lambda: "running"
 
 
 class Sink(Configurable):
@@ -54,8 +57,6 @@ class Sink(Configurable):
             incident.
         fed_by_host: If true, the trainer's adapter feeds the sink, and none of its methods is
             called.
-        run_status: In `close`, how the launch ended: `finished`, `stopped`, `preempted`,
-            `interrupted` or `crashed`.
     """
 
     queue_size: ClassVar[int] = 4096
@@ -63,8 +64,6 @@ class Sink(Configurable):
     takes_local_metrics: ClassVar[bool] = False
     takes_local_incidents: ClassVar[bool] = False
     fed_by_host: ClassVar[bool] = False
-
-    run_status = "running"
 
     def open(self, run: RunInfo) -> None:
         """Called first, once per launch. If it raises, only `close` is called afterwards.

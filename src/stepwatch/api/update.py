@@ -51,8 +51,8 @@ class Update:
         loss: The mean loss over ranks, as a number or a tensor. This and the counts below are set
             from `on_before_update` on.
         local_loss: This rank's own loss.
-        local_weight: The factor by which the trainer weighted this rank's loss for its share of all
-            labels.
+        local_weight: The factor on this rank's loss. It differs from 1 if the trainer averages over
+            the tokens of all ranks, and this rank has more or fewer than the others.
         samples: The samples in this step, over all ranks.
         tokens: The tokens in this step, over all ranks, without padding.
         padded_tokens: The tokens including padding.

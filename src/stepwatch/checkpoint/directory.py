@@ -98,7 +98,8 @@ class CheckpointDirectory:
                 self.store.add_score(name, _EVALUATION_CUT, 1)
             if artifact and engine.outputs.takes_files:
                 self._upload(engine.outputs, name, artifact, files, is_staged=files == staged)
-            self.apply_retention(engine.outputs.run_id, score)
+            # However fast it was uploaded, `on_checkpoint` must still find it.
+            self.apply_retention(engine.outputs.run_id, score, spare=name)
             return self.store.location(name)
 
         location = self.store.location(name)
@@ -141,7 +142,9 @@ class CheckpointDirectory:
         entries = self._own_entries(run_id)
         return next((e.name for e in entries if e.manifest and e.manifest.step == step), None)
 
-    def apply_retention(self, run_id: str, score: tuple[int, float] | None) -> None:
+    def apply_retention(
+        self, run_id: str, score: tuple[int, float] | None, spare: str = ""
+    ) -> None:
         """Record the score, move `latest`, and only then delete. An error here only warns."""
         saver = self.saver
         try:
@@ -152,6 +155,7 @@ class CheckpointDirectory:
                 expired = retention.to_delete(
                     saved, self.keep, saver.keep_best, self.pinned, self._doubted_since
                 )
+                expired = [name for name in expired if name != spare]
                 if self._pointer:
                     kept = (c.name for c in saved if c.name not in expired and not c.is_suspect)
                     self.store.point(self._pointer, next(kept, None))

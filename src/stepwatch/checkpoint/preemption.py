@@ -186,10 +186,12 @@ class Preemption(Callback):
         requeues = self.requeue and cause != _CTRL_C and run.rank == 0
         if run.rank == 0:
             outlook = "the job is queued again" if requeues else "run the same command to resume"
+            forbidden = "Saving is forbidden, so there are only earlier checkpoints, if any, in"
+            saved = "The run is saved in" if run.may_save else forbidden
             run.report(
                 "preemption",
                 f"Stopped after step {run.clock.step} because of {cause} on rank {rank}. "
-                f"The run is saved in {folder}; {outlook}.",
+                f"{saved} {folder}; {outlook}.",
                 action="requeue" if requeues else "stop",
                 evidence={"cause": cause, "seen_on_rank": rank, "folder": folder},
             )

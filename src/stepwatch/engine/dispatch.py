@@ -1,7 +1,9 @@
 """Calls the hooks that callbacks override, and isolates their failures."""
 
+import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +42,9 @@ class Dispatcher:
             ]
             for hook in HOOKS
         }
+        # A snapshot must come after every other callback has updated its state for the step.
+        for hook in ("on_stage_start", "on_step_end"):
+            self._table[hook].sort(key=lambda each: "snapshots" in each[0].callback.get_needs())
         self.may_edit_measured_gradients = not all(
             getattr(method, "is_read_only", False)
             for hook in _BETWEEN_MEASURING_AND_CLIPPING
@@ -126,12 +131,19 @@ class _RollbackState:
         self._hooks = hooks
 
     def state_dict(self) -> Any:
-        return self._hooks.call_one(self._entry, "state_dict", self._entry.callback.state_dict)
+        return self._hooks.call_one(self._entry, "state_dict", self._copyable_state)
+
+    def _copyable_state(self) -> Any:
+        """If it cannot be copied, fail here as the callback's error, and not in `Rollback`."""
+        state = self._entry.callback.state_dict()
+        copy.deepcopy([leaf for leaf in _leaves(state) if not _is_array(leaf)])
+        return state
 
     def load_state_dict(self, state: Any) -> None:
         entry, callback = self._entry, self._entry.callback
         # The tensors may have been created after the snapshot.
-        if not (callback.restore_on_rollback or _has_arrays([state, self.state_dict()])):
+        leaves = _leaves([state, self.state_dict()])
+        if not (callback.restore_on_rollback or any(map(_is_array, leaves))):
             return
         if state:
             self._hooks.call_one(entry, "load_state_dict", callback.load_state_dict, state)
@@ -139,11 +151,13 @@ class _RollbackState:
             warn(f"{entry.name} is not rolled back: its state_dict() was empty at the snapshot")
 
 
-def _has_arrays(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return any(map(_has_arrays, value))
+def _leaves(value: Any) -> list[Any]:
+    items = value.values() if isinstance(value, dict) else value
+    is_container = isinstance(value, dict) or type(value) in (list, tuple, deque)
+    return [leaf for item in items for leaf in _leaves(item)] if is_container else [value]
+
+
+def _is_array(value: Any) -> bool:
     # NumPy's scalars have a shape too, but they are numbers.
     return hasattr(value, "shape") and hasattr(value, "__len__")
 

@@ -311,13 +311,13 @@ class Engine:
             return
         self._is_preemption_reported = True
         self.hooks.call("on_preempted", folder)
-        if self.run.exit:
-            code, after_close = self.run.exit
+        if self.run.exits:
+            codes, actions = zip(*self.run.exits, strict=True)
             self.close()
-            if after_close:
+            for after_close in filter(None, actions):
                 after_close()
             self._host.ranks.barrier()  # A launcher kills the other ranks when one exits.
-            raise SystemExit(code)
+            raise SystemExit(codes[0])
 
     def state_dict(self) -> dict[str, Any]:
         clock = self.clock.state_dict()

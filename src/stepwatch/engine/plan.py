@@ -49,7 +49,8 @@ class Plan:
 
     def before_start(self, ranks: Ranks) -> None:
         for callback in self.callbacks:
-            callback.on_before_start(ranks)
+            if overrides(callback, "on_before_start"):
+                callback.on_before_start(ranks)
 
     def served_by(self, host: str, lacks: Mapping[Capability, str]) -> "Plan":
         """Drop default callbacks that the trainer does not support. Raise for the user's own."""

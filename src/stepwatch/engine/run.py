@@ -50,8 +50,8 @@ class EngineRun(Run):
         self.update, self.health = Update(), Health()
         self.artifacts, self.paused_s = outputs.artifacts, stopwatch.paused_s
         self.hooks = Dispatcher(plan.callbacks, self)
-        self.exit: tuple[int, Callable[[], None] | None] | None = None
-        """The arguments of `request_exit`."""
+        self.exits: list[tuple[int, Callable[[], None] | None]] = []
+        """The arguments of each `request_exit`."""
         self._buffer = buffer
         self._requests = requests
         self._stopwatch = stopwatch
@@ -107,7 +107,8 @@ class EngineRun(Run):
         self._buffer.record_each(self.step, group, statistic.names, statistic.values, reduce)
 
     def withhold(self, groups: Collection[str], sink: Sink) -> None:
-        self._outputs.withhold(groups, sink)
+        names = [groups] if isinstance(groups, str) else groups
+        self._outputs.withhold([name.removesuffix("/") for name in names], sink)
 
     def report(
         self,
@@ -142,7 +143,7 @@ class EngineRun(Run):
     def request_exit(self, code: int, *, after_close: Callable[[], None] | None = None) -> None:
         if self.hooks.current != "on_preempted":
             raise StepwatchError("run.request_exit() is only available in on_preempted")
-        self.exit = self.exit or (code, after_close)
+        self.exits.append((code, after_close))
 
     def announce_model_change(self) -> None:
         self.hooks.call("on_model_change")

@@ -38,6 +38,8 @@ class SinkWorker:
         self.name = type(sink).__name__
         self.dropped = 0
         self.failures = 0
+        self._status = "running"
+        run = run._replace(status=lambda: self._status)
         self.sink = sink
         # Two queues, so that a flood of rows cannot push out an incident.
         self._rows: deque[Row] = deque(maxlen=sink.queue_size)
@@ -83,7 +85,7 @@ class SinkWorker:
         return offer.taken
 
     def begin_close(self, status: str) -> None:
-        self.sink.run_status = status
+        self._status = status
         self._closing_since = time.monotonic()
         self._wake.set()
 
@@ -108,7 +110,7 @@ class SinkWorker:
 
     def _deadline(self, began: float) -> float:
         """When to stop waiting. Uploads extend the wait, and a call that is stuck shortens it."""
-        most_s = UPLOAD_WAIT_S if self.sink.run_status in ENDED_WELL else ABORT_WAIT_S
+        most_s = UPLOAD_WAIT_S if self._status in ENDED_WELL else ABORT_WAIT_S
         since = time.monotonic() if self._files else max(began, self._uploading_until)
         since = min(since, self._busy_since or math.inf)
         return min(began + most_s, since + min(self.sink.close_timeout_s, most_s))

@@ -1,10 +1,9 @@
 """`Profiler`: `torch.profiler` over scheduled windows."""
 
+import dataclasses
 import tempfile
 from pathlib import Path
 from typing import Any
-
-import pydantic
 
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import Fixed, When
@@ -21,7 +20,7 @@ class Profiler(Windowed):
 
     needs = ("torch",)
 
-    schedule: When = pydantic.Field(default_factory=lambda: Fixed(5, 3))
+    schedule: When = dataclasses.field(default_factory=lambda: Fixed(5, 3))
     """The steps to trace: a number of steps, a time string or a schedule. Combine it with a
     `GlobalRank` schedule to trace only some ranks."""
     record_shapes: bool = False

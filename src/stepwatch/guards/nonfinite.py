@@ -22,7 +22,7 @@ class NonFiniteGuard(Callback):
     An ordinary fp16 overflow is left to the `GradScaler`, and counted in `guard/overflows`.
     """
 
-    needs = ("statistics", "updates", "vitals")
+    needs = ("statistics", "updates")
     critical = True
 
     action: Literal["skip", "warn", "stop"] = "skip"
@@ -92,7 +92,7 @@ class NonFiniteGuard(Callback):
         self._in_a_row, self._overflows = state["in_a_row"], state["overflows"]
 
     def get_needs(self) -> tuple[Capability, ...]:
-        return ("statistics", "vitals") if self.action == "warn" else self.needs
+        return (*(("statistics",) if self.action == "warn" else self.needs), "vitals")
 
     def on_after_rollback(self, run: Run) -> None:
         self._in_a_row = 0

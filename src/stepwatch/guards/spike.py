@@ -22,7 +22,7 @@ class SpikeGuard(Callback):
     `SpikeGuard` that is on by default has the action `warn`.
     """
 
-    needs = ("statistics", "updates", "vitals")
+    needs = ("statistics", "updates")
     critical = True
 
     action: Literal["skip", "warn"] = "skip"
@@ -92,7 +92,7 @@ class SpikeGuard(Callback):
         self._detector.load_state_dict(state)
 
     def get_needs(self) -> tuple[Capability, ...]:
-        return ("statistics", "vitals") if self.action == "warn" else self.needs
+        return (*(("statistics",) if self.action == "warn" else self.needs), "vitals")
 
     def on_after_rollback(self, run: Run) -> None:
         self._detector.rolled_back(run.health.restored_loss_level)

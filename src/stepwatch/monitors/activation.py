@@ -1,9 +1,8 @@
 """`ActivationMonitor`: the magnitude of each module's output."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
-
-import pydantic
 
 from stepwatch.api.callback import read_only
 from stepwatch.api.host import ActivationProbe
@@ -25,7 +24,7 @@ class ActivationMonitor(ForwardWatcher):
     every: When = 100
     """The steps to measure: a number of steps, a time string or a schedule. Other steps run without
     forward hooks."""
-    target: Patterns = pydantic.Field(default_factory=lambda: [ALL])
+    target: Patterns = dataclasses.field(default_factory=lambda: [ALL])
     """The modules to measure: one or more regular expressions to search for in their names, or `*`
     for all."""
     invert: bool = False

@@ -50,6 +50,7 @@ class MLflow(Sink):
     def open(self, run: RunInfo) -> None:
         from mlflow import MlflowClient
 
+        self._status = run.status
         client = MlflowClient(self.tracking_uri)
         name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")
         found = client.get_experiment_by_name(name)
@@ -90,7 +91,7 @@ class MLflow(Sink):
     def close(self) -> None:
         client, self._client = self._client, None
         if client is not None:
-            client.set_terminated(self._id, _STATUSES.get(self.run_status, "KILLED"))
+            client.set_terminated(self._id, _STATUSES.get(self._status(), "KILLED"))
 
     def secret_values(self) -> Sequence[str]:
         password = urlsplit(self.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI", "")).password

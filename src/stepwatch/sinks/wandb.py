@@ -42,6 +42,7 @@ class WandB(Sink):
     def open(self, run: RunInfo) -> None:
         import wandb
 
+        self._status = run.status
         self._run = wandb.init(
             id=run.run_id,
             name=run.name,
@@ -85,8 +86,8 @@ class WandB(Sink):
     def close(self) -> None:
         run, self._run = self._run, None
         if run is not None:
-            run.summary["stepwatch/status"] = self.run_status
-            run.finish(exit_code=0 if self.run_status in ENDED_WELL else 1)
+            run.summary["stepwatch/status"] = self._status()
+            run.finish(exit_code=0 if self._status() in ENDED_WELL else 1)
 
 
 def _as_name(text: str) -> str:

@@ -110,8 +110,6 @@ def _document(cls: type[Configurable]) -> None:
         default = _LazyDefault(field) if field.default_factory else field.default
         default = Parameter.empty if field.is_required() else default
         parameters.append(Parameter(name, kind, default=default))
-        if isinstance(vars(cls).get(name), FieldInfo):
-            delattr(cls, name)
         for base in cls.__mro__[1:]:  # pydantic drops the docstrings of inherited fields.
             if field.description is None and name in fields_of(base):
                 field.description = fields_of(base)[name].description
@@ -121,8 +119,10 @@ def _document(cls: type[Configurable]) -> None:
                 textwrap.fill(entry, 88, initial_indent=" " * 4, subsequent_indent=" " * 8)
             )
     itself = Parameter("self", Parameter.POSITIONAL_ONLY)
-    cls.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    cls.__init__.__signature__ = inspect.Signature([itself, *parameters])  # type: ignore[attr-defined]
+    # pydantic allows a required field after one with a default, which a function may not have.
+    signature = functools.partial(inspect.Signature, __validate_parameters__=False)
+    cls.__signature__ = signature(parameters)  # type: ignore[attr-defined]
+    cls.__init__.__signature__ = signature([itself, *parameters])  # type: ignore[attr-defined]
     if entries:
         text = "\n".join([inspect.cleandoc(cls.__doc__ or ""), "", "Args:", *entries])
         cls.__doc__ = text if cls.__doc__ else f"{cls.__name__}.{text}"
@@ -135,7 +135,9 @@ def _in_call_order(cls: type) -> dict[str, FieldInfo]:
 
 
 def default_of(field: FieldInfo) -> Any:
-    return field.get_default(call_default_factory=True, validated_data={})
+    if field.default_factory_takes_validated_data:
+        return ...  # It depends on the other arguments.
+    return field.get_default(call_default_factory=True)
 
 
 def description_of(cls: type) -> str:

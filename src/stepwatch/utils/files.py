@@ -42,4 +42,6 @@ def decode_text(data: bytes) -> str:
     # Not a statistical detector: those misread short files that are valid UTF-8.
     from bs4 import UnicodeDammit
 
-    return UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+    # cp437 has a printable character for every byte, so a comment in another code page is harmless.
+    encodings = ["utf-8", "cp1252", "cp437"]
+    return (UnicodeDammit(data, user_encodings=encodings).unicode_markup or "") if data else ""

@@ -75,7 +75,7 @@ class Gradients:
 
     def __init__(self, parameters: Parameters, world_size: int) -> None:
         self.clip_norm: float | None = math.inf
-        self.edited_norm: Tensor | None = None
+        self.edited_norm: Tensor | float | None = None
         self.parameters = parameters
         self.fsdp1_shards = wrappers.fsdp1_shard_counts(parameters.model)
         self._world_size = world_size
@@ -121,7 +121,7 @@ class Gradients:
             return
         if self._sharded is None:
             self._measure()
-            self.edited_norm = self._norm.total if self._norm else None
+            self.edited_norm = self._norm.total if self._norm else 0.0
         else:
             # The new global norm would take a second collective, so it stays unknown.
             before, now = self._sharded.parts, self._measure_shards().parts

@@ -1,6 +1,7 @@
 """Copies of one rank's training state in CPU memory."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -143,7 +144,7 @@ def _size(tensors: Sequence[Tensor]) -> int:
 def _tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, dict | list | tuple):
+    elif isinstance(value, dict | list | tuple | deque):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors_in(item)
 
@@ -159,6 +160,8 @@ def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
         return result
     if type(value) in (list, tuple):
         return type(value)(_converted(item, kind, convert) for item in value)
+    if type(value) is deque:
+        return deque((_converted(item, kind, convert) for item in value), value.maxlen)
     return copy.deepcopy(value)
 
 

@@ -94,7 +94,7 @@ class TorchUpdate:
         Args:
             clip_norm: The trainer's clipping limit: infinite for no clipping, `None` if unknown.
             shares_norm: Whether the trainer would call `clip_grad_norm_` on exactly the measured
-                parameters, with none of its own hooks before that.
+                parameters.
             unscale: The trainer's way to unscale. By default the scaler's own.
             loss_divisor: As in `Engine.gradients_ready`.
             ends_epoch: As in `Engine.gradients_ready`.
@@ -108,6 +108,10 @@ class TorchUpdate:
             scale = self._loss_scale()
         self._gradients.expect(clip_norm=clip_norm, loss_scale=scale, is_shared=shares_norm)
         self._engine.gradients_ready(loss_divisor=loss_divisor, ends_epoch=ends_epoch)
+
+    def expect_edits(self) -> None:
+        """Say that the trainer has hooks of its own between `prepare` and `clip`."""
+        self._may_be_edited = True
 
     def unscale(self) -> None:
         for optimizer in self._scaled:

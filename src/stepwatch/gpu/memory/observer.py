@@ -1,11 +1,10 @@
 """`MemoryObserver`: shows what held the GPU's memory when it ran out."""
 
+import dataclasses
 import functools
 import pickle
 from contextlib import ExitStack
 from typing import Any
-
-import pydantic
 
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
@@ -50,7 +49,7 @@ class MemoryObserver(Periodic):
     default there are no scheduled snapshots."""
     oom: bool = True
     """If true, take a snapshot and report an incident when memory runs out."""
-    history: dict[str, Any] = pydantic.Field(default_factory=dict)
+    history: dict[str, Any] = dataclasses.field(default_factory=dict)
     """A mapping of arguments for `torch.cuda.memory._record_memory_history`. You can also pass them
     directly, beside the other arguments. Unless you override them, `max_entries` is 100,000 and
     `stacks` is `python`."""

@@ -1,5 +1,6 @@
 """`Nsys`: Nsight Systems reports of scheduled windows."""
 
+import dataclasses
 import difflib
 import os
 import shutil
@@ -45,7 +46,7 @@ class Nsys(Windowed):
     """If true, gzip the reports."""
     record_shapes: bool = False
     """If true, add input shapes to the NVTX ranges of torch's operators. This needs CUDA."""
-    flags: dict[str, Any] = pydantic.Field(default_factory=dict)
+    flags: dict[str, Any] = dataclasses.field(default_factory=dict)
     """A mapping of flags for `nsys launch` or `nsys start`, with underscores for dashes, such as
     `cuda_memory_usage`. You can also pass them directly, beside the other arguments. Unless you
     override them, `trace` is `cuda,nvtx`, and `sample` and `cpuctxsw` are `none`."""

@@ -149,8 +149,8 @@ class HangWatchdog(Callback):
 
     timeout: Seconds | None = None
     """How long one phase of a step may take, in seconds or as a time string such as `5min`. If
-    unset, the timeout is learned: 10 times the longest phase so far, but only twice the longest
-    phase of the first three steps."""
+    unset, the timeout is learned: 10 times the longest phase so far. Phases of the first three
+    steps, which may compile, count only 2 times."""
     action: Literal["abort", "warn"] = "abort"
     """What to do after writing the stacks and the incident. `abort` kills all ranks, and `warn`
     leaves the job running."""

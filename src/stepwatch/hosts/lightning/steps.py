@@ -48,18 +48,13 @@ class Steps:
                 "Lightning copies the weights back from its workers"
             )
         self._has_stock_clipping = not _overrides(module, "configure_gradient_clipping")
-        self._can_share_norm = (
-            self._has_stock_clipping
-            and not any(
-                _overrides(each, "on_before_optimizer_step")
-                for each in [module, *trainer.callbacks]
-            )
-            and not any(
-                _overrides(plugin, name, "Precision")
-                for name in ("clip_grad_by_norm", "main_params")
-            )
+        self._can_share_norm = self._has_stock_clipping and not any(
+            _overrides(plugin, name, "Precision") for name in ("clip_grad_by_norm", "main_params")
         )
         if update := self._update:
+            hooked = [module, *trainer.callbacks]
+            if any(_overrides(each, "on_before_optimizer_step") for each in hooked):
+                update.expect_edits()
             for owner, name, around in (
                 (plugin, internals.AFTER_CLOSURE, self._around_hooks_and_clipping),
                 (plugin, "clip_grad_by_norm", self._around_clip),

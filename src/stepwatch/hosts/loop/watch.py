@@ -173,7 +173,8 @@ class Watch:
     def backward(self, loss: Tensor, *, batch: Any = None, **options: Any) -> None:
         """Run the backward pass for one micro-batch, scaling the loss if there is a scaler.
 
-        The step's loss is the sum of the losses passed here, averaged over micro-batches and ranks.
+        Several losses for one micro-batch add up. `train/loss` is the mean over micro-batches and
+        ranks.
 
         Args:
             loss: A tensor with one element. Do not divide it for accumulation.

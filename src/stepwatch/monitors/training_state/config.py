@@ -1,5 +1,6 @@
 """The settings of `TrainingStateMonitor`, which follow MindFormers' `monitor_config`."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
@@ -53,7 +54,7 @@ class StableRankConfig(Configurable):
     not measured."""
     step_interval: Count = 100
     """The number of steps between measurements of the stable rank."""
-    target: Patterns = pydantic.Field(default_factory=lambda: [ALL])
+    target: Patterns = dataclasses.field(default_factory=lambda: [ALL])
     """The weights to measure: one or more regular expressions to search for in their names, or `*`
     for all. The outer `target` and `invert` do not apply here."""
     power_iteration_num: Count | None = None
@@ -81,7 +82,7 @@ class StateConfig(Configurable):
     """If false, nothing is measured, whatever the other keys say."""
     step_interval: Count | None = None
     """The number of steps between measurements. If set, it overrides `per_print_times`."""
-    target: Patterns = pydantic.Field(default_factory=lambda: [ALL])
+    target: Patterns = dataclasses.field(default_factory=lambda: [ALL])
     """The parameters to measure: one or more regular expressions to search for in their names, or
     `*` for all."""
     invert: bool = False
@@ -110,7 +111,7 @@ class StateConfig(Configurable):
     """Where to send `update_ratio/<parameter>`, the norm of the update divided by the norm of the
     weight before it: `log`, `tensorboard` or a list of both. By default it is not measured."""
     stable_rank_config: Annotated[StableRankConfig, built_from_mapping(StableRankConfig)] = (
-        pydantic.Field(default_factory=StableRankConfig)
+        dataclasses.field(default_factory=StableRankConfig)
     )
     """The settings for the stable rank of weight matrices: a mapping with the keys of
     `StableRankConfig`."""
