@@ -70,6 +70,7 @@ class Run(ABC):
     paused_s: Mapping[Pause, float]
     error: BaseException | None = None
     step_starts_after_forward: bool = False
+    _agreed: Mapping[Request, str]
 
     @property
     def model(self) -> Any:
@@ -106,12 +107,12 @@ class Run(ABC):
     @property
     def is_stopping(self) -> bool:
         """Whether the ranks have agreed on a stop or a preemption."""
-        return self._is_agreed("stop") or self._is_agreed("preemption")
+        return "stop" in self._agreed or "preemption" in self._agreed
 
     @property
     def may_save(self) -> bool:
         """False once a callback has called `forbid_saves`."""
-        return not self._is_agreed("no more saves")
+        return "no more saves" not in self._agreed
 
     @abstractmethod
     def due(self, when: When, *, step: int | None = None) -> bool:
@@ -350,9 +351,6 @@ class Run(ABC):
 
     @abstractmethod
     def _request(self, request: Request, reason: str, unanimous: bool) -> None: ...
-
-    @abstractmethod
-    def _is_agreed(self, request: Request) -> bool: ...
 
     def _lacking(self, capability: Capability) -> UnsupportedError:
         reason = self.host.lacks.get(capability, "it does not supply them")

@@ -447,7 +447,8 @@ class Engine:
         for row in rows:  # Write all rows first, in case a callback raises.
             self.outputs.write(row, local)
         for step, logged_at, metrics in rows:
-            self.hooks.call("on_row", Row(step, logged_at, MappingProxyType(metrics)))
+            if self.hooks.listens("on_row"):
+                self.hooks.call("on_row", Row(step, logged_at, MappingProxyType(metrics)))
             if local and self.run.world_size > 1:  # `on_metrics` is the same on every rank.
                 metrics = {key: value for key, value in metrics.items() if key not in local}
             if metrics and notify:

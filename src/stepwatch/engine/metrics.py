@@ -31,7 +31,7 @@ class MetricsBuffer:
         """The latest names and keys of each group that has one key per parameter."""
 
     def record(self, step: int, metrics: Mapping[str, Scalar], reduce: Reduce) -> None:
-        row = self._row(step)
+        row = self._open.get(step) or self._row(step)
         for key, value in metrics.items():
             if self.reductions.get(key) != reduce:
                 self._declare(key, reduce)

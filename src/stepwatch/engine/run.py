@@ -53,7 +53,7 @@ class EngineRun(Run):
         self.exits: list[tuple[int, Callable[[], None] | None]] = []
         """The arguments of each `request_exit`."""
         self._buffer = buffer
-        self._requests = requests
+        self._requests, self._agreed = requests, requests.agreed
         self._stopwatch = stopwatch
         self._outputs = outputs
         self._warned: set[str] = set()
@@ -155,6 +155,3 @@ class EngineRun(Run):
 
     def _request(self, request: Request, reason: str, unanimous: bool) -> None:
         self._requests.add(request, reason, unanimous=unanimous)
-
-    def _is_agreed(self, request: Request) -> bool:
-        return request in self._requests.agreed

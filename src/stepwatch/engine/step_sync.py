@@ -160,12 +160,16 @@ class StepSync:
         return sums.elapsed_s[0]
 
     def _local_counts(self) -> list[int | None]:
-        return [
-            None
-            if not column or any(count is None for count in column)
-            else sum(int(count()[0] if callable(count) else count or 0) for count in column)
-            for column in self._counts
-        ]
+        totals: list[int | None] = []
+        for column in self._counts:
+            total: int | None = 0 if column else None
+            for count in column:
+                if count is None or total is None:
+                    total = None
+                else:
+                    total += int(count()[0] if callable(count) else count)
+            totals.append(total)
+        return totals
 
 
 def _vitals(loss: float | None, by_rank: Sequence[RankVitals]) -> Vitals:

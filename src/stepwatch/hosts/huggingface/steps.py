@@ -133,6 +133,8 @@ class Steps:
 
     def _gradients_ready(self) -> None:
         """Prepare the update. Several wrappers call this, and only a step's first call counts."""
+        if self._engine.applies is not None:
+            return
         clock, limit = self._engine.clock, self._trainer.args.max_grad_norm
         ends_epoch = clock.batch_in_epoch == clock.batches_per_epoch
         if self._update is None:
