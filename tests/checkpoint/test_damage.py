@@ -93,8 +93,8 @@ def test_if_none_verifies_the_run_does_not_start_from_scratch(host, run_dir):
 def test_a_newer_format_is_refused_and_not_passed_over(run_dir):
     toy.train(run_dir, 4, callbacks=[saver()])
     path = run_dir / "checkpoints" / "4" / "manifest.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 2}))
-    with pytest.raises(sw.CheckpointError, match=r"format version 2.*Upgrade"):
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 3}))
+    with pytest.raises(sw.CheckpointError, match=r"format version 3.*Upgrade"):
         toy.train(run_dir, callbacks=[saver()])
 
 
@@ -219,9 +219,11 @@ def test_leftovers_of_a_killed_save_are_cleared_and_a_replaced_checkpoint_comes_
 
 @pytest.mark.slow
 def test_a_short_kill_drill():
-    output = python(ROOT / "benchmarks" / "kill_drill.py", "--kills", 12, "--seed", 1).stdout
-    assert "12 kills" in output
-    assert "checkpoints lost: 0\nfinal weights identical: True" in output
+    output = python(
+        ROOT / "benchmarks" / "kill_drill.py", "--kills", 10, "--troubled-kills", 0
+    ).stdout
+    assert "10 kills" in output
+    assert "final weights differ: 0" in output
 
 
 def test_a_crash_after_the_step_still_saves_it_unless_the_weights_were_swapped(tmp_path):

@@ -117,7 +117,13 @@ def test_a_random_stream_is_told_that_its_resume_may_not_be_exact(run_dir, said)
             return ((torch.randn(4, 4), torch.randn(4, 1)) for _ in itertools.count())
 
     for steps in (3, 4):
-        toy.train(run_dir, steps, data=Stream(), callbacks=[sw.CheckpointSaver()])
+        toy.train(
+            run_dir,
+            steps,
+            data=Stream(),
+            model=toy.Regressor(0.5),
+            callbacks=[sw.CheckpointSaver()],
+        )
     assert len(said("may not be exact: the data stream draws from the global")) == 1
 
 
@@ -225,7 +231,8 @@ def test_hugging_face_saves_once_keeps_its_best_and_loads_it_at_the_end(run_dir,
     assert saves == [(step, str(step)) for step in (2, 4, 6, 8)]
     losses = toy.series(run_dir, "eval/loss")
     assert max(losses, key=losses.get) == 4  # The last of the first launch.
-    assert (toy.checkpoints(run_dir), list((tmp_path / "out").iterdir())) == (["4", "8"], [])
+    assert toy.checkpoints(run_dir) == ["4", "8"]
+    assert sorted(link.readlink().name for link in (tmp_path / "out").iterdir()) == ["4", "8"]
     assert trainer.state.best_model_checkpoint == str(run_dir / "checkpoints" / "4")
     assert toy.same_weights(
         GPT2LMHeadModel.from_pretrained(trainer.state.best_model_checkpoint), trainer.model

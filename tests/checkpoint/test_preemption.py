@@ -98,7 +98,9 @@ def test_a_long_evaluation_is_cut_short_unless_it_swapped_the_weights(run_dir, s
                     evaluated += 1
                 model.load_state_dict(trained)
     assert evaluated == (50 if swaps_weights else 0)
-    toy.train(run_dir, 1, model=(resumed := toy.Regressor(seed=2)))
+    resumed, watch = toy.watch(run_dir)
+    with watch:
+        assert watch.clock.step == 1
     torch.testing.assert_close(resumed.state_dict(), trained, rtol=0, atol=0)
 
 

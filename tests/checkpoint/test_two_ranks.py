@@ -21,7 +21,7 @@ def launch(tmp_path_factory):
     return Launch(folder, "tests.checkpoint.two_ranks")
 
 
-def test_a_run_goes_from_one_rank_to_two_and_back(launch, said):
+def test_a_run_goes_from_one_rank_to_two_and_back(launch):
     alone(launch.folder / "reshard", 7)
     assert [start["world_size"] for start in toy.manifest(launch.folder / "reshard")["starts"]] == [
         1,
@@ -29,7 +29,8 @@ def test_a_run_goes_from_one_rank_to_two_and_back(launch, said):
         1,
     ]
     assert_rows(launch.folder / "reshard", expected_rows(Job(steps=7)))
-    assert len(said("may not be exact: the world size changed from 2 to 1")) == 1
+    changes = [each["evidence"]["changed"] for each in sw.read_incidents(launch.folder / "reshard")]
+    assert [each["world_size"] for each in changes] == [[1, 2], [2, 1]]
 
 
 @pytest.mark.parametrize("name", HOSTS.params)

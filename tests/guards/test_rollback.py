@@ -106,17 +106,28 @@ def test_the_last_good_state_is_saved_without_a_saver_too(host, run_dir):
     assert len(saved) == 1
 
 
-def test_a_run_that_resumes_into_trouble_goes_back_a_checkpoint(run_dir):
+def test_a_run_that_resumes_into_trouble_goes_back_a_checkpoint(host, run_dir):
+    states = States()
+
     def run(steps, *faults):
         saver = sw.CheckpointSaver(save_interval=10)
+        host.run(SteadyJob(steps=steps), run_dir, callbacks=[*faults, sw.Rollback(), saver, states])
+
+    run(70, BadWeights([65]))
+    run(80)
+    assert restored(run_dir) == [(76, 40)]
+    assert states.restored[76] == states.after[40]
+    assert toy.values(run_dir, "train/loss")[-1] < toy.series(run_dir, "train/loss")[40]
+
+
+def test_with_nothing_from_before_the_trouble_it_stops_and_says_so(run_dir):
+    def run(steps, *faults):
+        saver = sw.CheckpointSaver(save_interval=1000)
         loop.run(SteadyJob(steps=steps), run_dir, callbacks=[*faults, sw.Rollback(), saver])
 
     run(70, BadWeights([65]))
-    with pytest.raises(sw.GuardError, match="no snapshot from before step 66"):
+    with pytest.raises(sw.GuardError, match="neither a snapshot nor a checkpoint"):
         run(99)
-    run(99)
-    assert [start["step"] for start in toy.manifest(run_dir)["starts"]] == [0, 70, 40]
-    assert toy.values(run_dir, "train/loss")[-1] < toy.series(run_dir, "train/loss")[40]
 
 
 @pytest.mark.slow

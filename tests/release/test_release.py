@@ -22,6 +22,8 @@ NEVER_PUBLIC = {
     "run.stopwatch",
     "stepwatch:Preemption.leave",
 }
+# The released default was a fault: a loop without epochs saved nothing until its end.
+CORRECTED_DEFAULTS = {"stepwatch:CheckpointSaver": "save_interval="}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -86,6 +88,10 @@ def assert_still_callable(recorded, present):
         if before is None:
             continue
         now = present[name]
+        if start := CORRECTED_DEFAULTS.get(name):
+            before, now = (
+                [start if a.startswith(start) else a for a in each] for each in (before, now)
+            )
         positional = before[: before.index("*")] if "*" in before else before
         assert now[: len(positional)] == positional, name
         assert set(before) <= set(now), name

@@ -36,7 +36,7 @@ def test_curves_marks_and_heat_map_are_those_of_the_run(run_dir):
     marks = [(each["type"], each["step"]) for each in data["marks"]]
     assert [step for kind, step in marks if kind == "save"] == [20, 30, 40, 60]
     assert {("restart", 30), ("incident", 5), ("incident", 40)} <= set(marks)
-    assert data["undone"] == [[0, 30, 40]]
+    assert data["undone"] == [[0, 20, 40]]
     (heat,) = data["heat"]
     cell = heat["z"][heat["y"].index("net.3.bias")][heat["x"].index(17)]
     assert 10**cell == pytest.approx(toy.series(run_dir, "grad_norm/net.3.bias")[17], rel=0.02)
@@ -140,7 +140,7 @@ def test_ranks_stand_side_by_side(run_dir):
 @pytest.mark.parametrize("block", [7, 1 << 20])
 @pytest.mark.parametrize("end", ["", '{"step": 9, "train/lo', '{"step": 9, "train/loss": 1}'])
 def test_rows_are_read_backwards_past_damage(tmp_path, monkeypatch, said, block, end):
-    monkeypatch.setattr(history, "_BLOCK", block)
+    monkeypatch.setattr("stepwatch.run_folder.readers._BLOCK", block)
     lines = [json.dumps({"step": step, "time": at}) for at, step in enumerate([1, 2, 3, 2])]
     (tmp_path / "rows").write_text("\n".join([*lines[:2], "\0\0", *lines[2:], end]))
     found = [

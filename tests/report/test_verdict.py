@@ -43,8 +43,15 @@ def test_a_healthy_run(run_dir):
 def test_a_run_that_healed_itself(run_dir):
     found = verdict(eventful(run_dir))
     assert (found.health, found.next) == ("recovered", [])
-    assert found.went_wrong == ["Loss or gradients not finite, at step 5."]
-    assert found.did == ["Skipped 1 non-finite step.", "Rolled back from step 40 to 30."]
+    assert found.went_wrong == [
+        "Loss or gradients not finite, at step 5.",
+        "The resume was not exact, at step 40.",
+    ]
+    assert found.did == [
+        "Skipped 1 non-finite step.",
+        "Rolled back from step 40 to 20.",
+        "Verified the loaded state. No step was done twice, so no step could be compared.",
+    ]
 
 
 class Crash(sw.Callback):
@@ -63,7 +70,11 @@ def test_a_crash_and_the_resume_that_leaves_it_behind(run_dir):
     assert "ZeroDivisionError" in found.went_wrong[0] and "checkpoint of step 4" in found.next[-1]
     toy.train(run_dir, callbacks=[sw.CheckpointSaver()])
     found = verdict(run_dir)
-    assert (found.health, found.did, found.next) == ("recovered", ["Resumed from step 4."], [])
+    assert (found.health, found.next) == ("recovered", [])
+    assert found.did == [
+        "Resumed from step 4.",
+        "Verified the resume on 1 step that had been done before.",
+    ]
 
 
 @pytest.mark.parametrize(

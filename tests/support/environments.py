@@ -25,6 +25,8 @@ _IMPORTABLE_ONLY_IN = {
         "monitors/test_mlperf.py",
     ],
     ("main",): [
+        "checkpoint/test_bitsandbytes.py",
+        "checkpoint/test_other_weights.py",
         "checkpoint/test_remote.py",
         "cli",
         "compat/test_fkat.py",

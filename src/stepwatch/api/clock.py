@@ -92,6 +92,13 @@ class Clock:
             estimates.append((self.total_epochs - done) * self.step / done)
         return max(0.0, min(estimates)) if estimates else None
 
+    @property
+    def is_at_total(self) -> bool:
+        """Whether the run has reached its total of steps or of epochs."""
+        return (self.total_steps is not None and self.step >= self.total_steps) or (
+            self.total_epochs is not None and self.epoch >= self.total_epochs
+        )
+
     def begin_at(self, step: int) -> None:
         """Start counting in a run whose earlier steps were trained without stepwatch.
 

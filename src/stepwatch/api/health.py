@@ -1,5 +1,8 @@
 """What the guards tell each other, and the checkpoints, about the health of a run."""
 
+TRUST_AFTER_STEPS = 20
+"""Saved weights are trusted after this many healthy steps. Detecting a slow rise takes as long."""
+
 
 class Health:
     """The shared state of the guards. A callback must change it in the same way on every rank.
@@ -12,6 +15,8 @@ class Health:
         restored_loss_level: The `loss_level` at the snapshot that the latest rollback restored.
         needless_rollbacks: How many rollbacks did not lower the loss, which shows that the data was
             the cause.
+        has_reached_goal: Set by a callback that stops the run because it is done, as a stopper
+            does. A script with other settings then starts a new run instead of resuming this one.
     """
 
     can_roll_back: bool = False
@@ -19,6 +24,7 @@ class Health:
     loss_level: float | None = None
     restored_loss_level: float | None = None
     needless_rollbacks: int = 0
+    has_reached_goal: bool = False
 
     def __init__(self) -> None:
         self._doubts: dict[int, int] = {}

@@ -232,7 +232,8 @@ class Checkpoints(Protocol):
     def distrust(self, since_step: int, reason: str) -> list[str]:
         """Mark this run's recent checkpoints as suspect, so that a resume skips them.
 
-        Checkpoints that a trainer wrote without stepwatch are not marked.
+        Checkpoints that a trainer wrote without stepwatch are not marked. If no checkpoint would be
+        left, the oldest one from before `run.health.doubted_since` is not marked either.
 
         Args:
             since_step: The first step whose checkpoint is suspect.
@@ -240,6 +241,21 @@ class Checkpoints(Protocol):
 
         Returns:
             The paths or URLs of the marked checkpoints.
+        """
+
+    def restorable_steps(self) -> list[int]:
+        """Return the steps of this run's full checkpoints that are not suspect, newest first."""
+
+    def restore(self, step: int) -> bool:
+        """Load a checkpoint's weights and optimizer state, as a snapshot would restore them.
+
+        The step count, the learning rates and the position in the data stay as they are.
+
+        Args:
+            step: One of `restorable_steps()`.
+
+        Returns:
+            False if the checkpoint is damaged or no longer fits the model. Nothing is then changed.
         """
 
     def mark_weights(self) -> None:
@@ -277,6 +293,12 @@ class NativeCheckpoints(Checkpoints):
 
     def distrust(self, since_step: int, reason: str) -> list[str]:
         return []
+
+    def restorable_steps(self) -> list[int]:
+        return []
+
+    def restore(self, step: int) -> bool:
+        return False
 
     def mark_weights(self) -> None:
         pass

@@ -2,31 +2,44 @@
 
 import functools
 import itertools
+import math
 import shutil
 import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from stepwatch.api.host import Ranks
+from stepwatch.api.schedules import Never
 from stepwatch.checkpoint import naming, retention
-from stepwatch.checkpoint.manifest import Manifest
+from stepwatch.checkpoint.manifest import DELIVERED_WEIGHTS, SCORED_WEIGHTS, Ending, Manifest
 from stepwatch.checkpoint.save_job import Payload, SaveJob, retried
 from stepwatch.checkpoint.saver import CheckpointSaver
 from stepwatch.checkpoint.storage.local import LocalStore
 from stepwatch.checkpoint.storage.locations import open_store
-from stepwatch.checkpoint.storage.store import Entry
+from stepwatch.checkpoint.storage.store import Entry, Store, in_order
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.plan import Plan
 from stepwatch.run_folder import layout
-from stepwatch.utils.errors import CheckpointError, CheckpointExistsError, describe
+from stepwatch.run_folder.readers import latest_value
+from stepwatch.utils.errors import CheckpointError, CheckpointExistsError, ConfigError, describe
 from stepwatch.utils.messages import some, warn
 
 _EVALUATION_CUT = "stepwatch/evaluation_cut"
+
+
+class Score(NamedTuple):
+    """A step's value of `monitor`."""
+
+    step: int
+    value: float
+    write_weights: Callable[[Path], None] | None = None
+    """Writes the weights that were scored, if they are not those that train."""
 
 
 class CheckpointDirectory:
@@ -55,8 +68,11 @@ class CheckpointDirectory:
         self._ranks = ranks
         self._unlock: Callable[[], None] | None = None
         self._uploads: dict[str, futures.Future[bool]] = {}
-        self.pinned: Sequence[int] = ()
-        self._doubted_since: int | None = None
+        self.needs = retention.Needs()
+        self._entries: dict[str, Entry | None] = {}
+        self._notes: dict[str, tuple[dict[str, float], bool]] = {}
+        """Each checkpoint's scores and whether it is suspect. The lock makes both safe to keep."""
+        self._unwritten: dict[str, Score] = {}
         self._pointer: str | None = None
         self._is_shared = ranks.world_size == 1
         self._mutex = threading.RLock()
@@ -70,10 +86,22 @@ class CheckpointDirectory:
             except OSError as error:
                 raise CheckpointError(f"cannot use {self.store.location()}: {error}") from None
 
-    def save(self, engine: Engine, payload: Payload, pinned: Sequence[int]) -> SaveJob:
+    def entries(self) -> list[Entry]:
+        """Like the store's, but each manifest is read only once while the folder is locked."""
+        if self._unlock is None:
+            return self.store.entries()
+        with self._mutex:
+            known = self._entries
+            names = self.store.names(known)
+            self._entries = {n: known[n] if n in known else self.store.entry(n) for n in names}
+            return in_order(each for each in self._entries.values() if each)
+
+    def save(
+        self, engine: Engine, payload: Payload, settings: Mapping[str, Any], score: Score | None
+    ) -> SaveJob:
         saver, values = self.saver, naming.name_values(engine.run)
-        self.saved_step, self.pinned = engine.clock.step, pinned
-        self._doubted_since = engine.run.health.doubted_since
+        self.saved_step = engine.clock.step
+        self._pointer = saver.latest_filename and saver.latest_filename.format_map(values)
         name, sequence, token = self._ranks.on_rank_zero(lambda: self._reserve(engine, values))
         manifest = Manifest(
             run_id=engine.outputs.run_id,
@@ -82,24 +110,31 @@ class CheckpointDirectory:
             time=time.time(),
             world_size=self._ranks.world_size,
             weights_only=saver.weights_only,
+            id=token,
+            settings=dict(settings),
             **payload.about,
         )
-        self._pointer = saver.latest_filename and saver.latest_filename.format_map(values)
         artifact = saver.artifact_name and saver.artifact_name.format_map(values).lstrip("/")
-        score, cuts_evaluation = saver.score, engine.is_evaluating
+        is_cut = engine.is_evaluating
+        own_score = score if score and score.step == manifest.step else None
 
         def commit(staged: Path, is_healthy: bool) -> str:
             nonlocal name
             if not is_healthy and self.store.has(name):  # Never overwrite finite weights.
                 name = f"{name}-{token[:8]}"
-            files = retried(lambda: self.store.commit(staged, name))
+            # Before the commit, or a kill could leave the best checkpoint without its score.
+            retried(
+                lambda: self._annotate(LocalStore(staged.parent), staged.name, own_score, is_cut)
+            )
+            try:
+                files = retried(lambda: self.store.commit(staged, name))
+            finally:
+                self._forget(name)
             self.skipped.discard(name)
-            if cuts_evaluation and saver.monitor:
-                self.store.add_score(name, _EVALUATION_CUT, 1)
             if artifact and engine.outputs.takes_files:
                 self._upload(engine.outputs, name, artifact, files, is_staged=files == staged)
             # However fast it was uploaded, `on_checkpoint` must still find it.
-            self.apply_retention(engine.outputs.run_id, score, spare=name)
+            self.apply_retention(engine.outputs.run_id, spare=name)
             return self.store.location(name)
 
         location = self.store.location(name)
@@ -142,24 +177,50 @@ class CheckpointDirectory:
         entries = self._own_entries(run_id)
         return next((e.name for e in entries if e.manifest and e.manifest.step == step), None)
 
-    def apply_retention(
-        self, run_id: str, score: tuple[int, float] | None, spare: str = ""
+    def usable_steps(self, run_id: str) -> list[int]:
+        return [each.step for each in self._candidates(run_id) if each.is_usable]
+
+    def add_score(self, run_id: str, score: Score) -> None:
+        """Score a checkpoint that is already committed. Until that works, none is deleted."""
+        with self._mutex:
+            if name := self.find(run_id, score.step):
+                self._unwritten[name] = score
+
+    def recover_score(self, run_id: str, run_dir: Path) -> None:
+        """Take the newest checkpoint's score from the rows, in case a kill came between the two."""
+        newest = next(iter(self._candidates(run_id)), None) if self.saver.monitor else None
+        if newest and newest.loss is None:
+            value = latest_value(run_dir, newest.step, str(self.saver.monitor))
+            if value is not None and math.isfinite(value):
+                self.add_score(run_id, Score(newest.step, value))
+                self.apply_retention(run_id, deletes=False)
+
+    def mark_ending(
+        self, run_id: str, ending: Ending, delivered: Callable[[Path], None] | None
     ) -> None:
-        """Record the score, move `latest`, and only then delete. An error here only warns."""
-        saver = self.saver
+        for name, manifest, _ in self._own_entries(run_id)[:1]:
+            if delivered and manifest and manifest.step == ending.step:
+                self.store.put_file(f"{name}/{DELIVERED_WEIGHTS}", delivered)
+            self.store.mark_ending(name, ending)
+
+    def apply_retention(self, run_id: str, spare: str = "", *, deletes: bool = True) -> None:
+        """Record the scores, move `latest`, and only then delete. An error here only warns."""
         try:
             with self._mutex:
-                if saver.monitor and score and (name := self.find(run_id, score[0])):
-                    self.store.add_score(name, saver.monitor, score[1])
+                for name, score in list(self._unwritten.items()):
+                    self._notes.pop(name, None)
+                    if self.store.has(name):
+                        self._annotate(self.store, name, score, False)
+                    del self._unwritten[name]
                 saved = self._candidates(run_id)
-                expired = retention.to_delete(
-                    saved, self.keep, saver.keep_best, self.pinned, self._doubted_since
-                )
+                keep = self.keep if deletes else -1
+                expired = retention.to_delete(saved, keep, self.saver.keep_best, self.needs)
                 expired = [name for name in expired if name != spare]
                 if self._pointer:
                     kept = (c.name for c in saved if c.name not in expired and not c.is_suspect)
                     self.store.point(self._pointer, next(kept, None))
                 for name in expired:
+                    self._forget(name)
                     self.store.delete(name)
                     self._uploads.pop(name, None)
         except Exception as error:
@@ -167,28 +228,27 @@ class CheckpointDirectory:
 
     def distrust(self, run_id: str, since_step: int, reason: str) -> list[str]:
         """Mark the checkpoints from this step on as suspect, and return their locations."""
-        entries = self._own_entries(run_id)
-        names = [e.name for e in entries if e.manifest and e.manifest.step >= since_step]
         with self._mutex:
+            names = retention.to_distrust(self._candidates(run_id), since_step, self.needs)
             for name in names:
+                self._notes.pop(name, None)
                 retried(functools.partial(self.store.mark_suspect, name, reason))
         if names:
-            self.apply_retention(run_id, None)
+            self.apply_retention(run_id)
         return [self.store.location(name) for name in names]
 
     def close(self, outputs: Outputs | None) -> None:
-        unlock, self._unlock = self._unlock, None
-        if unlock is None:
+        if self._unlock is None:
             return
         if outputs is None or self.saved_step is None:
-            unlock()
+            self._release_lock()
             return
 
         def release() -> None:
             try:
-                self.apply_retention(outputs.run_id, self.saver.score)
+                self.apply_retention(outputs.run_id)
             finally:
-                unlock()
+                self._release_lock()
 
         if self._uploads:
             outputs.after_sinks(release)
@@ -198,6 +258,24 @@ class CheckpointDirectory:
     @property
     def is_local(self) -> bool:
         return isinstance(self.store, LocalStore)
+
+    def _release_lock(self) -> None:
+        unlock, self._unlock = self._unlock, None
+        if unlock:
+            unlock()
+
+    def _annotate(self, store: Store, name: str, score: Score | None, is_cut: bool) -> None:
+        if score and score.write_weights:
+            store.put_file(f"{name}/{SCORED_WEIGHTS}", score.write_weights)
+        if self.saver.monitor and score:
+            store.add_score(name, self.saver.monitor, score.value)
+        elif self.saver.monitor and is_cut:
+            store.add_score(name, _EVALUATION_CUT, 1)
+
+    def _forget(self, name: str) -> None:
+        with self._mutex:
+            for kept in (self._entries, self._notes, self._unwritten):
+                kept.pop(name, None)
 
     def _upload(
         self, outputs: Outputs, name: str, artifact: str, files: Path, *, is_staged: bool
@@ -219,7 +297,9 @@ class CheckpointDirectory:
 
         def reserve() -> tuple[str, int, str]:
             self.lock()
-            entries = self.store.entries()
+            if self._pointer:
+                self.store.free_pointer(self._pointer)
+            entries = self.entries()
             newest = max((e.manifest.sequence for e in entries if e.manifest), default=0)
             names = itertools.chain([wanted], (f"{wanted}-v{n}" for n in itertools.count(1)))
             name = next(n for n in names if self._may_use_name(n, entries, engine.outputs.run_id))
@@ -237,22 +317,24 @@ class CheckpointDirectory:
         entry = next((each for each in entries if each.name == name), None)
         if entry is None or not self.store.can_replace():
             return False
-        if name in self.skipped or entry.manifest is None:
+        if entry.manifest is None:
             return True
+        if name in self.skipped:  # A suspect checkpoint may still be the one with the best score.
+            return not (self.store.suspicion(name) and self.store.scores(name))
         if entry.manifest.run_id != run_id:
             return self.saver.overwrite
         best = retention.best(self._candidates(run_id), self.saver.keep_best)
         is_best = name in [each.name for each in best]
         return (
             not is_best
-            and entry.manifest.step not in self.pinned
+            and entry.manifest.step not in self.needs.pinned
             and entry.manifest.weights_only == self.saver.weights_only
         )
 
     def _own_entries(self, run_id: str) -> list[Entry]:
         return [
             entry
-            for entry in self.store.entries()
+            for entry in self.entries()
             if entry.manifest
             and entry.manifest.run_id == run_id
             and entry.manifest.weights_only == self.saver.weights_only
@@ -264,14 +346,16 @@ class CheckpointDirectory:
         for name, manifest, _ in self._own_entries(run_id):
             assert manifest is not None
             monitor, upload = self.saver.monitor, self._uploads.get(name)
-            scores = self.store.scores(name) if monitor else {}
+            if name not in self._notes:
+                is_marked = self.store.suspicion(name) is not None
+                self._notes[name] = self.store.scores(name) if monitor else {}, is_marked
+            scores, is_suspect = self._notes[name]
             score = scores.get(monitor or "")
-            is_suspect = self.store.suspicion(name) is not None
             saved.append(
                 retention.Candidate(
                     name,
                     manifest.step,
-                    manifest.healthy and not is_suspect,
+                    manifest.healthy,
                     None if score is None else self._loss(score),
                     is_unranked=score is None and _EVALUATION_CUT in scores,
                     is_uploading=upload is not None and not upload.done(),
@@ -283,6 +367,21 @@ class CheckpointDirectory:
 
     def _loss(self, score: float) -> float:
         return score if self.saver.mode == "min" else -score
+
+
+def directories_for(plan: Plan, ranks: Ranks) -> list[CheckpointDirectory]:
+    """Return each saver's folder. If all are weights-only, the last is one for requested saves."""
+    savers = [each for each in plan.callbacks if isinstance(each, CheckpointSaver)]
+    directories = [CheckpointDirectory(saver, plan, ranks, n) for n, saver in enumerate(savers)]
+    locations = [each.store.location() for each in directories]
+    if len(set(locations)) < len(locations):
+        raise ConfigError("each CheckpointSaver needs a save_folder of its own")
+    if all(saver.weights_only for saver in savers):
+        is_taken = str(plan.folder / layout.CHECKPOINTS) in locations
+        home = layout.RESUMABLE if is_taken else layout.CHECKPOINTS
+        unscheduled = CheckpointSaver(save_interval=Never())
+        directories.append(CheckpointDirectory(unscheduled, plan, ranks, len(savers), home))
+    return directories
 
 
 def _appears(path: Path) -> bool:

@@ -1,20 +1,27 @@
 """Checkpointing for one launch: resuming, saving at save points, and closing."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from stepwatch.api.callback import overrides
 from stepwatch.api.host import Ranks
 from stepwatch.api.metrics import never_appeared
-from stepwatch.api.schedules import Never
-from stepwatch.checkpoint import resume
-from stepwatch.checkpoint.directory import CheckpointDirectory, check_room, move_aside
+from stepwatch.checkpoint import ending, ownership, resume, retention
+from stepwatch.checkpoint.directory import (
+    CheckpointDirectory,
+    Score,
+    check_room,
+    directories_for,
+    move_aside,
+)
+from stepwatch.checkpoint.rehearsal import Rehearsal
 from stepwatch.checkpoint.resume import Resume
-from stepwatch.checkpoint.save_job import SaveJob, Source
+from stepwatch.checkpoint.save_job import SaveJob
 from stepwatch.checkpoint.saver import CheckpointSaver, SaveTimer
+from stepwatch.checkpoint.source import Source
+from stepwatch.checkpoint.verification import ResumeCheck
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
-from stepwatch.run_folder import layout
 from stepwatch.utils.errors import CheckpointError, ConfigError, describe
 from stepwatch.utils.messages import warn
 
@@ -47,13 +54,9 @@ class CheckpointManager:
         self._plan = plan
         self._ranks = ranks
         self._savers = [each for each in plan.callbacks if isinstance(each, CheckpointSaver)]
-        self._directories = [
-            CheckpointDirectory(saver, plan, ranks, n) for n, saver in enumerate(self._savers)
-        ]
-        if len({each.store.location() for each in self._directories}) < len(self._directories):
-            raise ConfigError("each CheckpointSaver needs a save_folder of its own")
-        self._scheduled = list(self._directories)
-        self._main = self._directory_for_requests()
+        self.directories = directories_for(plan, ranks)
+        self._scheduled = self.directories[: len(self._savers)]
+        self._main = next(each for each in self.directories if not each.saver.weights_only)
         self.interrupts_evaluation = _is_preemptible(plan)
         self.saves_regularly = any(not saver.weights_only for saver in self._savers)
         self.resumed: Resume | None = None
@@ -65,6 +68,8 @@ class CheckpointManager:
         self._scored: dict[CheckpointDirectory, object] = {}
         self._mark: object = None
         self._engine: Engine | None = None
+        self._check: ResumeCheck | None = None
+        self._early_doubts: list[str] = []
 
     def find_resume(
         self, given: str | os.PathLike[str] | None = None, *, searches: bool = True
@@ -76,19 +81,19 @@ class CheckpointManager:
         self._is_explicit = given is not None
 
         def choose() -> str | None:
-            for directory in self._directories:
+            for directory in self.directories:
                 if is_wanted(self._plan) or directory.store.names():
                     directory.lock()
             if given is not None:
                 return resume.given(given, self._plan.folder / ".transfer-0")
             return (
-                resume.newest_good(self._directories, self._faults)
+                resume.newest_good(self.directories, self._faults)
                 if searches and self._plan.resume
                 else None
             )
 
         folder = self._ranks.on_rank_zero(choose)
-        for directory in self._directories if is_wanted(self._plan) else ():
+        for directory in self.directories if is_wanted(self._plan) else ():
             directory.check_shared()
         self.resumed = Resume.at(folder) if folder else None
         return self.resumed
@@ -96,7 +101,7 @@ class CheckpointManager:
     def check_room(self, step: int) -> None:
         """Refuse to overwrite later checkpoints. Call this before the run folder is changed."""
         if self.resumed is None or self._is_explicit:
-            self._ranks.on_rank_zero(lambda: check_room(self._directories, step))
+            self._ranks.on_rank_zero(lambda: check_room(self.directories, step))
 
     def start(self, engine: Engine, source: Source) -> None:
         self._engine, self._source = engine, source
@@ -104,7 +109,7 @@ class CheckpointManager:
         run, step = engine.run, engine.clock.step
         if self.resumed:
             self._main.saved_step = step
-        self._main.pinned = source.pinned_steps()
+        outcome = self._start_checks(engine, source)
         takes_files = any(sink.takes_files for sink in self._plan.sinks)
         for saver in self._savers:
             if saver.num_checkpoints_to_keep == 0 and not (saver.artifact_name and takes_files):
@@ -124,10 +129,19 @@ class CheckpointManager:
                 evidence={"checkpoint": location, "fault": fault, "others": others},
             )
         if self.resumed:
-            warn(f"resuming at step {step} from {self.resumed.folder}")
+            warn(f"resuming at step {step} from {self.resumed.folder}. {outcome}")
+            for directory in self._scheduled:
+                directory.recover_score(engine.outputs.run_id, self._plan.folder)
         elif not step:
-            for directory in self._directories:
+            for directory in self.directories:
                 move_aside(directory, self._plan.folder)
+
+    def doubt(self, reason: str, *, shows_in_steps: bool = True) -> None:
+        """Name a known risk to this resume. It is told only if no repeated step can settle it."""
+        if self._check:
+            self._check.doubt(reason, shows_in_steps=shows_in_steps)
+        else:
+            self._early_doubts.append(reason)
 
     def limit_unless_set(self, keep: int) -> None:
         """Apply the trainer's own limit on the number of checkpoints, if the saver has none."""
@@ -139,11 +153,12 @@ class CheckpointManager:
 
     def distrust(self, since_step: int, reason: str) -> list[str]:
         self._finish_save()
+        self._note_needs()
         run_id = self._running.outputs.run_id
 
         def mark() -> list[str]:
             marked = []
-            for directory in self._directories:
+            for directory in self.directories:
                 try:
                     marked += directory.distrust(run_id, since_step, reason)
                 except OSError as error:
@@ -153,10 +168,42 @@ class CheckpointManager:
                     )
             return marked
 
-        for directory in self._directories:
+        for directory in self.directories:
             if directory.saved_step is not None and directory.saved_step >= since_step:
                 directory.saved_step = None  # This step may have to be saved again.
         return self._ranks.on_rank_zero(mark)
+
+    def restorable_steps(self) -> list[int]:
+        self._finish_save()
+        run_id = self._running.outputs.run_id
+
+        def find() -> list[int]:
+            with suppress(OSError):
+                steps = {step for each in self._resumable() for step in each.usable_steps(run_id)}
+                return sorted(steps, reverse=True)
+            return []
+
+        return self._ranks.on_rank_zero(find)
+
+    def restore(self, step: int) -> bool:
+        self._finish_save()
+        run_id = self._running.outputs.run_id
+
+        def fetch() -> str | None:
+            for directory in self._resumable():
+                store = directory.store
+                with suppress(OSError):
+                    name = directory.find(run_id, step)
+                    if name and (entry := store.entry(name)) and store.is_usable(entry):
+                        return str(store.fetch(name))
+            return None
+
+        folder = self._ranks.on_rank_zero(fetch)
+        load = self._source.find_state(Resume.at(folder)) if folder else None
+        if self._ranks.gather(None if load else True) or load is None:
+            return False
+        load()
+        return True
 
     def save_point(self, *, final: bool = False) -> None:
         """Write any checkpoints that are due. Call on all ranks, with `final` if training ends."""
@@ -169,7 +216,7 @@ class CheckpointManager:
         self.note_due()
         final = final or engine.should_stop
         for directory in self._scheduled:
-            if final or self._is_new_best(directory):
+            if self._is_new_best(directory) or final:
                 self._due.append(directory)
         if engine.is_preempted:
             self._due.append(self._main)
@@ -208,14 +255,23 @@ class CheckpointManager:
         engine = self._engine
         with ExitStack() as always:
             always.callback(setattr, self, "_engine", None)
-            for directory in self._directories:
+            for directory in self.directories:
                 always.callback(directory.close, engine.outputs if engine else None)
             if engine is None:
                 return
+            always.callback(
+                self._note_needs, may_roll_back=error is not None or engine.is_preempted
+            )
+            always.callback(self._pass_on_scores, *self._scheduled)
             if error is None and self._ranks.is_connected:
                 self._finish_save(is_last_chance=True)
+                has_ended = ending.end_run(
+                    engine, self._source, self.directories, self.resumed, self._plan.settings
+                )
+                self._note_launch(has_ended=has_ended)
                 self._check_monitors()
                 return
+            always.callback(self._note_launch, has_ended=False)
             try:
                 # The step was complete, and only the code after it failed.
                 if self._ranks.world_size == 1 and self._due and self._has_same_weights():
@@ -230,18 +286,64 @@ class CheckpointManager:
         assert self._engine is not None
         return self._engine
 
-    def _directory_for_requests(self) -> CheckpointDirectory:
-        for directory in self._directories:
-            if not directory.saver.weights_only:
-                return directory
-        saver = CheckpointSaver(save_interval=Never())
-        default = str(self._plan.folder / layout.CHECKPOINTS)
-        is_taken = any(directory.store.location() == default for directory in self._directories)
-        home = layout.RESUMABLE if is_taken else layout.CHECKPOINTS
-        self._directories.append(
-            CheckpointDirectory(saver, self._plan, self._ranks, len(self._directories), home)
-        )
-        return self._directories[-1]
+    def _resumable(self) -> list[CheckpointDirectory]:
+        return [each for each in self.directories if not each.saver.weights_only]
+
+    def _start_checks(self, engine: Engine, source: Source) -> str:
+        """Check the loaded state, and return a sentence on the outcome."""
+        self._check = ResumeCheck(engine, self.resumed, self._plan.settings, source.batch_checksum)
+        if self.resumed or is_wanted(self._plan):  # Otherwise the steps would pay for nothing.
+            engine.hooks.add_first(self._check)
+        if self._plan.is_rehearsal:
+            engine.hooks.add_first(Rehearsal(source))
+        if any(str(saver.monitor).startswith("eval/") for saver in self._savers):
+            source.follow_evaluations()
+        for reason in self._early_doubts:
+            self._check.doubt(reason)
+        if self.resumed is None:
+            return ""
+        changed = self._ranks.on_rank_zero(lambda: self._checking.changed)
+        return self._check.note_state(source.check_state(self.resumed, changed))
+
+    @property
+    def _checking(self) -> ResumeCheck:
+        assert self._check is not None
+        return self._check
+
+    def _note_needs(self, *, may_roll_back: bool = True) -> None:
+        health = self._running.run.health
+        for directory in self.directories:
+            directory.needs = retention.Needs(
+                self._source.pinned_steps() if directory is self._main else (),
+                health.doubted_since,
+                may_roll_back and health.can_roll_back and not directory.saver.weights_only,
+            )
+
+    def _score(self, saver: CheckpointSaver) -> Score | None:
+        if saver.score is None:
+            return None
+        is_current = saver.score[0] == self._running.clock.step
+        return Score(*saver.score, self._source.scored_weights() if is_current else None)
+
+    def _pass_on_scores(self, *directories: CheckpointDirectory) -> None:
+        """Give checkpoints that were saved before their evaluation their score."""
+        for directory in directories:
+            score = self._score(directory.saver)
+            if score and self._scored.get(directory) != score[:2]:
+                self._scored[directory] = score[:2]
+                if self._ranks.rank == 0:
+                    self._note_needs()
+                    with suppress(OSError):  # The clean-up that follows reports it.
+                        directory.add_score(self._running.outputs.run_id, score)
+
+    def _note_launch(self, *, has_ended: bool) -> None:
+        engine, mark = self._running, None
+        if engine.clock.step == engine.first_step:
+            return
+        if engine.run.error is None or self._ranks.world_size == 1:  # Else the device may hang.
+            with suppress(Exception):
+                mark = self._source.weights_mark()
+        ownership.note_launch(engine.outputs.run_id, engine.clock.step, mark, has_ended=has_ended)
 
     def _has_same_weights(self) -> bool:
         return not self._running.in_step and self._mark == self._source.weights_mark()
@@ -255,10 +357,10 @@ class CheckpointManager:
             or self._scored.get(directory) == score
         ):
             return False
-        self._scored[directory] = score
         self._finish_save()
+        self._pass_on_scores(directory)
         if self._ranks.rank == 0:
-            directory.apply_retention(engine.outputs.run_id, score)
+            directory.apply_retention(engine.outputs.run_id)
         is_current = score[0] == engine.clock.step != directory.saved_step
         return is_current and self._ranks.on_rank_zero(
             lambda: directory.would_be_best(engine.outputs.run_id, score[1])
@@ -270,7 +372,7 @@ class CheckpointManager:
         # A step is saved only once, and the step that this launch began at needs no save.
         directories = [
             k
-            for k in self._directories
+            for k in self.directories
             if k in due and step not in (k.saved_step, engine.first_step)
         ]
         if not (directories and engine.run.may_save):
@@ -280,7 +382,16 @@ class CheckpointManager:
                 self._finish_save()  # The next capture reuses the previous save's buffers.
                 directory.check_shared()
                 payload = self._source.capture(weights_only=directory.saver.weights_only)
-                self._save = directory, directory.save(engine, payload, self._source.pinned_steps())
+                self._pass_on_scores(directory)
+                self._note_needs()
+                # A setting that this launch has not found out yet keeps its saved value.
+                asked = (
+                    self.resumed.manifest.settings if self.resumed else {}
+                ) | self._plan.settings
+                job = directory.save(engine, payload, asked, self._score(directory.saver))
+                self._save = directory, job
+                if not directory.saver.weights_only:
+                    self._checking.after_save(job.id)
                 if directory.is_local and not payload.is_copy:
                     self._finish_save(is_last_chance=is_last_chance)
 
@@ -291,6 +402,8 @@ class CheckpointManager:
         self._running.requests.withdraw("finish saving")
         with self._running.stopwatch.paused("saving"):
             fault = save.wait_alone() if alone else save.wait()
+            if not alone:
+                self._source.after_save(save.checkpoint)
             # After an error the other ranks may be gone, and a hook could wait for them for ever.
             if save.checkpoint and not (alone and self._ranks.world_size > 1):
                 self._running.hooks.call("on_checkpoint", save.checkpoint)

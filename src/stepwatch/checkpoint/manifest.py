@@ -2,14 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import xxhash
 
 from stepwatch.utils.errors import CheckpointError
 
 FORMAT = "stepwatch-checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST = "manifest.json"
 SCORES = "scores.json"
@@ -18,11 +18,30 @@ SCORES = "scores.json"
 SUSPECT = "suspect.txt"
 """A guard adds this file to a checkpoint that should not be resumed from. It holds the reason."""
 
+ENDING = "ending.json"
+"""Added to a run's last checkpoint when the run ends."""
+
+SCORED_WEIGHTS, DELIVERED_WEIGHTS = "scored-weights.pt", "delivered-weights.pt"
+"""Added if an evaluation or the end of training used other weights than those that train."""
+
 _BLOCK = 4 << 20
 
 
 def rank_file(rank: int) -> str:
     return f"stepwatch-rank{rank}.pt"
+
+
+class Ending(NamedTuple):
+    """How a run ended, if it was neither cut off nor stopped for trouble."""
+
+    step: int
+    epochs: float
+    has_totals: bool
+    """Whether stepwatch was told the length of the run."""
+    has_reached_goal: bool
+    """Whether early stopping ended it, so that asking for more steps changes nothing."""
+    weights_of_step: int | None
+    """The step whose checkpoint the trainer loaded at the end, if it did."""
 
 
 class NewerFormatError(CheckpointError):
@@ -45,6 +64,9 @@ class Manifest:
     tied: dict[str, str] = field(default_factory=dict)
     healthy: bool = True
     """Whether every weight is finite."""
+    id: str = ""
+    """Unique to this save. It and `settings` are empty in format version 1."""
+    settings: dict[str, Any] = field(default_factory=dict)
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def encode(self) -> bytes:

@@ -3,13 +3,17 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from stepwatch.checkpoint.directory import CheckpointDirectory
-from stepwatch.checkpoint.manifest import MANIFEST, SUSPECT, Manifest
+from stepwatch.checkpoint.manifest import MANIFEST, SUSPECT, Ending, Manifest
+from stepwatch.checkpoint.storage.local import LocalStore
 from stepwatch.checkpoint.storage.locations import locate
+from stepwatch.checkpoint.storage.store import Entry
 from stepwatch.utils.errors import CheckpointError
 from stepwatch.utils.messages import some
+
+T = TypeVar("T")
 
 
 class Resume(NamedTuple):
@@ -26,9 +30,23 @@ class Resume(NamedTuple):
     def entry(self) -> Path:
         return self.folder / self.manifest.entry
 
+    @property
+    def ending(self) -> Ending | None:
+        return LocalStore(self.folder.parent).ending(self.folder.name)
+
+    def check_optimizer(self, settings: Mapping[str, object]) -> None:
+        """Raise if the optimizer is of another class, whose state would mean something else."""
+        saved, asked = self.manifest.settings.get("optimizer"), settings.get("optimizer")
+        if saved and asked and saved != asked:
+            raise CheckpointError(
+                f"{self.folder} holds the state of the optimizer {saved}, but this run uses "
+                f"{asked}. Use {saved} to resume. To start from the same weights with {asked}, "
+                "load what `stepwatch export` writes, and use another run_dir."
+            )
+
     def check_model(self, host: str, shapes: Mapping[str, Sequence[int] | None]) -> None:
         """Raise if the checkpoint is from another trainer or model. Lazy shapes are `None`."""
-        saved = self.manifest.shapes
+        saved, shapes = _unpruned(self.manifest.shapes), _unpruned(shapes)
         if host != self.manifest.host:
             raise CheckpointError(f"{self.folder} was saved by {self.manifest.host}, not by {host}")
         differences = {
@@ -48,22 +66,34 @@ class Resume(NamedTuple):
             )
 
 
-def newest_good(directories: Sequence[CheckpointDirectory], faults: dict[str, str]) -> str | None:
-    """Return the newest usable checkpoint as a local folder. On rank 0 only.
+def _unpruned(shapes: Mapping[str, T]) -> dict[str, T]:
+    """`torch.nn.utils.prune` renames `weight` to `weight_orig`, at any time during a run."""
+    return {name.removesuffix("_orig"): shape for name, shape in shapes.items()}
 
-    For each checkpoint that is skipped, this adds its location and the reason to `faults`.
-    """
+
+def newest_first(
+    directories: Sequence[CheckpointDirectory],
+) -> list[tuple[CheckpointDirectory, Entry]]:
+    """List the checkpoints that are not weights-only. On rank 0 only."""
     candidates = [
         (directory, entry)
         for directory in directories
-        for entry in directory.store.entries()
+        for entry in directory.entries()
         if not (entry.manifest and entry.manifest.weights_only)
     ]
     if len({directory.store.location() for directory, _ in candidates}) > 1:
         candidates.sort(
             key=lambda pair: -pair[1].manifest.time if pair[1].manifest else -float("inf")
         )
-    for directory, entry in candidates:
+    return candidates
+
+
+def newest_good(directories: Sequence[CheckpointDirectory], faults: dict[str, str]) -> str | None:
+    """Return the newest usable checkpoint as a local folder. On rank 0 only.
+
+    For each checkpoint that is skipped, this adds its location and the reason to `faults`.
+    """
+    for directory, entry in newest_first(directories):
         if suspicion := directory.store.suspicion(entry.name):
             fault: str | None = f"it is suspect (its {SUSPECT} says: {suspicion})"
         else:

@@ -37,18 +37,6 @@ class Payload(Protocol):
         """Complete the staging folder. Called on rank 0, once all ranks have written."""
 
 
-class Source(Protocol):
-    """What checkpointing needs from a trainer's adapter."""
-
-    def capture(self, *, weights_only: bool) -> Payload: ...
-
-    def weights_mark(self) -> object:
-        """Return a cheap fingerprint that changes when the weights are swapped for others."""
-
-    def pinned_steps(self) -> Sequence[int]:
-        """Return the steps whose checkpoints the trainer still needs, such as its best one."""
-
-
 T = TypeVar("T")
 
 RETRY_WAITS_S = (0.5, 2.0)
@@ -84,6 +72,7 @@ class SaveJob:
         commit: Callable[[Path, bool], str],
     ) -> None:
         self.location = location
+        self.id = manifest.id
         self.checkpoint: Checkpoint | None = None
         """Set by the commit on rank 0, and by `wait` on the other ranks."""
         self._payload = payload

@@ -12,7 +12,7 @@ import pydantic
 from stepwatch.api.callback import Callback
 from stepwatch.api.clock import Clock
 from stepwatch.api.run import Run
-from stepwatch.api.schedules import JSON_SCHEMA, Moment, Schedule, as_schedule
+from stepwatch.api.schedules import JSON_SCHEMA, AnyOf, Every, Moment, Schedule, as_schedule
 from stepwatch.checkpoint import naming
 from stepwatch.utils.configurable import WHOLE, Count
 from stepwatch.utils.errors import ConfigError
@@ -98,11 +98,12 @@ class CheckpointSaver(Callback):
     weights_only: bool = False
     """If true, save only the model. A run never resumes from such a checkpoint."""
 
-    save_interval: Interval = "1ep"
+    save_interval: Interval = AnyOf(Every("1ep"), Every("30min"))
     """When to save: a schedule, a number of steps, a time string such as `30min`, or a function.
 
-    The function, or `module:function` in YAML, takes `(run)` or `(run, event)` and returns whether
-    to save. The last step is always saved.
+    By default, it saves after each epoch and every 30 minutes. The last step is always saved. The
+    function, or `module:function` in YAML, takes `(run)` or `(run, event)` and returns whether to
+    save.
     """
 
     num_checkpoints_to_keep: Annotated[int, pydantic.Field(ge=-1), WHOLE] = -1

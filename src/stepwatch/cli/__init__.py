@@ -166,6 +166,27 @@ def schema() -> None:
         typer.echo(json.dumps(config_schema(), indent=2))
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def rehearse(
+    command: Annotated[
+        list[str], typer.Argument(help="The training command, after `--`: python or torchrun.")
+    ],
+    steps: Annotated[
+        int, typer.Option(metavar="N", min=2, help="The steps of each run. It saves half way.")
+    ] = 40,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as JSON.")] = False,
+) -> None:
+    """Kill and resume a training script in scratch folders, to prove that its resume is exact.
+
+    Exits with 0 if it is exact, with 1 if it is not, and with 2 if that could not be told.
+    """
+    from stepwatch.cli import rehearsing
+
+    outcome = rehearsing.rehearse(command, steps, lambda line: typer.echo(line, err=True))
+    typer.echo(outcome.as_json() if as_json else outcome.message)
+    raise typer.Exit(rehearsing.EXIT_CODES[outcome.verdict])
+
+
 @app.command()
 def verify(
     folder: Annotated[

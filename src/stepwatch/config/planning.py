@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from stepwatch.api.callback import Callback
 from stepwatch.api.sink import Sink
+from stepwatch.checkpoint.rehearsal import rehearsed
 from stepwatch.config.loading import ConfigSource, defaults_beside, describe_config, load_config
 from stepwatch.engine.plan import Plan
 from stepwatch.sinks.console import Console
@@ -33,16 +34,20 @@ def make_plan(
     if sinks is None and loaded.sinks is None:
         sinks = [Console(), TrainerLoggers()] if has_loggers else [Console()]
     name = run_name or _script_name()
-    return Plan(
+    # Absolute, so that a later chdir cannot split the run over two folders.
+    folder = Path(Path("runs", name) if run_dir is None else run_dir).expanduser().absolute()
+    plan = Plan(
         name=name,
-        # Absolute, so that a later chdir cannot split the run over two folders.
-        folder=Path(Path("runs", name) if run_dir is None else run_dir).expanduser().absolute(),
+        folder=folder,
+        home=folder,
+        has_default_folder=run_dir is None,
         resume=resume,
         defaults=defaults_beside(chosen, wanted=defaults and loaded.defaults),
         chosen=chosen,
         sinks=[*(loaded.sinks or []), *_instances("sinks", sinks, Sink)],
         describe=describe_config,
     )
+    return rehearsed(plan)
 
 
 def _instances(argument: str, given: Any, base: type[T]) -> list[T]:

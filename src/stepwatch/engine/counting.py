@@ -49,8 +49,12 @@ class BatchCounter:
             return None
 
 
+def arrays_in(batch: Any) -> Iterator[tuple[str, Array]]:
+    return _arrays(batch, "", 0)
+
+
 def count_by_shape(batch: Any) -> Counts:
-    named = list(_arrays(batch, "", 0))
+    named = list(arrays_in(batch))
     if not named:
         is_texts = isinstance(batch, list) and all(isinstance(item, str) for item in batch)
         return Counts(len(batch) if is_texts else None)

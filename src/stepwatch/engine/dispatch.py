@@ -72,6 +72,14 @@ class Dispatcher:
             if snapshots and not is_excluded and overrides(entry.callback, "load_state_dict"):
                 snapshots.include(_RollbackState(entry, self))
 
+    def add_first(self, callback: Callback) -> None:
+        """Add one of stepwatch's own callbacks to a run that has started."""
+        entry = _Entry(type(callback).__name__, callback)
+        self._entries.append(entry)
+        for hook, entries in self._table.items():
+            if overrides(callback, hook):
+                entries.insert(0, (entry, getattr(callback, hook)))
+
     def replace_loss(self, loss: Array) -> Array:
         for entry, method in self._table["on_loss"]:
             replacement = self.call_one(entry, "on_loss", method, self._run, loss)

@@ -103,6 +103,15 @@ class Outputs:
     def takes_files(self) -> bool:
         return any(worker.takes_files for worker in self._workers)
 
+    def record_launch(self, fields: Mapping[str, Any]) -> None:
+        """Add fields to this launch in run.json, and bring the settings there up to date."""
+        if self._manifest:
+            self._manifest.record(fields)
+
+    def withdraw_launch(self) -> None:
+        if self._manifest:
+            self._manifest.withdraw()
+
     def withhold(self, groups: Collection[str], sink: Sink) -> None:
         self._withheld.setdefault(id(sink), set()).update(groups)
 
@@ -214,6 +223,7 @@ def _take_folder(
         "config": config,
         "versions": versions(host.packages),
         "devices": devices,
+        "settings": plan.settings,
     }
     start = {
         "step": clock.step,

@@ -23,6 +23,9 @@ _NEEDS_OF_HOOKS: dict[str, Capability] = {
 class Plan:
     name: str
     folder: Path
+    home: Path
+    """The folder that the script means. `folder` is another one if this holds another run."""
+    has_default_folder: bool
     resume: bool
     defaults: Sequence[Callback]
     """The default callbacks that the user has not replaced."""
@@ -30,6 +33,11 @@ class Plan:
     """The callbacks that the user named."""
     sinks: Sequence[Sink]
     describe: Callable[[Sequence[Callback], Sequence[Sink]], Mapping[str, Any]]
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What the script asks for. The trainer's adapter adds each setting once it is known."""
+    is_rehearsal: bool = False
+    """If true, nothing outside `folder` may be written, and no tracker may be told."""
 
     launch_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Shared by all engines that start from this plan, including those in spawned workers."""

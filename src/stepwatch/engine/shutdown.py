@@ -8,7 +8,7 @@ from typing import Any
 from stepwatch.api.run import Request, Run
 from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.run import EngineRun
-from stepwatch.utils.errors import GuardError, describe
+from stepwatch.utils.errors import GuardError, OtherRunError, describe
 from stepwatch.utils.messages import warn
 
 
@@ -35,6 +35,7 @@ def close_run(
         hooks.close,
         lambda: flush_unreduced(False),
         lambda: report_crash(run),
+        lambda: outputs.withdraw_launch() if isinstance(run.error, OtherRunError) else None,
         host.release,
         lambda: outputs.close({**_ending(run, agreed), "callbacks": hooks.costs()}),
     ]
@@ -79,7 +80,7 @@ _MAX_SUMMARY = 500
 def is_crash(error: BaseException | None) -> bool:
     """Ctrl-C and `sys.exit` end a run on purpose, so they are not crashes."""
     return error is not None and not isinstance(
-        error, KeyboardInterrupt | SystemExit | GeneratorExit
+        error, KeyboardInterrupt | SystemExit | GeneratorExit | OtherRunError
     )
 
 

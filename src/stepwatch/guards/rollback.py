@@ -7,6 +7,7 @@ import psutil
 import pydantic
 
 from stepwatch.api.callback import Callback
+from stepwatch.api.health import TRUST_AFTER_STEPS
 from stepwatch.api.host import NativeCheckpoints, Snapshots
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
@@ -14,8 +15,6 @@ from stepwatch.guards.episodes import marked_suspect
 from stepwatch.utils.configurable import WHOLE, Positive
 from stepwatch.utils.errors import GuardError
 
-_TRUST_AFTER_STEPS = 20
-"""A snapshot is trusted after this many healthy steps. Detecting a slow rise takes as long."""
 _MAX_SNAPSHOTS = 2
 _FIRST_LOSSES = 5
 
@@ -23,6 +22,7 @@ _FIRST_LOSSES = 5
 class _Snapshot(NamedTuple):
     step: int
     state: object
+    """`None` for a snapshot that was lost when the job was restarted."""
     loss_level: float | None
 
 
@@ -30,11 +30,13 @@ class Rollback(Callback):
     """Restores the model and optimizer from CPU memory when the run diverges, and continues.
 
     The step count, the scheduler and the data are not rewound, so training continues on new
-    batches. The metric `guard/rollbacks` counts the rollbacks.
+    batches. If no snapshot is old enough, as after a resume, it restores a checkpoint. The metric
+    `guard/rollbacks` counts the rollbacks.
     """
 
     needs = ("snapshots", "learning_rates", "statistics", "updates")
     critical = True
+    restore_on_rollback = False
 
     every: When = 100
     """When to take a snapshot: a number of steps, a time string or a schedule. A snapshot is
@@ -50,15 +52,26 @@ class Rollback(Callback):
     _count: int = 0
     _factor: float = 1.0
 
+    def __post_init__(self) -> None:
+        self._kept: list[_Snapshot] = []
+        """Oldest first. All but the newest are trusted."""
+        self._lost: list[list[Any]] = []
+        """The step and the loss level of each snapshot that the saved run had."""
+        self._last_good_step = 0
+        """The latest step at which a snapshot was taken or restored."""
+        self._is_pending = False
+
     def on_start(self, run: Run) -> None:
         run.health.can_roll_back = True
         if not run.clock.step:
-            self._count, self._factor = 0, 1.0
-        self._kept: list[_Snapshot] = []
-        """Oldest first. All but the newest are trusted."""
-        self._last_good_step = run.clock.step
-        """The latest step at which a snapshot was taken or restored."""
-        self._is_pending = self._has_reported_size = False
+            self._count, self._factor, self._lost = 0, 1.0, []
+        # The lost ones keep their places, so that later ones are taken as without the restart.
+        self._kept = [_Snapshot(step, None, level) for step, level in self._lost]
+        self._at_launch: _Snapshot | None = None
+        """It stands in for the lost ones."""
+        if not self._kept:
+            self._last_good_step, self._is_pending = run.clock.step, False
+        self._has_reported_size = False
         self._first_losses: list[float] = []
         """Used as the loss level of a snapshot that was taken before the guards had measured it."""
         self._has_trained = True
@@ -69,7 +82,9 @@ class Rollback(Callback):
             self._scale_lr(run)
 
     def on_stage_start(self, run: Run) -> None:
-        if run.stage == "train":
+        if run.stage == "train" and self._kept:
+            self._at_launch = self._snapshot(run)
+        elif run.stage == "train":
             self._take(run)
 
     def on_step_end(self, run: Run) -> None:
@@ -83,7 +98,7 @@ class Rollback(Callback):
         if before is not None and run.health.needless_rollbacks > before:
             self._undo_attempt(run)
         self._is_pending |= run.due(self.every)
-        is_trusted = run.step - self._last_good_step >= _TRUST_AFTER_STEPS
+        is_trusted = run.step - self._last_good_step >= TRUST_AFTER_STEPS
         is_due = (self._is_pending and is_trusted) or not self._kept
         if is_due and run.health.doubted_since is None:
             self._take(run)
@@ -92,24 +107,28 @@ class Rollback(Callback):
     def on_rollback(self, run: Run) -> None:
         reason, since = run.health.rollback_reason, run.health.doubted_since or run.step + 1
         # The slower the loss rose, the longer the rise went undetected.
-        onset = since - _TRUST_AFTER_STEPS - max(0, run.step - since) // 2
-        snapshot = self._choose(since, onset)
+        onset = since - TRUST_AFTER_STEPS - max(0, run.step - since) // 2
+        expected = _choose(self._kept, since, onset)
+        checkpoints = run.host.checkpoints
+        snapshot = self._restore(run, expected, since, onset)
         # A checkpoint saved at `_last_good_step` is no worse than the snapshot being restored.
         suspect_from = max(onset, self._good_until(snapshot) + 1)
-        checkpoints = run.host.checkpoints
         marked = checkpoints.distrust(suspect_from, reason) if checkpoints else []
         evidence = {"reason": reason, "trouble_since": since, "suspect_checkpoints": marked}
         if snapshot is None:
             message = (
-                f"Cannot roll back: {reason}, and there is no snapshot from before step {since}."
-                f"{marked_suspect(marked)} Restart the job to resume from an earlier checkpoint."
+                f"Cannot roll back: {reason}, and there is neither a snapshot nor a checkpoint "
+                f"that can be restored from before step {since}.{marked_suspect(marked)} "
+                "Restart the job to resume from an earlier checkpoint, or train anew."
             )
             _report(run, message, "stop", evidence)
             run.ranks.barrier()  # Or the launcher may kill rank 0 before it writes the incident.
             raise GuardError(message)
 
-        _snapshots(run).restore(snapshot.state)
-        del self._kept[self._kept.index(snapshot) + 1 :]
+        if expected and expected.step != snapshot.step and expected.state is None:
+            _report_lost_snapshot(run, expected.step, snapshot.step)
+        self._kept = [*(each for each in self._kept if each.step < snapshot.step), snapshot]
+        self._kept, self._at_launch = self._kept[-_MAX_SNAPSHOTS:], None
         self._last_good_step = run.step
         level = snapshot.loss_level
         run.announce_rollback(max(self._first_losses, default=None) if level is None else level)
@@ -133,35 +152,71 @@ class Rollback(Callback):
         )
 
     def on_close(self, run: Run) -> None:
-        self._kept = []
+        self._lost = self.state_dict()["snapshots"]
+        self._kept, self._at_launch = [], None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count, "factor": self._factor}
+        return {
+            "count": self._count,
+            "factor": self._factor,
+            "snapshots": [[each.step, each.loss_level] for each in self._kept] or self._lost,
+            "last_good_step": self._last_good_step,
+            "is_pending": self._is_pending,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count, self._factor = state["count"], state["factor"]
+        self._lost = state.get("snapshots", [])
+        self._last_good_step = state.get("last_good_step", 0)
+        self._is_pending = state.get("is_pending", False)
+
+    def _snapshot(self, run: Run) -> _Snapshot | None:
+        with run.paused():
+            state = _snapshots(run).take()
+        return None if state is None else _Snapshot(run.clock.step, state, run.health.loss_level)
 
     def _take(self, run: Run) -> None:
         del self._kept[: 1 - _MAX_SNAPSHOTS]  # Free memory first, to never hold three.
-        with run.paused():
-            state = _snapshots(run).take()
-        if state is not None:
-            self._kept.append(_Snapshot(run.clock.step, state, run.health.loss_level))
+        if all(each.state is not None for each in self._kept):
+            self._at_launch = None
+        if snapshot := self._snapshot(run):
+            self._kept.append(snapshot)
             self._last_good_step, self._is_pending = run.clock.step, False
 
-    def _choose(self, since: int, onset: int) -> _Snapshot | None:
-        """Pick the newest snapshot from before `onset`, or else the oldest from before `since`.
-
-        The oldest one is either trusted already, or the state that this launch started from.
-        """
-        trusted = [each for each in self._kept if each.step < onset]
-        usable = trusted or [each for each in self._kept[:1] if each.step < since]
-        return usable[-1] if usable else None
+    def _restore(
+        self, run: Run, expected: _Snapshot | None, since: int, onset: int
+    ) -> _Snapshot | None:
+        """Restore a snapshot if one is old enough, and otherwise a checkpoint."""
+        checkpoints = run.host.checkpoints
+        held = [each for each in (*self._kept, self._at_launch) if each and each.state is not None]
+        if expected and expected.state is not None and expected.step < onset:
+            _snapshots(run).restore(expected.state)
+            return expected
+        levels = {each.step: each.loss_level for each in self._kept}
+        steps = checkpoints.restorable_steps() if checkpoints else []
+        # A step's loss comes from the previous step's weights, so those are in doubt too.
+        on_disk = [_Snapshot(step, None, levels.get(step)) for step in steps if step < since - 1]
+        options = sorted({each.step: each for each in (*on_disk, *held)}.values(), key=_step_of)
+        while options:
+            same = [each for each in options if expected and each.step == expected.step < onset]
+            choice = same[0] if same else _choose(options, since, onset)
+            if choice is None:
+                break
+            if choice.state is not None:
+                _snapshots(run).restore(choice.state)
+                return choice
+            if checkpoints and checkpoints.restore(choice.step):
+                self._kept = [each for each in self._kept if each.step < choice.step][-1:]
+                self._at_launch = None
+                return choice._replace(state=_snapshots(run).take())
+            options = [each for each in options if each is not choice]
+        return None
 
     def _good_until(self, snapshot: _Snapshot | None) -> int:
         if snapshot is None:
             return -1
-        return self._last_good_step if snapshot is self._kept[-1] else snapshot.step
+        is_newest = bool(self._kept) and snapshot is self._kept[-1]
+        return self._last_good_step if is_newest else snapshot.step
 
     def _count_attempt(self, run: Run) -> str:
         self._count += 1
@@ -215,6 +270,29 @@ class Rollback(Callback):
             f"Rollback's {_MAX_SNAPSHOTS} snapshots take {size / 1e6:,.1f} MB of CPU memory"
             f"{' on each rank' * (run.world_size > 1)}; {free / 1e6:,.0f} MB are free"
         )
+
+
+def _step_of(snapshot: _Snapshot) -> int:
+    return snapshot.step
+
+
+def _choose(options: list[_Snapshot], since: int, onset: int) -> _Snapshot | None:
+    """Pick the newest from before `onset`, or else the oldest if it is from before `since`."""
+    trusted = [each for each in options if each.step < onset]
+    usable = trusted or [each for each in options[:1] if each.step < since]
+    return usable[-1] if usable else None
+
+
+def _report_lost_snapshot(run: Run, lost: int, restored: int) -> None:
+    message = (
+        f"The snapshot of step {lost} was lost when the job restarted, so the rollback restored "
+        f"step {restored}. The result will not be exactly that of an unbroken run. "
+        "The restored state is sound, so nothing needs to be done."
+    )
+    run.warn(message)
+    if run.rank == 0:
+        evidence = {"changed": {}, "exact": False, "differs": ["rollback snapshot"]}
+        run.report("resume", message, action="fallback", evidence=evidence)
 
 
 def _snapshots(run: Run) -> Snapshots:

@@ -73,6 +73,7 @@ class Stopper(Callback):
 
     def _stop_if_due(self, run: Run) -> None:
         if reason := self._reason():
+            run.health.has_reached_goal = True
             run.request_stop(reason, unanimous=True)
 
     def _forget(self) -> None:

@@ -1,11 +1,11 @@
 """Reads a run's rows from last to first, which shows the rows that a resume has replaced."""
 
 import json
-import os
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
+from stepwatch.run_folder.readers import lines_backwards
 from stepwatch.run_folder.strict_json import NON_FINITE
 from stepwatch.utils.messages import warn
 
@@ -17,7 +17,6 @@ _EVAL_LOSSES = [
     for stage in ("", "val_", "val/", "valid_", "valid/", "validation_", "validation/")
     for suffix in ("", "_epoch")
 ]
-_BLOCK = 1 << 20
 _MOST_STEPS = 2**53
 
 
@@ -31,7 +30,7 @@ def rows_backwards(
     floor: Line | None = None
     previous: Line | None = None
     damaged = 0
-    for text in _lines_backwards(path, on_read):
+    for text in lines_backwards(path, on_read):
         try:
             row = json.loads(text)
         except (ValueError, RecursionError):
@@ -70,22 +69,3 @@ def _is_same(row: Line, other: Line | None) -> bool:
         other["step"],
         other.get("time"),
     )
-
-
-def _lines_backwards(path: Path, on_read: Callable[[int], None]) -> Iterator[bytes]:
-    """Yield complete lines, last first. Text after the last newline is partial, and is skipped."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        end, rest, is_whole = file.seek(0, os.SEEK_END), b"", False
-        while end:
-            start = file.seek(max(0, end - _BLOCK))
-            rest, *lines = (file.read(end - start) + rest).split(b"\n")
-            on_read(end - start)
-            if lines and not is_whole:
-                is_whole = True
-                lines.pop()
-            yield from reversed(lines)
-            end = start
-        if is_whole:
-            yield rest

@@ -24,6 +24,8 @@ _TITLES = {
     "starvation": "Starved of data",
     "preemption": "Preempted",
     "checkpoint": "Checkpoint trouble",
+    "resume": "The resume was not exact",
+    "settings": "Resumed with other settings",
     "oom": "Out of memory",
     "xid": "GPU error (Xid)",
     "crash": "Crash",
@@ -100,6 +102,8 @@ class Incidents:
 def cause_of(incident: Incident) -> str:
     if incident.kind == "straggler" and incident.evidence.get("slow_rank", 0) is None:
         return "starvation"
+    if incident.kind == "resume" and incident.evidence.get("exact"):
+        return "settings"
     rule = incident.evidence.get("rule")
     return rule if incident.kind == "spike" and rule in ("divergence", "shift") else incident.kind
 

@@ -1,7 +1,7 @@
 """Whether a run is healthy, what went wrong, what was done about it, and what to do next."""
 
 import itertools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from stepwatch.api.records import ENDING_ACTIONS
 from stepwatch.api.update import is_nonfinite
@@ -168,6 +168,9 @@ class _Judge:
         return is_note and all(each.step in handled for each in group.kept)
 
     def _judge_incidents(self, group: Group) -> None:
+        if group.cause == "settings":  # The user has asked for it.
+            self._did.append(sentences(group.latest)[0])
+            return
         latest, is_open = group.origin or group.latest, self._is_open(group)
         listed = [group.origin] if group.origin else group.kept
         steps = list(dict.fromkeys(f"{each.step:,}" for each in listed))
@@ -199,7 +202,7 @@ class _Judge:
         elif group.cause == "rollback" and type(restored) is int:
             times = f" {group.count} times, last" if group.count > 1 else ""
             self._did.append(f"Rolled back{times} from step {group.latest.step:,} to {restored:,}.")
-        if group.action in _ACTION_TEXT:
+        if group.action in _ACTION_TEXT and group.cause != "resume":
             self._did.append(f"{_ACTION_TEXT[group.action]} at step {group.latest.step:,}.")
 
     def _judge_restarts(self) -> None:
@@ -220,6 +223,10 @@ class _Judge:
             self._worsen("recovered")
             times = f" {len(restarts)} times, last" if len(restarts) > 1 else ""
             self._did.append(f"Resumed{times} from step {restarts[-1][1]['step']:,}.")
+        trained = [each for each in starts if each.get("end_step") != each["step"]]
+        checks = [each["resume"] for each in trained if isinstance(each.get("resume"), dict)]
+        if checks and (verified := _how_verified(checks)):
+            self._did.append(verified)
 
     def _how_to_resume(self) -> str:
         run = self._run
@@ -239,3 +246,16 @@ class _Judge:
         if not is_reported and len(waits) >= 50 and sum(waits) > _DATA_BOUND * sum(steps) > 0:
             share = sum(waits) / sum(steps)
             self._next.append(f"Waiting for data takes {share:.0%} of a step. Add loader workers.")
+
+
+def _how_verified(checks: list[dict[str, Any]]) -> str | None:
+    """Say what the resumes were verified on. A difference has an incident of its own."""
+    if any(each.get("differs") or each.get("state") == "differs" for each in checks):
+        return None
+    counts = [n for each in checks if type(n := each.get("verified_steps")) is int and n]
+    which = "the resume" if len(checks) == 1 else f"{len(counts)} of {len(checks)} resumes"
+    if counts:
+        return f"Verified {which} on {counted(sum(counts), 'step')} that had been done before."
+    if all(each.get("state") == "verified" for each in checks):
+        return "Verified the loaded state. No step was done twice, so no step could be compared."
+    return "Could not verify the resume: there was no fingerprint, and no step was done twice."

@@ -20,12 +20,18 @@ RESUMABLE = "resumable"
 ARTIFACTS = "artifacts"
 EARLIER = "earlier"
 EVALUATIONS = "evaluations"
+TRIALS = "trials"
+STEP_LOGS = ".steps"
 CSV = "metrics.csv"
 REPORT = "report.html"
 LOCK = ".lock"
 
 RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, ARTIFACTS, CSV, REPORT, MANIFEST)
 """The files of one run. The manifest is last, so that an interrupted move is repeated."""
+
+
+class DamagedManifestError(RunFolderError):
+    """run.json is not JSON, as when a machine lost power or a copy was cut short."""
 
 
 def rank_folder(folder: Path, rank: int) -> Path:
@@ -51,7 +57,8 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        raise RunFolderError(f"cannot read {path}: {error}") from None
+        kind = RunFolderError if isinstance(error, OSError) else DamagedManifestError
+        raise kind(f"cannot read {path}: {error}") from None
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format_version"), int):
         raise RunFolderError(f"{path} is not a stepwatch file: it has no 'format_version'")
     if manifest["format_version"] > FORMAT_VERSION:

@@ -37,8 +37,9 @@ class Manifest:
                 folder.mkdir(parents=True, exist_ok=True)
                 self._lock = FolderLock(folder)
                 on_failure.callback(self._lock.release)
-                starts = self._prepare_folder(run_id, resume)
-                self.continues = bool(starts)
+                self._earlier = earlier = self._prepare_folder(run_id, resume)
+                self.continues = earlier is not None
+                starts = earlier["starts"] if earlier else []
                 self.delivered_until = max(map(_delivered_until, starts), default=0.0)
                 """The sinks have received every artifact that is older than this time."""
                 self.run_id = run_id if run_id and (resume or starts) else uuid.uuid4().hex
@@ -46,6 +47,7 @@ class Manifest:
                     "format_version": layout.FORMAT_VERSION,
                     "run_id": self.run_id,
                     **about,
+                    "settings": about["settings"] or (earlier or {}).get("settings", {}),
                     "starts": [*starts, self._start],
                 }
                 self._write()
@@ -56,29 +58,40 @@ class Manifest:
             on_failure.pop_all()
 
     def record_end(self, ending: Mapping[str, Any]) -> None:
-        self._update({**ending, "end_time": time.time()})
+        self.record({**ending, "end_time": time.time()})
 
     def close(self, sinks: Sequence[Mapping[str, Any]]) -> None:
         try:
-            self._update({"sinks": sinks})
+            self.record({"sinks": sinks})
         finally:
             self._lock.release()
 
-    def _update(self, fields: Mapping[str, Any]) -> None:
+    def withdraw(self) -> None:
+        """Leave run.json as this launch found it."""
+        if self._earlier and self._earlier["starts"]:
+            self._content = self._earlier
+
+    def record(self, fields: Mapping[str, Any]) -> None:
+        """Add fields to this launch's entry."""
         self._start.update(fields)
         try:
             self._write()
         except OSError as error:
-            warn(f"cannot record the end of the run in {self._folder / layout.MANIFEST} ({error})")
+            warn(f"cannot update {self._folder / layout.MANIFEST} ({error})")
 
-    def _prepare_folder(self, run_id: str | None, resume: bool) -> list[Any]:
-        """Move other runs' records out and this run's back in. Return its `starts` so far."""
+    def _prepare_folder(self, run_id: str | None, resume: bool) -> dict[str, Any] | None:
+        """Move other runs' records out and this run's back in. Return its run.json so far."""
         folder = self._folder
-        found = layout.read_manifest(folder) if run_id else None
+        try:
+            found = layout.read_manifest(folder) if run_id else None
+        except layout.DamagedManifestError as error:
+            kept = (folder / layout.MANIFEST).replace(folder / f"{layout.MANIFEST}.damaged")
+            warn(f"{error}. It is kept as {kept.name}, and the new one lacks the earlier launches.")
+            found = {"run_id": run_id, "starts": []}
         if found and found.get("run_id") == run_id:
-            starts = list(found["starts"])
-            if resume or starts[-1].get("launch_id") == self._start["launch_id"]:
-                return starts
+            launches = [start.get("launch_id") for start in found["starts"]]
+            if resume or launches[-1:] == [self._start["launch_id"]]:
+                return found
         _move_aside(folder)
         # Another launch, perhaps only an evaluation, may have moved this run to earlier/.
         for archive in sorted(folder.glob(f"{layout.EARLIER}/*")) if run_id and resume else ():
@@ -88,8 +101,8 @@ class Manifest:
                     _move_records(archive, folder)
                     with contextlib.suppress(OSError):
                         archive.rmdir()
-                    return list(found["starts"])
-        return []
+                    return found
+        return None
 
     def _write(self) -> None:
         path = self._folder / layout.MANIFEST

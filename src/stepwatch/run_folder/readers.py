@@ -1,8 +1,9 @@
 """Reads a run folder, whether its run has finished, is running or was killed."""
 
+import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from stepwatch.run_folder import layout
 from stepwatch.run_folder.strict_json import restore_floats
 from stepwatch.utils.errors import RunFolderError
 from stepwatch.utils.messages import warn
+
+_BLOCK = 1 << 20
 
 
 def read_metrics(run_dir: str | os.PathLike[str], *, rank: int = 0) -> list[dict[str, Any]]:
@@ -70,6 +73,37 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                 damaged.append(number)
     if damaged:
         warn(f"{path}: skipped {len(damaged)} damaged line(s), the first at line {damaged[0]}")
+
+
+def lines_backwards(
+    path: Path, on_read: Callable[[int], None] = lambda size: None
+) -> Iterator[bytes]:
+    """Yield complete lines, last first. Text after the last newline is partial, and is skipped."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        end, rest, is_whole = file.seek(0, os.SEEK_END), b"", False
+        while end:
+            start = file.seek(max(0, end - _BLOCK))
+            rest, *lines = (file.read(end - start) + rest).split(b"\n")
+            on_read(end - start)
+            if lines and not is_whole:
+                is_whole = True
+                lines.pop()
+            yield from reversed(lines)
+            end = start
+        if is_whole:
+            yield rest
+
+
+def latest_value(folder: Path, step: int, key: str) -> float | None:
+    """Return a metric of a recent step, without reading the rows before that step."""
+    for line in lines_backwards(folder / layout.METRICS):
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            row = json.loads(line)
+            if row["step"] <= step:
+                return float(row[key]) if row["step"] == step and key in row else None
+    return None
 
 
 def incident_files(folder: Path) -> list[Path]:

@@ -31,6 +31,10 @@ class CheckpointExistsError(CheckpointError, FileExistsError):
     """The checkpoint folder already has checkpoints from later steps than the run's current one."""
 
 
+class OtherRunError(CheckpointError):
+    """The folder holds another run. A launch that ends with this leaves no trace in its records."""
+
+
 class SubmissionExistsError(StepwatchError, FileExistsError):
     """An existing MLPerf result would be overwritten."""
 

@@ -31,11 +31,18 @@ class Patches:
         self._undo.append((owner, name, getattr(owner, name)))
         setattr(owner, name, value)
 
+    def set_item(self, mapping: dict[str, Any], key: str, value: Any) -> None:
+        """Replace an entry, as in the `vars` of an object that refuses assignments."""
+        self._undo.append((mapping, key, mapping[key]))
+        mapping[key] = value
+
     def undo(self) -> None:
         while self._undo:
             owner, name, before = self._undo.pop()
             if before is _ABSENT:
                 vars(owner).pop(name, None)
+            elif type(owner) is dict:
+                owner[name] = before
             else:
                 setattr(owner, name, before)
 

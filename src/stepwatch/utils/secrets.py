@@ -1,7 +1,7 @@
 """Keeps passwords, tokens and webhook addresses out of what is written or printed."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 HIDDEN = "**********"
@@ -11,6 +11,12 @@ _URL_TAIL = re.compile(r"(https?://[^/\s'\"]+)[^\s'\"]*")
 _SECRET_NAME = re.compile(
     r"(^|[_-])(password|passwd|secret|(api|access|secret)[_-]?key|credentials?|authorization)$"
     r"|^((api|access|auth|bearer|hf)[_-])?token$",
+    re.IGNORECASE,
+)
+# A script's own options can have any name, so these are masked more readily.
+_SECRET_OPTION = re.compile(
+    r"(^|[_./-])(pass(word|wd|phrase)?|pwd|secrets?|(api)?key|token|credentials?|auth(orization)?"
+    r"|webhook([_-]?url)?|dsn)$",
     re.IGNORECASE,
 )
 
@@ -34,3 +40,30 @@ def scrubbed(value: Any, secrets: Collection[str] = ()) -> Any:
 def without_url_paths(text: str) -> str:
     """Cut each URL down to its server, because any URL in a configuration may be a webhook's."""
     return _URL_TAIL.sub(r"\1/...", scrubbed(text))
+
+
+def scrubbed_settings(value: Any, secrets: Collection[str]) -> Any:
+    """Like `scrubbed`, for a script's own settings. URLs are cut down to their servers."""
+    if isinstance(value, Mapping):
+        return {
+            key: HIDDEN
+            if isinstance(item, str) and _SECRET_OPTION.search(str(key))
+            else scrubbed_settings(item, secrets)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [scrubbed_settings(item, secrets) for item in value]
+    return without_url_paths(scrubbed(value, secrets)) if isinstance(value, str) else value
+
+
+def scrubbed_command(words: Sequence[str]) -> list[str]:
+    """Mask the values in `--api-key VALUE`, `--api-key=VALUE` and `wandb.api_key=VALUE`."""
+    masked = []
+    for previous, word in zip(["", *words], words, strict=False):
+        name, equals, _ = word.partition("=")
+        follows_secret = previous.startswith("-") and _SECRET_OPTION.search(previous)
+        if follows_secret and "=" not in previous and not word.startswith("--"):
+            masked.append(HIDDEN)
+        else:
+            masked.append(f"{name}={HIDDEN}" if equals and _SECRET_OPTION.search(name) else word)
+    return masked

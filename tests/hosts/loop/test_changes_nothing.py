@@ -113,15 +113,22 @@ def test_weights_and_rng_are_bit_identical(run_dir, case, said):
 
 @pytest.mark.slow
 def test_host_reads_do_not_grow_with_the_parameters(tmp_path):
-    def reads(depth):
+    def reads(depth, steps):
         model = toy.Regressor(depth=depth)
         monitor = sw.GradMonitor(log_layer_grad_norms=True)
         with HostReads() as counter:
-            toy.train(tmp_path / str(depth), 20, model=model, clip_norm=1.0, callbacks=[monitor])
+            toy.train(
+                tmp_path / f"{depth}-{steps}",
+                steps,
+                model=model,
+                clip_norm=1.0,
+                callbacks=[monitor],
+            )
         return counter.count
 
     # One for each flush of five steps, and the guards' one for each step.
-    assert reads(1) == reads(250) == 4 + 20
+    assert reads(1, 25) - reads(1, 5) == reads(250, 25) - reads(250, 5) == 4 + 20
+    assert reads(250, 5) == reads(125, 5)
 
 
 def test_clipping_and_monitors_share_one_norm_pass(run_dir, monkeypatch):

@@ -114,9 +114,11 @@ class Job:
     def scramble(self):
         """Give each rank generators of its own, and a resumed process others than the first."""
         if self.seed is not None:
-            seed = self.seed + (dist.get_rank() if dist.is_initialized() else 0)
-            for seed_with in (random.seed, np.random.seed, torch.manual_seed):
-                seed_with(seed)
+            rank = dist.get_rank() if dist.is_initialized() else 0
+            random.seed(self.seed + rank)
+            np.random.seed(self.seed + rank)
+            torch.manual_seed(rank)  # Another seed of torch's would ask for another run.
+            torch.rand(self.seed)
 
     @property
     def batch_size(self):

@@ -51,14 +51,18 @@ class TorchLayers:
 
     def part_of(self, whole: Tensor, like: Any) -> Tensor:
         if self.is_sharded(like):
-            from torch.distributed.tensor import distribute_tensor
-
-            spread = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
-            whole = spread.to_local().clone()
+            whole = shard_of(whole, like)
         return whole.to(self.local(like).device)
 
     def note_quantization(self, configs: Mapping[str, Any]) -> None:
         note_quantization(self.modules(), configs)
+
+
+def shard_of(whole: Tensor, like: Any) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor
+
+    spread = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+    return spread.to_local().clone()
 
 
 def is_pretrained(module: object) -> bool:

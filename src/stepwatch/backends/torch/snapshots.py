@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.parameters import Parameters
+from stepwatch.backends.torch.state.live_state import local_optimizer
 from stepwatch.backends.torch.weights import local, reshard
 
 _SAMPLE = 1024
@@ -48,14 +49,13 @@ class TorchSnapshots:
         self, parameters: Parameters, optimizers: Sequence[Optimizer], extras: Mapping[str, Any]
     ) -> None:
         self._parameters = parameters
-        # A ZeroRedundancyOptimizer keeps this rank's state in an inner optimizer.
-        self._optimizers = [getattr(each, "optim", each) for each in optimizers]
-        self._extras = dict(extras)
+        self._optimizers = list(map(local_optimizer, optimizers))
+        self.extras = dict(extras)
         self._frozen: dict[Tensor, _Copy] = {}
         self._statistics = RunningStatistics(parameters)
 
     def include(self, part: Any) -> None:
-        self._extras[f"stepwatch/{len(self._extras)}"] = part
+        self.extras[f"stepwatch/{len(self.extras)}"] = part
 
     def keep_running_statistics(self) -> None:
         self._statistics.keep()
@@ -69,7 +69,7 @@ class TorchSnapshots:
         own += self._parameters.model.buffers()
         for optimizer in self._optimizers:
             own += _tensors_in(optimizer.state)
-        for each in self._extras.values():
+        for each in self.extras.values():
             own += _tensors_in(each.state_dict())
         return _size(shared) + count * _size(own)
 
@@ -89,7 +89,7 @@ class TorchSnapshots:
             [_converted(_group_states(each), Tensor, _Copy) for each in self._optimizers],
             {
                 name: _converted(each.state_dict(), Tensor, _Copy)
-                for name, each in self._extras.items()
+                for name, each in self.extras.items()
             },
         )
 
@@ -111,7 +111,7 @@ class TorchSnapshots:
             for group, saved_group in zip(optimizer.param_groups, groups, strict=False):
                 group.update(_converted(saved_group, _Copy, _Copy.put_back))
         for name, state in snapshot.extras.items():
-            self._extras[name].load_state_dict(_converted(state, _Copy, _Copy.put_back))
+            self.extras[name].load_state_dict(_converted(state, _Copy, _Copy.put_back))
         self._statistics.keep()
 
     def _weights(self) -> list[Tensor]:

@@ -57,8 +57,11 @@ def are_finite(model: nn.Module) -> bool:
 def mark(model: nn.Module) -> list[str]:
     """Return a cheap fingerprint of the weights, from a small sample of them."""
     reshard(model)
-    sample = [each for each in _pieces(model) if each.is_floating_point()]
-    return [str(each.flatten()[:4].tolist()) for each in sample[:: max(1, len(sample) // 16)]]
+    plain = [e for e in _pieces(model) if type(e) in (Tensor, nn.Parameter) and not e.is_meta]
+    floats = [each for each in plain if each.is_floating_point()]
+    sample = [each for each in floats if each.requires_grad] or floats
+    picked = sample[:: max(1, len(sample) // 16)]
+    return [*shapes(model), *(str(e.flatten()[:: e.numel() // 4 + 1].tolist()) for e in picked)]
 
 
 def _pieces(model: nn.Module) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import IO
 
@@ -17,12 +17,11 @@ class LocalStore(Store):
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def names(self) -> list[str]:
+    def names(self, finished: Container[str] = ()) -> list[str]:
         if not self.root.is_dir():
             return []
-        folders = {
-            path.name for path in self.root.iterdir() if path.is_dir() and not path.is_symlink()
-        }
+        with os.scandir(self.root) as listed:
+            folders = {each.name for each in listed if each.is_dir(follow_symlinks=False)}
         # A checkpoint that was being replaced stays valid until its replacement is in place.
         superseded = {_REPLACED + name for name in folders}
         return sorted(
@@ -41,6 +40,20 @@ class LocalStore(Store):
     def put(self, path: str, data: bytes) -> None:
         with atomic_write(self.root / path, durable=True) as staged:
             staged.write_bytes(data)
+
+    def put_file(self, path: str, write: Callable[[Path], None]) -> None:
+        with atomic_write(self.root / path, durable=True) as staged:
+            write(staged)
+
+    def free_pointer(self, pointer: str) -> None:
+        entry = None if (self.root / pointer).is_symlink() else self.entry(pointer)
+        if entry is None or entry.manifest is None:
+            return
+        twins = [e for e in self.entries() if e.manifest == entry.manifest and e.name != pointer]
+        if any(self.damage(each) is None for each in twins):
+            self.delete(pointer)
+        else:
+            (self.root / pointer).rename(self.root / f"{pointer}-ba{entry.manifest.step}")
 
     def lock(self) -> Callable[[], None]:
         self.root.mkdir(parents=True, exist_ok=True)

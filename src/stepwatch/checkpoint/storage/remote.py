@@ -5,9 +5,10 @@ import json
 import os
 import shutil
 import socket
+import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,8 +34,8 @@ class RemoteStore(Store):
         except (ImportError, ValueError) as error:
             raise ConfigError(f"cannot use {url}: {error}") from None
 
-    def names(self) -> list[str]:
-        return [name for name in self._folders() if not self._is_leftover(name)]
+    def names(self, finished: Container[str] = ()) -> list[str]:
+        return [name for name in self._folders() if name in finished or not self._is_leftover(name)]
 
     def location(self, name: str = "") -> str:
         return f"{self._url}/{name}".rstrip("/")
@@ -49,6 +50,11 @@ class RemoteStore(Store):
     def put(self, path: str, data: bytes) -> None:
         self._make_parent(self._path(path))
         self._fs.pipe_file(self._path(path), data)
+
+    def put_file(self, path: str, write: Callable[[Path], None]) -> None:
+        with tempfile.TemporaryDirectory(dir=self._scratch.parent) as folder:
+            write(Path(folder, "file"))
+            self._fs.put_file(str(Path(folder, "file")), self._path(path))
 
     def lock(self) -> Callable[[], None]:
         path = self._path(".stepwatch-lock")

@@ -4,11 +4,20 @@ import contextlib
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from stepwatch.checkpoint.manifest import MANIFEST, SCORES, SUSPECT, Manifest, measure, rank_file
+from stepwatch.checkpoint.manifest import (
+    ENDING,
+    MANIFEST,
+    SCORES,
+    SUSPECT,
+    Ending,
+    Manifest,
+    measure,
+    rank_file,
+)
 
 
 class Entry(NamedTuple):
@@ -19,6 +28,10 @@ class Entry(NamedTuple):
     fault: str | None = None
 
 
+def in_order(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda e: -e.manifest.sequence if e.manifest else -math.inf)
+
+
 class Store(ABC):
     """A folder of checkpoints. This class reads and verifies, and subclasses change it safely."""
 
@@ -27,8 +40,7 @@ class Store(ABC):
 
         Folders that are not stepwatch checkpoints are ignored.
         """
-        found = [entry for name in self.names() if (entry := self.entry(name))]
-        return sorted(found, key=lambda e: -e.manifest.sequence if e.manifest else -math.inf)
+        return in_order(entry for name in self.names() if (entry := self.entry(name)))
 
     def entry(self, name: str) -> Entry | None:
         try:
@@ -66,6 +78,15 @@ class Store(ABC):
     def add_score(self, name: str, key: str, value: float) -> None:
         self.put(f"{name}/{SCORES}", json.dumps({**self.scores(name), key: value}).encode())
 
+    def ending(self, name: str) -> Ending | None:
+        unreadable = contextlib.suppress(FileNotFoundError, ValueError, TypeError)
+        with unreadable, self.open(name, ENDING) as file:
+            return Ending(**json.load(file))
+        return None
+
+    def mark_ending(self, name: str, ending: Ending) -> None:
+        self.put(f"{name}/{ENDING}", json.dumps(ending._asdict()).encode())
+
     def suspicion(self, name: str) -> str | None:
         """Return why a guard marked this checkpoint as suspect, or `None` if none did."""
         with contextlib.suppress(FileNotFoundError), self.open(name, SUSPECT) as file:
@@ -80,8 +101,8 @@ class Store(ABC):
         self.put(f"{name}/{SUSPECT}", f"{reason}\n".encode())
 
     @abstractmethod
-    def names(self) -> list[str]:
-        """List the subfolders, except those of unfinished saves."""
+    def names(self, finished: Container[str] = ()) -> list[str]:
+        """List the subfolders, except those of unfinished saves. `finished` ones need no check."""
 
     @abstractmethod
     def location(self, name: str = "") -> str: ...
@@ -95,6 +116,13 @@ class Store(ABC):
     @abstractmethod
     def put(self, path: str, data: bytes) -> None:
         """Write a small file atomically."""
+
+    @abstractmethod
+    def put_file(self, path: str, write: Callable[[Path], None]) -> None:
+        """Write a file of any size atomically. `write` takes a local path."""
+
+    def free_pointer(self, pointer: str) -> None:  # noqa: B027
+        """Make room for a link such as `latest`, if copying the folder has made it a folder."""
 
     @abstractmethod
     def lock(self) -> Callable[[], None]:

@@ -12,6 +12,7 @@ from stepwatch.api.clock import Clock
 from stepwatch.api.host import Capability, Host, Ranks, Scalar
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.records import Row
+from stepwatch.checkpoint import ownership, settings
 from stepwatch.checkpoint.manager import CheckpointManager, is_wanted
 from stepwatch.engine import saved_state
 from stepwatch.engine.engine import Engine
@@ -62,6 +63,25 @@ class Attachment:
     def running(self) -> Engine:
         assert self.engine is not None
         return self.engine
+
+    def ask(self, asked: Mapping[str, Any]) -> None:
+        """Record settings that the script asks for."""
+        settings.ask(self.plan, asked)
+        if self.engine:
+            self.engine.outputs.record_launch({})
+
+    def choose_folder(
+        self,
+        ranks: Ranks,
+        weights_mark: object,
+        look_ahead: Callable[[], dict[str, Any]] | None = None,
+    ) -> None:
+        """Move to the folder of the run that the settings ask for, if this one holds another."""
+        if not is_wanted(self.plan):
+            return
+        self.plan = ownership.choose_folder(
+            self.plan, ranks, weights_mark, look_ahead=look_ahead, trains_again=self.has_trained
+        )
 
     def open_checkpoints(self, ranks: Ranks) -> CheckpointManager | None:
         """Create the checkpoint manager, or return `None` if no callback needs one."""
@@ -217,7 +237,7 @@ class Handle:
 
     @property
     def run_dir(self) -> Path:
-        """The run folder, as an absolute path."""
+        """The run folder, as an absolute path. It changes if training finds another run there."""
         return self._attachment.plan.folder
 
     def log(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:

@@ -1,22 +1,32 @@
 """Checkpoint code that all torch trainers share."""
 
 import dataclasses
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from stepwatch.api.host import Ranks
 from stepwatch.backends.torch import weights
-from stepwatch.backends.torch.state import plain_data, rng
-from stepwatch.checkpoint.manifest import rank_file
+from stepwatch.backends.torch.state import digests, other_weights, plain_data, rng
+from stepwatch.backends.torch.state.data_position import DataPosition, Place
+from stepwatch.backends.torch.state.fingerprint import Fingerprint
+from stepwatch.backends.torch.state.hyperparameters import Hyperparameters
+from stepwatch.backends.torch.state.live_state import LiveState
+from stepwatch.backends.torch.state.repair import add_missing_groups
+from stepwatch.checkpoint import settings
+from stepwatch.checkpoint.manifest import DELIVERED_WEIGHTS, rank_file
 from stepwatch.checkpoint.resume import Resume
 from stepwatch.checkpoint.save_job import Payload
+from stepwatch.checkpoint.source import Source, StateCheck, Writer
 from stepwatch.engine.engine import Engine
-from stepwatch.utils.messages import INEXACT, warn
+from stepwatch.engine.plan import Plan
+from stepwatch.hosts.common.state_keeper import StateKeeper
+from stepwatch.utils.patches import Patches
 
 
 def no_position() -> dict[str, Any]:
@@ -37,7 +47,7 @@ class RankState:
     rng: dict[str, Any] | None = None
     """The random generators, unless the trainer saves them itself."""
     buffers: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
-    """This rank's buffers, such as BatchNorm statistics. The shared files have only rank 0's."""
+    """This rank's buffers, in the plain loop's checkpoints of format version 1."""
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -48,13 +58,9 @@ class RankState:
     @classmethod
     def read(cls, resume: Resume, ranks: Ranks) -> Self:
         """Read this rank's file. A rank that is new gets rank 0's state, except for the RNG."""
-        saved_ranks = resume.manifest.world_size
-        is_new = ranks.rank >= saved_ranks
-        path = resume.folder / rank_file(0 if is_new else ranks.rank)
-        state = cls.from_dict(plain_data.unpack(plain_data.read(path)))
-        if saved_ranks != ranks.world_size:
-            if ranks.rank == 0:
-                warn(f"{INEXACT}: the world size changed from {saved_ranks} to {ranks.world_size}")
+        is_new = ranks.rank >= resume.manifest.world_size
+        state = cls.from_dict(_read_rank_file(resume, 0 if is_new else ranks.rank))
+        if resume.manifest.world_size != ranks.world_size:
             state.data, state.buffers = {**state.data, "loaders": None}, {}
         if is_new:
             state.rng = None
@@ -64,37 +70,79 @@ class RankState:
         return plain_data.to_bytes(plain_data.pack(vars(self)))
 
 
-class TorchSaving(ABC):
-    """The base of each torch trainer's side of checkpointing. See `checkpoint.save_job.Source`."""
+def _read_rank_file(resume: Resume, rank: int) -> dict[str, Any]:
+    return dict(plain_data.unpack(plain_data.read(resume.folder / rank_file(rank))))
 
-    def __init__(self, engine: Engine, device: torch.device) -> None:
+
+class TorchSaving(Source):
+    """The base of each torch trainer's side of checkpointing."""
+
+    def __init__(self, engine: Engine, device: torch.device, optimizers: Sequence[Any]) -> None:
         self._engine = engine
         self._model: nn.Module = engine.run.model
         self._device = device
+        self._keeper = StateKeeper(engine.run, optimizers)
+        self._scored: other_weights.ScoredWeights | None = None
+        self._saved_mark: object = None
 
     @abstractmethod
     def rank_state(self) -> RankState: ...
 
     @abstractmethod
-    def capture(self, *, weights_only: bool) -> Payload: ...
+    def payload(self, *, weights_only: bool) -> Payload: ...
+
+    def capture(self, *, weights_only: bool) -> Payload:
+        self._saved_mark = self.weights_mark()
+        return self.payload(weights_only=weights_only)
 
     def weights_mark(self) -> object:
         return weights.mark(self._model)
 
-    def pinned_steps(self) -> Sequence[int]:
-        return ()
+    def weights_digest(self) -> str:
+        return " ".join(map(digests.digest, LiveState(self._model, []).tensors.values()))
+
+    def batch_checksum(self, batch: Any) -> torch.Tensor | None:
+        return digests.batch_checksum(batch)
+
+    def check_state(self, resume: Resume, changed: settings.Changes) -> StateCheck | None:
+        outcome = self._keeper.check(resume, keeps_trainable="trainable" in changed)
+        self._saved_mark = self.weights_mark()
+        return outcome
+
+    def find_state(self, resume: Resume) -> Callable[[], None] | None:
+        return self._keeper.find(resume)
+
+    def follow_evaluations(self) -> None:
+        self._scored = other_weights.ScoredWeights(self._model)
+        self._engine.hooks.add_first(self._scored)
+
+    def scored_weights(self) -> Writer | None:
+        return self._scored.writer() if self._scored else None
+
+    def delivered_weights(self) -> Writer | None:
+        if self._saved_mark in (None, self.weights_mark()):
+            return None
+        return other_weights.copy_weights(self._model, self._engine.run.warn)
+
+    def deliver(self, resume: Resume) -> None:
+        path = resume.folder / DELIVERED_WEIGHTS
+        if path.exists() and self._saved_mark == self.weights_mark():
+            other_weights.load_weights(self._model, path)
 
     def restore_rng(self, state: RankState) -> None:
         if state.rng:
             rng.restore(state.rng, self._device)
 
-    def _written_by_trainer(self, entry: str, save: Callable[[Path, str], None]) -> Payload:
+    def _written_by_trainer(
+        self, entry: str, save: Callable[[Path, str], None], *, is_resumable: bool
+    ) -> Payload:
         """Return a payload whose `save(folder, location)` makes the trainer write `entry`."""
         run = self._engine.run
         weights.reshard(self._model)
         about = {"host": run.host.name, "entry": entry, **weights.about(self._model)}
         own = {rank_file(run.rank): self.rank_state().to_bytes()}
-        return _TrainerPayload(about, save, own, weights.are_finite(self._model))
+        keeper = self._keeper if is_resumable else None
+        return _TrainerPayload(about, save, own, weights.are_finite(self._model), run.ranks, keeper)
 
 
 @dataclasses.dataclass
@@ -105,13 +153,21 @@ class _TrainerPayload:
     save: Callable[[Path, str], None]
     files: Mapping[str, bytes]
     is_finite: bool
+    ranks: Ranks
+    keeper: StateKeeper | None
     is_copy: bool = False
 
     def write(self, folder: Path, location: str) -> dict[str, Any]:
-        self.save(folder, location)
-        for name, data in self.files.items():
-            (folder / name).write_bytes(data)
-        return {"healthy": self.is_finite, "files": list(self.files)}
+        try:
+            self.save(folder, location)
+            for name, data in self.files.items():
+                (folder / name).write_bytes(data)
+        except Exception:
+            self.ranks.gather(True)
+            raise
+        has_failed_elsewhere = bool(self.ranks.gather(None))
+        added = self.keeper.complete(folder) if self.keeper and not has_failed_elsewhere else []
+        return {"healthy": self.is_finite, "files": [*self.files, *added]}
 
     def finish(self, folder: Path, notes: Sequence[Mapping[str, Any]]) -> None:
         if not (folder / self.about["entry"]).exists():
@@ -125,3 +181,45 @@ def check_before_loading(resume: Resume, host: str, model: nn.Module) -> None:
         from stepwatch.backends.torch.state.safe_dcp import check_metadata_under
 
         check_metadata_under(resume.folder)
+
+
+def prepare_optimizers(
+    resume: Resume, plan: Plan, model: nn.Module, optimizers: Sequence[Optimizer], patches: Patches
+) -> None:
+    """Call before the optimizers load their state. It gives them the groups that the run had."""
+    resume.check_optimizer(plan.settings)
+    if saved := Fingerprint.read(resume.folder, 0):
+        add_missing_groups(LiveState(model, optimizers), saved.groups, patches)
+
+
+def reapply(asked: Hyperparameters, resume: Resume, plan: Plan, ranks: Ranks) -> None:
+    """Call on all ranks after the load, to let the script's new settings outrank the saved ones."""
+    changed = ranks.on_rank_zero(lambda: settings.changes(resume.manifest.settings, plan.settings))
+    for name in asked.reapply(changed):
+        plan.settings[name] = changed[name][0]
+
+
+def find_place(
+    position: DataPosition,
+    state: RankState,
+    done: int,
+    resume: Resume | None,
+    ranks: Ranks,
+    multiple: int = 1,
+) -> Place:
+    """Call on all ranks. `resume` is `None` if the state is from the user's own checkpoint."""
+
+    def of_all_ranks() -> list[dict[str, Any]]:
+        if resume is None:
+            return [state.data] if state.data["batching"]["ranks"] == 1 else []
+        return [_read_rank_file(resume, r)["data"] for r in range(resume.manifest.world_size)]
+
+    return position.find_place(
+        state.data, done, ranks, of_all_ranks=of_all_ranks, multiple=multiple
+    )
+
+
+def gather_state(optimizer: Any) -> None:
+    """A `ZeroRedundancyOptimizer` has no `state_dict` until its state is on rank 0."""
+    if hasattr(optimizer, "consolidate_state_dict"):
+        optimizer.consolidate_state_dict()

@@ -1,6 +1,7 @@
 """Exports a checkpoint's weights as one safetensors file, whichever torch trainer wrote it."""
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -8,10 +9,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from stepwatch.backends.torch.state import plain_data, safe_dcp
+from stepwatch.backends.torch.state.other_weights import read_weights
 from stepwatch.checkpoint.inspection import latest_weights
+from stepwatch.checkpoint.manifest import DELIVERED_WEIGHTS, SCORED_WEIGHTS
 from stepwatch.checkpoint.storage.locations import locate
+from stepwatch.checkpoint.storage.store import Entry, Store
 from stepwatch.utils.errors import CheckpointError
 from stepwatch.utils.files import atomic_write
+from stepwatch.utils.messages import warn
 
 # The model's key prefix in a distributed checkpoint of Watch, Lightning, Hugging Face and Composer.
 _MODEL_PREFIXES = ("model/", "state_dict.", "model.", "state.model.")
@@ -21,8 +26,13 @@ def export(checkpoint: str, out: Path) -> int:
     """Export a checkpoint, or the newest one in a folder, and return the number of tensors."""
     with tempfile.TemporaryDirectory() as scratch:
         found = locate(checkpoint, Path(scratch))
+        # Of a run, the user means its result. Of one checkpoint, the weights that got its score.
+        overlays = (
+            [SCORED_WEIGHTS, DELIVERED_WEIGHTS] if found else [DELIVERED_WEIGHTS, SCORED_WEIGHTS]
+        )
         if found is None and (newest := latest_weights(checkpoint)):
             found = locate(newest, Path(scratch))
+            found = found and _delivered(*found)
         if found is None:
             raise CheckpointError(f"{checkpoint} is not a stepwatch checkpoint")
         store, entry = found
@@ -33,12 +43,37 @@ def export(checkpoint: str, out: Path) -> int:
                 f"{checkpoint} is a MindSpore checkpoint. Use mindspore.load_checkpoint to read "
                 f"{entry.manifest.entry}, or mindspore.ckpt_to_safetensors to convert it."
             )
-        tensors = _weights(store.fetch(entry.name) / entry.manifest.entry)
+        folder = store.fetch(entry.name)
+        tensors = _weights(folder / entry.manifest.entry)
+        if overlay := next((folder / name for name in overlays if (folder / name).exists()), None):
+            _replace(tensors, overlay, entry.manifest.tied)
         for alias, name in entry.manifest.tied.items():
             if name in tensors or alias in tensors:
                 tensors[alias] = tensors[name] = tensors[name if name in tensors else alias]
         _write(tensors, out)
     return len(tensors)
+
+
+def _delivered(store: Store, entry: Entry) -> tuple[Store, Entry]:
+    """Return the checkpoint that the trainer loaded when the run ended, or else `entry`."""
+    ending, last = store.ending(entry.name), entry.manifest
+    for each in store.entries() if ending and last else ():
+        found = each.manifest and (each.manifest.run_id, each.manifest.step)
+        if ending and last and found == (last.run_id, ending.weights_of_step):
+            return store, each
+    return store, entry
+
+
+def _replace(tensors: dict[str, Tensor], path: Path, tied: Mapping[str, str]) -> None:
+    other = read_weights(path)
+    for name in other:
+        if f"{name}_orig" in tensors:  # Its pruning was made permanent.
+            tensors[name] = tensors.pop(f"{name}_orig")
+            tensors.pop(f"{name}_mask", None)
+    other |= {alias: other[name] for alias, name in tied.items() if name in other}
+    if not other.keys() & tensors.keys():
+        warn(f"the weights in {path} have other names than the trainer's, and are not exported")
+    tensors.update({name: other[name] for name in other.keys() & tensors.keys()})
 
 
 def _weights(path: Path) -> dict[str, Tensor]:

@@ -55,12 +55,11 @@ class ComposerRun:
             warn("this run was preempted, so fit() does nothing until you attach stepwatch again")
             return
         attachment.check(support.NAME, support.lacks(self._state))
-        own, entered = None, self._state.timestamp.copy()
+        entered = self._state.timestamp.copy()
         ranks = TorchRanks(self._state.model, internals.device_of(self._state))
-        if manager := attachment.open_checkpoints(ranks):
-            own = load_newest(
-                trainer, manager, ranks, self._fits, has_trained=attachment.has_trained
-            )
+        if attachment.plan.is_rehearsal:
+            internals.drop_loggers_and_saver(trainer)
+        own, manager = load_newest(trainer, attachment, ranks, self._fits), attachment.manager
         if self._fits.begin(self._state, entered, own.fits if own else []):
             return
         if own:

@@ -13,12 +13,23 @@ from composer.utils import dist
 
 from stepwatch.api.clock import Clock
 from stepwatch.api.host import Ranks
-from stepwatch.backends.torch.state import rng
+from stepwatch.backends.torch import weights
+from stepwatch.backends.torch.state import data_settings, rng
 from stepwatch.backends.torch.state.data_position import DataPosition
+from stepwatch.backends.torch.state.hyperparameters import Hyperparameters
+from stepwatch.checkpoint import settings
 from stepwatch.checkpoint.manager import CheckpointManager
 from stepwatch.checkpoint.save_job import Payload
 from stepwatch.hosts.common.attachment import Attachment, unused_name
-from stepwatch.hosts.common.checkpoint import RankState, TorchSaving, check_before_loading
+from stepwatch.hosts.common.checkpoint import (
+    RankState,
+    TorchSaving,
+    check_before_loading,
+    find_place,
+    gather_state,
+    prepare_optimizers,
+    reapply,
+)
 from stepwatch.hosts.composer import internals, support
 from stepwatch.hosts.composer.steps import Events, Steps, is_after_last_batch
 from stepwatch.utils.errors import CheckpointError
@@ -66,6 +77,7 @@ class FitCalls:
         self.was_preempted = False
         self.has_loaded = False
         """Whether the trainer's timestamp comes from a checkpoint that stepwatch has loaded."""
+        self.asked: Hyperparameters | None = None
         self._calls = 0
         self._duration_before: Any = None
         self._only_scales = False
@@ -97,10 +109,22 @@ class FitCalls:
 
 
 def load_newest(
-    trainer: Any, manager: CheckpointManager, ranks: Ranks, fits: FitCalls, *, has_trained: bool
+    trainer: Any, attachment: Attachment, ranks: Ranks, fits: FitCalls
 ) -> ComposerState | None:
     """Resume from a stepwatch checkpoint, if one applies, and return this rank's state."""
     state, step = trainer.state, int(trainer.state.timestamp.batch)
+    has_trained, asked = attachment.has_trained, fits.asked
+    if asked is None:  # A run's settings are those of its first `fit`.
+        # After Composer's own load, the optimizers no longer show what the script asks for.
+        asked = fits.asked = Hyperparameters(
+            *([], []) if step else (state.optimizers, state.schedulers)
+        )
+        attachment.ask({**_settings(state, ranks, is_used=bool(step)), **asked.settings})
+        if not step:
+            attachment.choose_folder(ranks, weights.mark(state.model))
+    manager = attachment.open_checkpoints(ranks)
+    if manager is None:
+        return None
     # A `load_path` with only weights leaves the step at 0. It is the run's origin, not a resume.
     given = state.load_path if step and not (has_trained or fits.has_loaded) else None
     is_searched = not step or _is_autoresumed(trainer) or fits.has_loaded
@@ -108,12 +132,31 @@ def load_newest(
     if found and found.manifest.step >= step:
         check_before_loading(found, support.NAME, state.model)
         check_runs_no_code(found.entry)
+        plan, patches = attachment.plan, attachment.patches
+        prepare_optimizers(found, plan, state.model, state.optimizers, patches)
         internals.load_checkpoint(trainer, found.entry)
+        reapply(asked, found, plan, ranks)
         fits.has_loaded = True
     elif step:
         found = manager.find_resume(given, searches=False)
     manager.check_room(int(state.timestamp.batch))
     return ComposerState.read(found, ranks) if found else None
+
+
+def _settings(state: Any, ranks: Ranks, *, is_used: bool) -> dict[str, Any]:
+    total = {state.max_duration.unit.value: state.max_duration.value}
+    of_model = data_settings.of_model(state.model, is_used=is_used)
+    # Composer draws a seed if the script gives none, so a seed that differs means nothing.
+    arguments = {"seed": of_model.pop("seed"), "precision": state.precision.value}
+    arguments["algorithms"] = [type(each).__name__ for each in state.algorithms]
+    return {
+        "total_steps": total.get("ba"),
+        "total_epochs": total.get("ep"),
+        **of_model,
+        **data_settings.of_loader(state.train_dataloader),
+        "world_size": ranks.world_size,
+        **settings.arguments("args", arguments),
+    }
 
 
 def _is_autoresumed(trainer: Any) -> bool:
@@ -142,14 +185,17 @@ class Saving(TorchSaving):
         resumed: ComposerState | None,
         fits: FitCalls,
     ) -> None:
-        super().__init__(attachment.running, internals.device_of(trainer.state))
+        super().__init__(
+            attachment.running, internals.device_of(trainer.state), trainer.state.optimizers
+        )
         self._trainer = trainer
         self._state = trainer.state
         self._attachment = attachment
         self._manager = manager
         self._fits = fits
         patches = attachment.patches
-        self._position = DataPosition([trainer.state.dataloader], self._engine.run.warn)
+        self._position = DataPosition([trainer.state.dataloader], manager.doubt)
+        self._position.note_samples(patches)
         self._rest_of_epoch: Iterator[Any] | None = None
         self._evaluating_at: str | None = None
         self._rng_before_evaluation: dict[str, Any] | None = None
@@ -164,6 +210,7 @@ class Saving(TorchSaving):
             internals.forget_rng_state(trainer)
             patches.set(trainer, "spin_dataloaders", False)
             events.after(Event.FIT_START, lambda: self._resume(resumed))
+        self._keeper.note_frozen()
         manager.start(self._engine, self)
 
     def rank_state(self) -> ComposerState:
@@ -171,19 +218,23 @@ class Saving(TorchSaving):
         return ComposerState(
             run=self._attachment.running_state(int(state.timestamp.batch)),
             rng=self._rng_before_evaluation or rng.capture(self._device),
-            data=self._position.state_dict(),
+            data=self._position.state_dict(
+                int(state.timestamp.batch_in_epoch), self._engine.run.ranks
+            ),
             previous=counters(state.previous_timestamp or Timestamp()),
             fits=self._fits.starts,
             owes_evaluation=self._evaluating_at,
         )
 
-    def capture(self, *, weights_only: bool) -> Payload:
+    def payload(self, *, weights_only: bool) -> Payload:
         entry = "composer" if self._state.fsdp_sharded_state_dict_enabled else "composer.pt"
 
         def save(folder: Path, location: str) -> None:
+            for optimizer in [] if weights_only else self._state.optimizers:
+                gather_state(optimizer)
             internals.write_checkpoint(self._state, folder / entry, weights_only=weights_only)
 
-        return self._written_by_trainer(entry, save)
+        return self._written_by_trainer(entry, save, is_resumable=not weights_only)
 
     def _iterate(self, loader: Any) -> Iterator[Any]:
         rest, self._rest_of_epoch = self._rest_of_epoch, None
@@ -198,9 +249,9 @@ class Saving(TorchSaving):
         state, engine = self._state, self._engine
         with engine.stopwatch.paused():
             loaders = [each.dataloader.dataloader for each in state.evaluators]
-            DataPosition(loaders, engine.run.warn).start_persistent_workers()
+            DataPosition(loaders, self._manager.doubt).start_persistent_workers()
             if state.timestamp.batch_in_epoch.value:
-                self._rest_of_epoch = self._restore_position(resumed.data)
+                self._rest_of_epoch = self._restore_position(resumed)
             else:
                 self._position.between_epochs(resumed.data, exhausts=False)
         self.restore_rng(resumed)
@@ -211,15 +262,18 @@ class Saving(TorchSaving):
             if event in _CHECKPOINT_AFTER:
                 self._trainer.engine.run_event(_CHECKPOINT_AFTER[event])
 
-    def _restore_position(self, saved: dict[str, Any]) -> Iterator[Any]:
+    def _restore_position(self, resumed: ComposerState) -> Iterator[Any]:
         state, loader = self._state, self._state.dataloader
         epoch, done = int(state.timestamp.epoch), int(state.timestamp.batch_in_epoch)
         internals.set_epoch(loader, epoch)
         if "train" in state.dataset_resumption:  # The dataset has restored its own position.
             rest = iter(loader)
         else:
+            found, ranks = self._manager.resumed, self._engine.run.ranks
+            done = find_place(self._position, resumed, done, found, ranks).done
+            state.timestamp = state.timestamp.copy(batch_in_epoch=done)
             rest = self._position.within_epoch(
-                saved, lambda: iter(loader), batches=done, epoch=epoch
+                resumed.data, lambda: iter(loader), batches=done, epoch=epoch
             )
         length = state.dataloader_len
         return itertools.islice(rest, None if length is None else max(0, int(length) - done))

@@ -42,6 +42,12 @@ def own_saver(trainer: Any) -> Any:
     return trainer._checkpoint_saver
 
 
+def drop_loggers_and_saver(trainer: Any) -> None:
+    dropped = [*trainer.logger.destinations, own_saver(trainer)]
+    trainer.state.callbacks[:] = [each for each in trainer.state.callbacks if each not in dropped]
+    trainer.logger.destinations, trainer._checkpoint_saver = (), None
+
+
 def train_data(trainer: Any) -> Any:
     return trainer._train_data_spec
 

@@ -16,13 +16,12 @@ from stepwatch.api.host import Host, NativeCheckpoints
 from stepwatch.backends.torch import precision
 from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.parameters import Parameters
-from stepwatch.backends.torch.ranks import TorchRanks
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.attachment import Attachment
-from stepwatch.hosts.common.checkpoint import check_before_loading
-from stepwatch.hosts.huggingface import checkpoint, internals, support
-from stepwatch.hosts.huggingface.checkpoint import HuggingFaceState, Saving, save_quantized
-from stepwatch.hosts.huggingface.loggers import Loggers, prints
+from stepwatch.hosts.huggingface import checkpoint, internals, links, support
+from stepwatch.hosts.huggingface.checkpoint import Progress, Saving, save_quantized
+from stepwatch.hosts.huggingface.loggers import Loggers, is_integration, prints
+from stepwatch.hosts.huggingface.resuming import Resuming
 from stepwatch.hosts.huggingface.steps import Steps
 from stepwatch.utils.errors import ConfigError
 from stepwatch.utils.messages import warn
@@ -35,6 +34,11 @@ def attach_to(trainer: Any, attachment: Attachment) -> Callable[[], None]:
     if any(isinstance(each, StepwatchCallback) for each in trainer.callback_handler.callbacks):
         raise ConfigError("stepwatch is already attached to this trainer; detach() that first")
     attachment.check(support.NAME, support.lacks(trainer))
+    if attachment.plan.is_rehearsal:
+        trainer.args.output_dir = str(attachment.plan.folder / "trainer")
+        trainer.args.push_to_hub = False
+        for callback in list(filter(is_integration, trainer.callback_handler.callbacks)):
+            trainer.remove_callback(callback)
     return StepwatchCallback(trainer, attachment).detach
 
 
@@ -49,6 +53,7 @@ class StepwatchCallback(TrainerCallback):
         self._wants_save = False
         self._has_begun = False
         self._saving: Saving | None = None
+        self._resuming: Resuming | None = None
         self._attached.wrap(trainer, "train", self._around_train)
         self._attached.wrap(trainer, "evaluate", self._around_evaluate)
         self._attached.wrap(trainer, "predict", self._around_predict)
@@ -67,32 +72,30 @@ class StepwatchCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._has_begun:  # `auto_find_batch_size` starts again after running out of memory.
-            resumed = self._attachment.manager and self._attachment.manager.resumed
-            self._close(SystemExit("the trainer began again"))
-            self._choose_checkpoint(resumed.folder if resumed else False)
+            self._begin_again()
         self._has_begun = True
+        progress = self._resuming.progress if self._resuming else Progress()
         loader = kwargs.get("train_dataloader")
         length = len(loader) if loader is not None and has_length(loader) else None
-        place = _position_in_epoch(state.global_step, length, args)
+        place = _position_in_epoch(state.global_step, length, args, progress)
         clock = Clock(total_steps=state.max_steps, batches_per_epoch=length, **place)
         stored = state.stateful_callbacks.pop(checkpoint.KEY, None)
-        restored = stored and checkpoint.decode(stored)
+        own = progress.resumed
+        restored = own.run if own else stored and checkpoint.decode(stored)
         backend, host = self._host(is_training=True)
-        manager, own = self._attachment.manager, None
-        if manager:
+        if manager := self._attachment.manager:
             manager.check_room(state.global_step)
-            if manager.resumed:
-                own = HuggingFaceState.read(manager.resumed, host.ranks)
-                restored = own.run
         engine = self._attachment.start_training(host, clock, state.global_step, restored)
         if length:  # A saved position may be from another batch size.
-            engine.seek(**_position_in_epoch(clock.step, length, args))
+            engine.seek(**_position_in_epoch(clock.step, length, args, progress))
+        elif progress.place:
+            engine.seek(epoch=clock.epoch, batch_in_epoch=progress.place.done)
 
         self._steps = Steps(self._trainer, engine, backend, self._running)
         self._watch_logs_and_evaluation()
         self._running.wrap(self._trainer.callback_handler, "on_step_end", self._around_step_end)
         if manager:
-            self._saving = Saving(self._trainer, self._attachment, manager, own)
+            self._saving = Saving(self._trainer, self._attachment, manager, progress)
         else:
             self._running.wrap(self._trainer, internals.SAVE, self._around_save)
             self._running.wrap(self._trainer, internals.IS_NEW_BEST, self._around_is_new_best)
@@ -101,9 +104,9 @@ class StepwatchCallback(TrainerCallback):
         if self._saving and own:
             if own.in_evaluation:
                 self._saving.repeat_interrupted_evaluation()
-            if self._saving.has_stopped_early:
+            if has_stopped := self._saving.has_reached_goal():
                 engine.run.warn("early stopping has ended this run, so no step is taken")
-            is_over |= self._saving.has_stopped_early or state.global_step >= state.max_steps
+            is_over |= has_stopped or state.global_step >= state.max_steps
         if is_over:  # The trainer would take one more step before it noticed.
             self._running.wrap(self._trainer, "get_batch_samples", self._end_at_once)
 
@@ -145,12 +148,28 @@ class StepwatchCallback(TrainerCallback):
     ) -> Any:
         self._has_begun = False
         with self._closing():
-            checkpoint = self._choose_checkpoint(resume_from_checkpoint)
+            is_trial = kwargs.get("trial", args[0] if args else None) is not None
+            self._resuming = Resuming(
+                self._trainer, self._attachment, resume_from_checkpoint, is_trial=is_trial
+            )
+            checkpoint = self._resuming.checkpoint
             args = (checkpoint, *args) if args or checkpoint is not None else ()
             result = train(*args, **kwargs)
         if not self._has_begun:
             warn(f"{type(self._trainer).__name__}.train() called no hook, so nothing was watched")
         return result
+
+    def _begin_again(self) -> None:
+        """End the launch that ran out of memory. The trainer has already prepared the next one."""
+        attachment, resuming = self._attachment, self._resuming
+        resumed = attachment.manager and attachment.manager.resumed
+        self._close(SystemExit("the trainer began again"))
+        given = resumed.folder if resumed else False
+        self._resuming = Resuming(self._trainer, attachment, given, is_trial=False)
+        if resuming:
+            self._resuming.progress = resuming.progress
+            if attachment.manager:
+                resuming.progress.position.doubt = attachment.manager.doubt
 
     def _end_at_once(self, *args: Any, **kwargs: Any) -> tuple[list[Any], None]:
         self._trainer.control.should_training_stop = True
@@ -189,6 +208,8 @@ class StepwatchCallback(TrainerCallback):
     ) -> Any:
         if not self._engine.is_evaluating:
             return step(model, inputs, *args, **kwargs)
+        if self._saving:
+            self._saving.evaluation_batch_begins()
         self._engine.start_batch(inputs)
         result = step(model, inputs, *args, **kwargs)
         self._engine.end_batch()
@@ -219,19 +240,6 @@ class StepwatchCallback(TrainerCallback):
         assert self._steps is not None
         return self._steps
 
-    def _choose_checkpoint(self, given: Any) -> Any:
-        """Return the value to pass to the trainer as `resume_from_checkpoint`."""
-        trainer = self._trainer
-        manager = self._attachment.open_checkpoints(TorchRanks(trainer.model, trainer.args.device))
-        if manager is None:
-            return given
-        path = None if isinstance(given, bool) else given
-        found = manager.find_resume(path, searches=given is not False)
-        if found is None:
-            return given
-        check_before_loading(found, support.NAME, trainer.model)
-        return str(found.folder)
-
     @contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:
         if self._attachment.engine is None:
@@ -256,14 +264,15 @@ class StepwatchCallback(TrainerCallback):
         self._close(None)
 
     def _close(self, error: BaseException | None) -> None:
-        self._steps, self._saving, self._wants_save = None, None, False
+        has_saved = self._saving is not None and self._trainer.is_world_process_zero()
+        self._steps, self._saving, self._resuming, self._wants_save = None, None, None, False
         self._attachment.close(self._trainer.state.global_step, error)
+        if has_saved:
+            links.remove_dangling(self._trainer.args.output_dir)
 
     def _host(self, *, is_training: bool) -> tuple[TorchBackend, Host]:
         trainer, accelerator = self._trainer, self._trainer.accelerator
-        optimizer = trainer.optimizer if is_training else None
-        while type(optimizer).__module__.startswith("accelerate."):
-            optimizer = optimizer.optimizer  # type: ignore[union-attr]
+        optimizer = internals.optimizer_of(trainer) if is_training else None
         lacks = support.lacks(trainer)
         optimizers = [] if optimizer is None or "updates" in lacks else [optimizer]
         scales_loss = precision.is_active(accelerator.scaler)
@@ -315,7 +324,11 @@ class StepwatchCallback(TrainerCallback):
         control.should_training_stop |= self._engine.should_stop
 
 
-def _position_in_epoch(step: int, batches_per_epoch: int | None, args: Any) -> dict[str, Any]:
+def _position_in_epoch(
+    step: int, batches_per_epoch: int | None, args: Any, progress: Progress
+) -> dict[str, Any]:
+    if progress.epoch is not None and progress.place:
+        return {"epoch": progress.epoch, "batch_in_epoch": progress.place.done}
     if not batches_per_epoch:
         return {}
     accumulation = args.gradient_accumulation_steps

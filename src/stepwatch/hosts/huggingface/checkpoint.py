@@ -3,28 +3,30 @@
 import base64
 import io
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import EarlyStoppingCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.utils import WEIGHTS_NAME
 
+from stepwatch.api.records import Checkpoint
 from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.state import rng
-from stepwatch.backends.torch.state.data_position import DataPosition
+from stepwatch.backends.torch.state.data_position import DataPosition, Place
 from stepwatch.checkpoint.manager import CheckpointManager
 from stepwatch.checkpoint.save_job import Payload
 from stepwatch.compression.quantization.recognition import is_torchao_tensor
 from stepwatch.engine.saved_state import check_version
 from stepwatch.hosts.common.attachment import Attachment
-from stepwatch.hosts.common.checkpoint import RankState, TorchSaving
-from stepwatch.hosts.huggingface import internals
-from stepwatch.utils.messages import INEXACT
+from stepwatch.hosts.common.checkpoint import RankState, TorchSaving, gather_state
+from stepwatch.hosts.huggingface import internals, links
+from stepwatch.utils.messages import warn
 from stepwatch.utils.patches import Patches
 
 KEY = "stepwatch"
@@ -38,30 +40,51 @@ class HuggingFaceState(RankState):
     patience_used: list[int]
     """The patience counter of each `EarlyStoppingCallback`."""
     in_evaluation: bool
+    evaluation_draws: bool = True
+    """Whether the interrupted evaluation may have drawn from the global random generator."""
+    updates_per_epoch: int | None = None
+    step_offset: int = 0
+    """How far the step is from the one that the epochs so far would have with today's batches."""
+
+
+@dataclass
+class Progress:
+    """Where a launch is in the data, which the trainer no longer knows once batches change."""
+
+    position: DataPosition = field(default_factory=lambda: DataPosition([], warn))
+    resumed: HuggingFaceState | None = None
+    epoch: int | None = None
+    place: Place | None = None
+    """`epoch` and `place` are `None` if the trainer's own are right."""
+    updates_per_epoch: int | None = None
+    step_offset: int = 0
 
 
 class Saving(TorchSaving):
     """Turns the trainer's saves into requests, so stepwatch saves and rotates each step once."""
 
     def __init__(
-        self,
-        trainer: Any,
-        attachment: Attachment,
-        manager: CheckpointManager,
-        resumed: HuggingFaceState | None,
+        self, trainer: Any, attachment: Attachment, manager: CheckpointManager, progress: Progress
     ) -> None:
-        super().__init__(attachment.running, trainer.args.device)
+        super().__init__(attachment.running, trainer.args.device, [internals.optimizer_of(trainer)])
         self._trainer = trainer
         self._attachment = attachment
         self._manager = manager
+        self._progress, self._position = progress, progress.position
         patches = attachment.patches
         self._save = getattr(trainer, internals.SAVE)
         self._on_save = trainer.callback_handler.on_save
         self._has_saved = self._is_epoch_over = self._draws_from_global_rng = False
+        self._latest_save = 0, False
+        """Its step, and whether it is a full one."""
+        self._saved_best = trainer.state.best_global_step, trainer.state.best_metric
+        self._local_copy: Path | None = None
+        self._rng_in_evaluation: dict[str, Any] | None = None
         self._fetches = 0
-        loader = trainer.callback_handler.train_dataloader
-        self._position = DataPosition([_unwrapped(loader)], self._engine.run.warn)
-        self._position.has_state = False  # The trainer skips batches even in a stateful loader.
+        self._keeper.stores_optimizer = not trainer.args.save_only_model
+        self._keeper.note_frozen()
+        manager.start(self._engine, self)
+        resumed = progress.resumed
         self._replay = self._prepare_resume(resumed, patches) if resumed else None
 
         patches.wrap(trainer, internals.SAVE, lambda *_, **__: manager.save())
@@ -69,7 +92,6 @@ class Saving(TorchSaving):
         patches.wrap(trainer, internals.AFTER_STEP, self._around_log_save_evaluate)
         patches.wrap(trainer, internals.LOAD_BEST, self._around_load_best)
         patches.wrap(trainer, "get_batch_samples", self._around_fetch)
-        manager.start(self._engine, self)
         if trainer.args.save_total_limit:
             manager.limit_unless_set(trainer.args.save_total_limit)
         self._find_best()
@@ -82,8 +104,10 @@ class Saving(TorchSaving):
         self._find_best()
         self._manager.save_point()
 
-    @property
-    def has_stopped_early(self) -> bool:
+    def evaluation_batch_begins(self) -> None:
+        self._rng_in_evaluation = self._rng_in_evaluation or rng.capture()
+
+    def has_reached_goal(self) -> bool:
         return any(
             each.early_stopping_patience_counter >= each.early_stopping_patience
             for each in self._early_stoppers()
@@ -105,17 +129,58 @@ class Saving(TorchSaving):
         self._is_epoch_over = True
 
     def rank_state(self) -> HuggingFaceState:
+        before, engine = self._rng_in_evaluation, self._engine
+        has_one_set = not isinstance(self._trainer.eval_dataset, dict)
         return HuggingFaceState(
             run=self._attachment.running_state(self._trainer.state.global_step),
-            data=self._position.state_dict(),
+            data=self._position.state_dict(engine.clock.batch_in_epoch, engine.run.ranks),
             draws=self._draws_from_global_rng,
             patience_used=[each.early_stopping_patience_counter for each in self._early_stoppers()],
-            in_evaluation=self._engine.is_evaluating,
+            in_evaluation=engine.is_evaluating,
+            evaluation_draws=not (before and has_one_set) or rng.has_moved(before),
+            updates_per_epoch=self._progress.updates_per_epoch,
+            step_offset=self._progress.step_offset,
         )
 
-    def capture(self, *, weights_only: bool) -> Payload:
-        self._has_saved = True
-        return self._written_by_trainer("", self._save_weights if weights_only else self._save_into)
+    def payload(self, *, weights_only: bool) -> Payload:
+        self._latest_save = self._trainer.state.global_step, not weights_only
+        write = self._save_weights if weights_only else self._save_into
+
+        def save(folder: Path, location: str) -> None:
+            write(folder, location)
+            if "://" in location:  # The upload ends long after `on_save` is due.
+                self._engine.run.ranks.barrier()
+                self._copy_for_on_save(folder)
+
+        return self._written_by_trainer("", save, is_resumable=not weights_only)
+
+    def after_save(self, checkpoint: Checkpoint | None) -> None:
+        state, args, (step, is_full) = self._trainer.state, self._trainer.args, self._latest_save
+        if is_full and step == state.best_global_step:
+            if checkpoint:
+                self._saved_best = step, state.best_metric
+            else:  # Or the best checkpoint that exists would be deleted, and none be loaded.
+                state.best_global_step, state.best_metric = self._saved_best
+                state.best_model_checkpoint = None
+                self._find_best()
+        if checkpoint and "://" not in checkpoint.location:
+            is_linked = self._has_saved and not is_full
+            self._has_saved = True
+            self._engine.run.ranks.on_rank_zero(
+                lambda: (
+                    None if is_linked else links.link(args.output_dir, step, checkpoint.location)
+                )
+            )
+
+    def _copy_for_on_save(self, folder: Path) -> None:
+        trainer, self._has_saved = self._trainer, True
+        path = links.path_of(trainer.args.output_dir, trainer.state.global_step)
+        callbacks = trainer.callback_handler.callbacks
+        listens = any(
+            getattr(type(c), "on_save", None) is not TrainerCallback.on_save for c in callbacks
+        )
+        if listens and self._engine.run.rank == 0 and not os.path.lexists(path):
+            self._local_copy = shutil.copytree(folder, path)
 
     def pinned_steps(self) -> Sequence[int]:
         best = self._trainer.state.best_global_step
@@ -144,6 +209,7 @@ class Saving(TorchSaving):
             (parent / f"checkpoint-{state.global_step}").symlink_to(
                 folder, target_is_directory=True
             )
+            gather_state(internals.optimizer_of(trainer))
             with placed_in(state, self._attachment.state(state.global_step)):
                 self._save(trainer.model_wrapped, None)
         finally:
@@ -156,7 +222,7 @@ class Saving(TorchSaving):
     ) -> None:
         trainer, engine = self._trainer, self._engine
         original(*args, **kwargs)
-        trainer.control.should_save = False
+        trainer.control.should_save, self._rng_in_evaluation = False, None
         # Wait for the evaluation after an epoch's last step, because it changes the RNG state.
         if engine.in_step or not (engine.clock.batch_in_epoch or self._is_epoch_over):
             return
@@ -164,6 +230,9 @@ class Saving(TorchSaving):
         if self._has_saved:
             self._has_saved = False
             trainer.control = self._on_save(trainer.args, trainer.state, trainer.control)
+        copy, self._local_copy = self._local_copy, None
+        if copy:
+            shutil.rmtree(copy, ignore_errors=True)
 
     def _around_load_best(self, load: Callable[[], None]) -> None:
         state = self._trainer.state
@@ -176,28 +245,35 @@ class Saving(TorchSaving):
 
     def _prepare_resume(self, resumed: HuggingFaceState, patches: Patches) -> dict[str, Any] | None:
         """Return the position to replay to, if the trainer's own skipping would not be exact."""
-        trainer, clock, warn = self._trainer, self._engine.clock, self._engine.run.warn
+        trainer, clock, doubt = self._trainer, self._engine.clock, self._manager.doubt
         args, consumed = trainer.args, clock.batch_in_epoch
         is_stream = clock.batches_per_epoch is None
         for callback, count in zip(self._early_stoppers(), resumed.patience_used, strict=False):
             callback.early_stopping_patience_counter = count
         for applies, cause in [
-            (resumed.in_evaluation, "an evaluation was interrupted, and may draw random numbers"),
+            (
+                resumed.in_evaluation and resumed.evaluation_draws,
+                "an evaluation that draws random numbers was interrupted",
+            ),
             (is_stream and clock.epoch, "the trainer treats this pass over a stream as its first"),
-            (args.ignore_data_skip, "ignore_data_skip starts the epoch again"),
+            (
+                args.ignore_data_skip and resumed.run["clock"]["batch_in_epoch"],
+                "ignore_data_skip starts the epoch again",
+            ),
             (args.save_only_model, "with save_only_model, the optimizer was not saved"),
             (resumed.draws and consumed, "the dataset draws from the global random generator"),
         ]:
             if applies:
-                warn(f"{INEXACT}: {cause}")
+                doubt(cause)
         if clock.epoch:
             self._position.start_persistent_workers()
         if args.dataloader_persistent_workers and _has_evaluated(trainer):
-            loader = _unwrapped(trainer.get_eval_dataloader())
-            DataPosition([loader], warn).start_persistent_workers()
+            loader = internals.unwrapped(trainer.get_eval_dataloader())
+            DataPosition([loader], doubt).start_persistent_workers()
 
         # Skipping would not advance the workers' random generators, so with workers we replay.
-        replays = bool(args.dataloader_num_workers and consumed)
+        is_rebatched = self._progress.place and self._progress.place.left is not None
+        replays = bool(is_rebatched or (args.dataloader_num_workers and consumed))
 
         def skipping(skip: Callable[..., Any], loader: Any, _: int) -> Any:
             # Use our count. For a stream, the trainer's count includes earlier epochs.
@@ -222,10 +298,6 @@ class Saving(TorchSaving):
         fetched = fetch(batches, *args, **kwargs)
         self._draws_from_global_rng |= before is not None and rng.has_moved(before)
         return fetched
-
-
-def _unwrapped(loader: Any) -> Any:
-    return getattr(loader, "base_dataloader", loader)
 
 
 def _has_evaluated(trainer: Any) -> bool:

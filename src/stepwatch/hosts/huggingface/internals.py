@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 CLIP = "_clip_grad_norm"
 """Unscales and clips the gradients. No hook runs between the last backward pass and this method."""
 
@@ -28,6 +30,28 @@ SAVE_MODEL = "_save"
 
 LOAD_BEST = "_load_best_model"
 """Loads the best checkpoint, which must be a local folder."""
+
+INIT_STATE = "_init_training_state"
+"""Loads `trainer_state.json`, and returns the epoch and the batch to continue at."""
+
+LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
+"""Loads their state over the values that the arguments ask for."""
+
+
+def optimizer_of(trainer: Any) -> Any:
+    optimizer = trainer.optimizer
+    while type(optimizer).__module__.startswith("accelerate."):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def model_of(trainer: Any) -> nn.Module:
+    """A search drops the model after each trial."""
+    return nn.Module() if trainer.model is None else trainer.model
+
+
+def unwrapped(loader: Any) -> Any:
+    return getattr(loader, "base_dataloader", loader)
 
 
 def data_parallel_size(trainer: Any) -> int:

@@ -14,7 +14,7 @@ def prints(callback: Any) -> bool:
     return any(cls.__name__ in _PRINTERS for cls in type(callback).__mro__)
 
 
-def _is_integration(callback: Any) -> bool:
+def is_integration(callback: Any) -> bool:
     return any(
         cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__
     )
@@ -60,7 +60,7 @@ class Loggers:
         trainer = self._trainer
         state, control = copy.copy(trainer.state), copy.copy(trainer.control)
         state.global_step = step
-        for callback in filter(_is_integration, trainer.callback_handler.callbacks):
+        for callback in filter(is_integration, trainer.callback_handler.callbacks):
             try:
                 self._handler_for(callback).on_log(trainer.args, state, control, dict(metrics))
             except Exception as error:

@@ -10,16 +10,14 @@ from stepwatch.api.clock import Clock, Stage
 from stepwatch.api.host import Checkpoints, Host, NativeCheckpoints
 from stepwatch.api.metrics import evaluation_key
 from stepwatch.backends.torch.backend import TorchBackend
-from stepwatch.backends.torch.ranks import TorchRanks
-from stepwatch.checkpoint.manager import is_wanted
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.adapter import Adapter, adapter_for, check_once
 from stepwatch.hosts.common.attachment import Attachment
-from stepwatch.hosts.common.checkpoint import check_before_loading
 from stepwatch.hosts.lightning import internals, support
 from stepwatch.hosts.lightning.checkpoint import LightningState, Saving, save_natively
 from stepwatch.hosts.lightning.children import adopt_children
 from stepwatch.hosts.lightning.loggers import Loggers
+from stepwatch.hosts.lightning.resuming import Resuming
 from stepwatch.hosts.lightning.steps import Steps
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -33,6 +31,7 @@ class Hooks(Adapter):
         self._restored: dict[str, Any] | None = None
         self._trainer: Any = None
         self._steps: Steps | None = None
+        self._resuming: Resuming | None = None
         self._loggers: Loggers | None = None
 
     @property
@@ -53,13 +52,13 @@ class Hooks(Adapter):
         self._trainer = trainer
         adopt_children(trainer)
         self._attachment.patches.wrap(trainer, internals.RUN_STAGE, self._around_run)
-        if stage == "fit" and is_wanted(self._attachment.plan):
-            self._attachment.patches.wrap(
-                internals.checkpoint_connector(trainer), "resume_start", self._around_resume
-            )
+        _keep_rehearsal_apart(trainer, self._attachment)
+        if stage == "fit":
+            self._resuming = Resuming(trainer, self._attachment)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._attachment.engine:
+        if self._attachment.engine and self._resuming:
+            self._resuming.loaders_are_ready()
             self._attachment.engine.start_stage("train")
             self._forward_stop()
 
@@ -164,20 +163,6 @@ class Hooks(Adapter):
         if stage == "validation":
             engine.expect_evaluation_batches(sum(self._trainer.num_val_batches))
 
-    def _around_resume(
-        self, resume_start: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        ranks = TorchRanks(module, trainer.strategy.root_device)
-        manager = self._attachment.open_checkpoints(ranks)
-        assert manager is not None
-        # A second `fit` continues from the trainer's current weights.
-        if found := manager.find_resume(path, searches=not trainer.global_step):
-            check_before_loading(found, support.NAME, module)
-        resume_start(found.entry if found else path, *args, **kwargs)
-        if found:
-            internals.keep_checkpoint_folders(trainer)
-
     def _start_training(self) -> None:
         """Start before the sanity check forks any loader workers, which signals must not kill."""
         trainer, attachment, manager = self._trainer, self._attachment, self._attachment.manager
@@ -259,6 +244,11 @@ class Hooks(Adapter):
         return backend, host
 
 
+def _keep_rehearsal_apart(trainer: Any, attachment: Attachment) -> None:
+    if attachment.plan.is_rehearsal:
+        internals.keep_to_folder(trainer, attachment.plan.folder / "trainer")
+
+
 def _detach(trainer: Any) -> None:
     trainer.callbacks[:] = [each for each in trainer.callbacks if not isinstance(each, Adapter)]
 
@@ -267,6 +257,7 @@ def attach_to(cls: type[Hooks], trainer: Any, attachment: Attachment) -> Callabl
     adapter = adapter_for(attachment, cls)
     check_once([*trainer.callbacks, adapter])
     attachment.check(support.NAME, support.lacks(trainer, trainer.lightning_module))
+    _keep_rehearsal_apart(trainer, attachment)
     # Just before the checkpoint callbacks, so that all others have seen a step before it is saved.
     savers = trainer.checkpoint_callbacks
     place = trainer.callbacks.index(savers[0]) if savers else len(trainer.callbacks)

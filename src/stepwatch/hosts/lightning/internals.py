@@ -1,5 +1,8 @@
 """The private parts of Lightning that this adapter depends on."""
 
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +43,66 @@ def checkpoint_connector(trainer: Any) -> Any:
     return trainer._checkpoint_connector
 
 
-def save_without_barrier(trainer: Any, path: Path, *, weights_only: bool) -> None:
-    """Save without Lightning's barrier, where ranks would wait for one whose write failed."""
-    trainer.strategy.save_checkpoint(
-        checkpoint_connector(trainer).dump_checkpoint(weights_only), path
-    )
+def loaded_checkpoint(trainer: Any) -> dict[str, Any]:
+    loaded: dict[str, Any] = checkpoint_connector(trainer)._loaded_checkpoint
+    return loaded
+
+
+@contextmanager
+def keeping_loaded_checkpoint(trainer: Any) -> Iterator[None]:
+    connector = checkpoint_connector(trainer)
+    kept = connector._loaded_checkpoint, connector._ckpt_path
+    yield
+    connector._loaded_checkpoint, connector._ckpt_path = kept
+
+
+def is_tuning(trainer: Any) -> bool:
+    """Whether this `fit` is only the `Tuner`'s way to run a finder."""
+    return any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+
+
+def learning_rate_finders(trainer: Any) -> list[Any]:
+    finder = _module(trainer, "callbacks").LearningRateFinder
+    return [each for each in trainer.callbacks if isinstance(each, finder)]
+
+
+def build_optimizers(trainer: Any) -> tuple[list[Any], list[Any]]:
+    """Return new optimizers and schedulers, without giving them to the trainer."""
+    build = _module(trainer, "core.optimizer")._init_optimizers_and_lr_schedulers
+    optimizers, configs = build(trainer.lightning_module)
+    return optimizers, [each.scheduler for each in configs]
+
+
+def build_train_loaders(trainer: Any) -> list[Any]:
+    combined = _module(trainer, "utilities.combined_loader").CombinedLoader
+    loaders = trainer.fit_loop._data_source.dataloader()
+    return list((loaders if isinstance(loaders, combined) else combined(loaders)).flattened)
+
+
+@contextmanager
+def keeping_loaders_unbuilt(trainer: Any) -> Iterator[None]:
+    """`estimated_stepping_batches` builds the loaders and starts them, which draws their seeds."""
+    built = trainer.fit_loop._combined_loader
+    yield
+    trainer.fit_loop._combined_loader = built
+
+
+def has_train_loaders(trainer: Any) -> bool:
+    return trainer.fit_loop._combined_loader is not None
+
+
+def keep_to_folder(trainer: Any, folder: Path) -> None:
+    """Make the trainer write only into `folder`, and tell no logger."""
+    trainer._default_root_dir = str(folder)
+    trainer.loggers = [_module(trainer, "loggers.logger").DummyLogger() for _ in trainer.loggers]
+    for callback in trainer.checkpoint_callbacks:
+        callback.dirpath = str(folder)
+
+
+def _module(trainer: Any, name: str) -> Any:
+    """Return a module of whichever of Lightning's two packages the trainer is from."""
+    package = type(trainer.fit_loop).__module__.partition(".loops")[0]
+    return importlib.import_module(f"{package}.{name}")
 
 
 def trains_in_workers(trainer: Any) -> bool:
@@ -76,6 +134,11 @@ def set_fetched(fetcher: Any, batches: int) -> None:
         fetcher.fetched, fetcher.done = batches, batches >= fetcher.length
 
 
+def set_batch_in_epoch(trainer: Any, batches: int) -> None:
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    progress.ready = progress.started = progress.processed = progress.completed = batches
+
+
 def training_results(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop._results
 
@@ -89,11 +152,34 @@ def validation_loaders(trainer: Any) -> list[Any]:
 
 def keep_checkpoint_folders(trainer: Any) -> None:
     """Keep each `ModelCheckpoint` in its old folder. In a new `version_N` it forgets its best."""
-    states = checkpoint_connector(trainer)._loaded_checkpoint.get("callbacks", {})
+    states = loaded_checkpoint(trainer).get("callbacks", {})
     for callback in trainer.checkpoint_callbacks:
         saved = states.get(callback.state_key, {}).get("dirpath")
         if saved and Path(callback.dirpath).parent.name.startswith("version_"):
             callback.dirpath = saved
+
+
+def deliver_averages(trainer: Any) -> None:
+    """Lightning skips `on_train_end`, which hands the average over, if no step is left."""
+    for callback in trainer.callbacks:
+        if getattr(callback, "_average_model", None) is not None:
+            callback.on_train_end(trainer, trainer.lightning_module)
+
+
+def scheduler_names(trainer: Any) -> list[str]:
+    return [type(each.scheduler).__name__ for each in trainer.lr_scheduler_configs]
+
+
+def reinstall_swa_scheduler(trainer: Any) -> None:
+    """SWA does so only when an epoch starts, and the new scheduler's first step moves the rates."""
+    groups = [group for each in trainer.optimizers for group in each.param_groups]
+    rates = [group["lr"] for group in groups]
+    for callback in trainer.callbacks:
+        is_waiting = getattr(callback, "_scheduler_state", None) and not callback._initialized
+        if is_waiting and callback.swa_start <= trainer.current_epoch <= callback.swa_end:
+            callback.on_train_epoch_start(trainer, trainer.lightning_module)
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
 
 
 def averaged_models(trainer: Any) -> dict[str, Any]:

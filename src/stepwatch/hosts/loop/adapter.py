@@ -2,23 +2,29 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from stepwatch.api.clock import Clock, Stage
 from stepwatch.backends.torch.backend import TorchBackend
-from stepwatch.checkpoint.manager import CheckpointManager
+from stepwatch.checkpoint import ownership, settings
+from stepwatch.checkpoint.manager import CheckpointManager, is_wanted
+from stepwatch.checkpoint.resume import Resume
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
-from stepwatch.hosts.loop.checkpoint import LoopSaving, LoopState, load
+from stepwatch.hosts.loop.checkpoint import LoopSaving, LoopState
+from stepwatch.hosts.loop.resuming import Resuming
 from stepwatch.hosts.loop.steps import Steps
 from stepwatch.hosts.loop.support import NAME, Setup, lacks
+from stepwatch.utils.errors import OtherRunError
 from stepwatch.utils.messages import INEXACT
+from stepwatch.utils.patches import Patches, Transient
 
-_INTERRUPTED = "an evaluation was interrupted, so random draws during or after it are missing"
-OWN_COUNTERS_WARNING = (
-    "this loop counts its own epochs or steps, and a resume cannot restore those counters. "
+_INTERRUPTED = "an evaluation was interrupted, so the code after it did not run for that step"
+_OWN_COUNTERS = (
+    "this loop counts its own epochs or steps, and has not read watch.clock since it resumed. "
     "Start them from watch.clock.epoch or watch.clock.step, or pass epochs= or steps= to batches()."
 )
 
@@ -34,7 +40,9 @@ class LoopRun:
         *,
         loaded: Mapping[str, Any] | None,
         data_parallel_size: int | None,
+        data: Mapping[str, Any] | None = None,
     ) -> None:
+        """`data` are the settings from the first `batches()`, if they are known already."""
         self._setup = setup
         self._backend = backend = TorchBackend(
             setup.model,
@@ -44,10 +52,19 @@ class LoopRun:
             accumulates=setup.accumulate > 1,
             data_parallel_size=data_parallel_size,
         )
-        self.saves_in_batches = False
-        self._manager = None if lacks(setup) else CheckpointManager(plan, backend.ranks)
+        self.saves_in_batches = self.knows_its_place = self._has_begun = False
+        self.has_seen_data = data is not None
+        self.patches = Patches()
+        self._resuming = Resuming(plan, setup, backend, clock)
+        settings.ask(plan, data or {})
+        can_save = not lacks(setup)
+        if can_save and not loaded:
+            plan = ownership.choose_folder(plan, backend.ranks, self._resuming.weights_mark)
+        self.plan = plan
+        self._manager = CheckpointManager(plan, backend.ranks) if can_save else None
         host = backend.host(NAME, lacks=lacks(setup), checkpoints=self._manager, extras=setup.state)
         with ExitStack() as on_failure:
+            on_failure.callback(self.patches.undo)
             if self._manager:
                 on_failure.callback(self._manager.close)
             self.resumed = self._state_for_this_rank(loaded) if loaded else None
@@ -57,7 +74,9 @@ class LoopRun:
             self.engine = Engine(plan, host, clock, self.resumed.run if self.resumed else None)
             on_failure.push(lambda kind, error, traceback: self.engine.close(error))
             self.steps = Steps(self.engine, setup, backend)
-            self.saving = LoopSaving(self.engine, setup, backend.device)
+            self.saving = LoopSaving(self.engine, setup, backend.device, self._resuming.unlisted)
+            if self._manager and is_wanted(plan):
+                self.saving.note_frozen()
             if self._manager:
                 self._manager.start(self.engine, self.saving)
             if self.resumed:
@@ -66,8 +85,63 @@ class LoopRun:
             if self.resumed:
                 self.saving.restore_rng(self.resumed)
                 if self.resumed.in_evaluation:
-                    self.engine.run.warn(f"{INEXACT}: {_INTERRUPTED}")
+                    self.doubt(_INTERRUPTED)
             on_failure.pop_all()
+
+    @property
+    def checkpoint(self) -> Resume | None:
+        return self._manager.resumed if self._manager else None
+
+    def doubt(self, reason: str) -> None:
+        if self._manager:
+            self._manager.doubt(reason)
+        else:
+            self.engine.run.warn(f"{INEXACT}: {reason}")
+
+    def is_run_for(self, data: Mapping[str, Any]) -> bool:
+        """Take the first `batches()`' settings. If they ask for another run, end this one."""
+        self.has_seen_data = True
+        plan, resuming = self.plan, self._resuming
+        settings.ask(plan, data)
+        if self._manager and self.checkpoint and not self._has_begun:
+            # If the load cannot be undone, the folder is as good as named.
+            fixed = plan if resuming.can_undo else replace(plan, has_default_folder=False)
+            try:
+                chosen = ownership.choose_folder(
+                    fixed,
+                    self._backend.ranks,
+                    resuming.weights_mark,
+                    tells=False,
+                    opened=self._manager.directories,
+                )
+            except OtherRunError as error:
+                self.close(error)
+                raise
+            if chosen.folder != plan.folder:
+                self.close(OtherRunError())
+                resuming.undo()
+                return False
+        self.engine.outputs.record_launch({})
+        return True
+
+    def training_begins(self) -> None:
+        """Call before each micro-batch's backward pass. Only the first call counts."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        self._resuming.training_begins()
+        clock = self.engine.clock
+        starts_over = bool(clock.epoch) if self.saves_in_batches else True
+        if self.checkpoint and starts_over and not (self.knows_its_place or self._has_counter()):
+            self.engine.run.warn(f"{INEXACT}: {_OWN_COUNTERS}")
+
+    def _has_counter(self) -> bool:
+        """Whether a `state=` object seems to count the steps or the epochs."""
+        clock = self.engine.clock
+        near = {count + off for count in (clock.step, clock.epoch) for off in (-1, 0, 1)} - {-1, 0}
+        states = (each.state_dict() for each in self._setup.state.values())
+        values = (value for each in states if isinstance(each, Mapping) for value in each.values())
+        return any(type(value) is int and value in near for value in values)
 
     def step(self) -> None:
         self.steps.step()
@@ -75,8 +149,6 @@ class LoopRun:
         if manager is None or self.engine.in_step:
             return
         if not self.saves_in_batches:
-            if self.resumed is not None and manager.resumed:
-                self.engine.run.warn(OWN_COUNTERS_WARNING)
             total = self.engine.clock.total_steps
             self.save_point(final=total is not None and self.engine.clock.step >= total)
         elif manager.note_due():
@@ -97,6 +169,9 @@ class LoopRun:
             is_alone = self.engine.run.world_size == 1
             if is_alone and self._manager and self._manager.interrupts_evaluation:
                 hooks.enter_context(self._setup.model.register_forward_hook(self._after_forward))
+            if self.saving.follows_evaluations:
+                look = self.saving.look_for_scored_weights
+                hooks.enter_context(self._setup.model.register_forward_hook(Transient(look)))
             yield
         if not self.saves_in_batches:
             self.save_point()
@@ -112,6 +187,7 @@ class LoopRun:
             raise
         finally:
             self.steps.sync.defer(False)
+            self.patches.undo()
             self.engine.close(error)
 
     def _after_forward(self, *_: Any) -> None:
@@ -129,5 +205,5 @@ class LoopRun:
 
     def _resume(self, manager: CheckpointManager) -> None:
         if found := manager.find_resume(searches=self.resumed is None):
-            self.resumed = load(found, self._setup, self._backend.ranks)
+            self.resumed = self._resuming.load(found, self.plan, self.patches)
         manager.check_room(self.resumed.run["clock"]["step"] if self.resumed else 0)

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 from torch.utils.data import IterableDataset
 
 from stepwatch.backends.torch.state.data_position import DataPosition
+from stepwatch.checkpoint.manager import is_wanted
 from stepwatch.engine.engine import Engine
-from stepwatch.hosts.loop.adapter import OWN_COUNTERS_WARNING, LoopRun
+from stepwatch.hosts.common.checkpoint import find_place
+from stepwatch.hosts.loop.adapter import LoopRun
 from stepwatch.utils.errors import StepwatchError
 
 T = TypeVar("T")
@@ -37,15 +39,17 @@ class TrainingBatches:
         self._loader = loader
         self._total = steps
         self._length = _exact_length(loader)
-        self._position = DataPosition([loader], self._engine.run.warn)
+        self._position = DataPosition([loader], running.doubt)
+        if is_wanted(running.plan):
+            self._position.note_samples(running.patches)
 
     def passes(self, epochs: int | None, total_steps: int | None) -> Iterator[Any]:
         engine, running, clock = self._engine, self._running, self._engine.clock
         is_single_pass = epochs is None and self._total is None
         engine.set_totals(steps=total_steps if self._total is None else self._total, epochs=epochs)
-        if is_single_pass and running.resumed and clock.total_steps is None:
-            engine.run.warn(OWN_COUNTERS_WARNING)
-        if clock.step and not engine.should_stop and self._is_done():
+        running.knows_its_place |= not is_single_pass or clock.total_steps is not None
+        # After a resume, the run says at its end if it has trained nothing.
+        if clock.step > engine.first_step and not engine.should_stop and self._is_done():
             engine.run.warn(
                 "batches() yields nothing, because the run has already reached epochs= or steps="
             )
@@ -72,10 +76,7 @@ class TrainingBatches:
                 )
 
     def _is_done(self) -> bool:
-        clock = self._engine.clock
-        reached = clock.total_steps is not None and clock.step >= clock.total_steps
-        reached |= clock.total_epochs is not None and clock.epoch >= clock.total_epochs
-        return reached or self._engine.should_stop
+        return self._engine.clock.is_at_total or self._engine.should_stop
 
     def _one_pass(self) -> Any:
         engine, steps = self._engine, self._steps
@@ -95,6 +96,7 @@ class TrainingBatches:
             position += 1
             ahead = [self._fetch(batches)] if self._must_look_ahead() else []
             is_last = position == self._length or any(each is _END for each in ahead)
+            self._running.training_begins()
             steps.start_batch(batch, ends_epoch=is_last)
             try:
                 yield batch
@@ -122,17 +124,20 @@ class TrainingBatches:
         resumed, running.resumed = running.resumed, None
         if resumed is not None:
             saved, done = resumed.data, engine.clock.batch_in_epoch
-            if self._length and resumed.length:  # The length depends on the world size.
+            is_within = bool(done)
+            if "batching" not in saved and self._length and resumed.length:  # Format version 1.
                 done = done * self._length // resumed.length
             with engine.stopwatch.paused():
-                if done:
+                if is_within:
+                    ranks = engine.run.ranks
+                    done = find_place(self._position, resumed, done, running.checkpoint, ranks).done
                     batches = self._position.within_epoch(
                         saved, lambda: iter(self._loader), batches=done, epoch=engine.clock.epoch
                     )
                 elif engine.clock.epoch:
                     self._position.between_epochs(saved, exhausts=bool(self._length))
             running.saving.restore_rng(resumed)
-            if done:
+            if is_within:
                 return batches, done
         started = time.perf_counter()
         engine.stopwatch.enter("data")

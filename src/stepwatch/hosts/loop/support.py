@@ -110,7 +110,7 @@ def _checked_scheduler(scheduler: Any) -> Any:
     if needed := _required_arguments(scheduler):
         raise ConfigError(
             f"Watch steps a scheduler after every update, but {name}.step() needs {needed[0]!r}. "
-            "Leave it out of Watch and step it yourself."
+            "Pass it in state= instead, and step it yourself."
         )
     return scheduler
 

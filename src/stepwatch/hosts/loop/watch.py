@@ -16,6 +16,7 @@ from stepwatch.api.clock import Clock, Stage
 from stepwatch.api.host import Scalar
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.sink import Sink
+from stepwatch.backends.torch.state import data_settings
 from stepwatch.config.loading import ConfigSource
 from stepwatch.config.planning import make_plan
 from stepwatch.engine import saved_state
@@ -43,7 +44,8 @@ class Watch:
         optimizer: An optimizer, or a list of optimizers that step together. An optimizer that needs
             a closure, such as LBFGS, is refused.
         scheduler: A learning rate scheduler, or a list of them. Each is stepped after every update,
-            even a skipped or overflowed one. Step a `ReduceLROnPlateau` yourself instead.
+            even a skipped or overflowed one. Step a `ReduceLROnPlateau` yourself instead, and pass
+            it in `state`.
         scaler: A `GradScaler`, for fp16 training. It also works with fused optimizers.
         clip_norm: The global norm to clip the optimizers' gradients to, bit for bit as
             `clip_grad_norm_` does. `None` turns clipping off.
@@ -67,9 +69,6 @@ class Watch:
         run_name: The run's name. By default the name of the script.
         resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
             run in the folder is moved aside.
-
-    Attributes:
-        clock: The run's `Clock`. `watch.clock.step` is the number of completed updates.
     """
 
     def __init__(
@@ -113,7 +112,7 @@ class Watch:
         self._total_steps = (
             None if total_steps is None else checked_count("total_steps", total_steps)
         )
-        self.clock = Clock(total_steps=self._total_steps)
+        self._clock = Clock(total_steps=self._total_steps)
         if data_parallel_size is not None:
             checked_count("data_parallel_size", data_parallel_size)
         self._data_parallel_size = data_parallel_size
@@ -134,9 +133,16 @@ class Watch:
             self._started.close(error)
 
     @property
+    def clock(self) -> Clock:
+        """The run's counters. `watch.clock.step` is the number of completed updates."""
+        if self._started is not None:
+            self._started.knows_its_place = True
+        return self._clock
+
+    @property
     def run_dir(self) -> Path:
-        """The run folder, as an absolute path."""
-        return self._plan.folder
+        """The run folder, as an absolute path. It changes if the run finds another one there."""
+        return (self._started.plan if self._started else self._plan).folder
 
     @property
     def should_stop(self) -> bool:
@@ -168,6 +174,11 @@ class Watch:
             steps = checked_count("steps", steps, 0)
         if running.engine.is_evaluating:
             return evaluation_batches(running.engine, loader, steps)
+        if not running.has_seen_data:
+            totals = {"total_steps": self._total_steps if steps is None else steps}
+            data = {**data_settings.of_loader(loader), **totals, "total_epochs": epochs}
+            if not running.is_run_for(data):
+                running = self._start(data)
         return TrainingBatches(running, loader, steps=steps).passes(epochs, self._total_steps)
 
     def backward(self, loss: Tensor, *, batch: Any = None, **options: Any) -> None:
@@ -181,7 +192,9 @@ class Watch:
             batch: The micro-batch, to count its samples and tokens in a loop without `batches()`.
             **options: Arguments for `Tensor.backward`, such as `retain_graph`.
         """
-        steps = self._training("backward").steps
+        running = self._training("backward")
+        running.training_begins()
+        steps = running.steps
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ConfigError(f"watch.backward() takes a loss tensor of one element, got {got}")
@@ -207,7 +220,9 @@ class Watch:
                 the later value wins. Inside `evaluating()`, a key without a `/` goes under `eval/`.
             reduce: How the ranks' values are combined, as in `Run.log`.
         """
-        self._running().engine.log(metrics, reduce)
+        running = self._running()
+        running.saving.look_for_scored_weights()
+        running.engine.log(metrics, reduce)
 
     def evaluating(self, stage: Stage = "validation") -> AbstractContextManager[None]:
         """Return a context manager for an evaluation, which does not count as training time.
@@ -259,7 +274,7 @@ class Watch:
                 raise StepwatchError(f"the saved state has no state= entry for {name!r}")
             value.load_state_dict(state["state"][name])
         self._loaded = state
-        saved_state.load_clock(self.clock, state["run"])
+        saved_state.load_clock(self._clock, state["run"])
 
     def close(self) -> None:
         """End the run. Leaving the `with` block does the same."""
@@ -271,16 +286,20 @@ class Watch:
             raise StepwatchError(f"watch.{method}() cannot be called inside watch.evaluating()")
         return running
 
-    def _running(self) -> LoopRun:
-        if self._started is None:
-            self._started = LoopRun(
-                self._plan,
-                self._setup,
-                self.clock,
-                loaded=self._loaded,
-                data_parallel_size=self._data_parallel_size,
-            )
-        if self._started.engine.closed:
-            raise StepwatchError("this Watch is closed; make a new one for another run")
-        self._started.clean_up_after_break()
+    def _start(self, data: Mapping[str, Any] | None = None) -> LoopRun:
+        self._started = LoopRun(
+            self._plan,
+            self._setup,
+            self._clock,
+            loaded=self._loaded,
+            data_parallel_size=self._data_parallel_size,
+            data=data,
+        )
         return self._started
+
+    def _running(self) -> LoopRun:
+        running = self._started or self._start()
+        if running.engine.closed:
+            raise StepwatchError("this Watch is closed; make a new one for another run")
+        running.clean_up_after_break()
+        return running

@@ -12,6 +12,8 @@ from mindspore import ops
 
 from stepwatch.api.host import Ranks
 from stepwatch.checkpoint.resume import Resume
+from stepwatch.checkpoint.settings import changes
+from stepwatch.checkpoint.source import Source
 from stepwatch.hosts.common.attachment import Attachment
 from stepwatch.hosts.mindspore import support
 from stepwatch.utils.errors import CheckpointError
@@ -70,7 +72,7 @@ class _Payload:
             raise FileNotFoundError(f"MindSpore returned without writing {_ENTRY}")
 
 
-class Saving:
+class Saving(Source):
     def __init__(self, cell: Any, network: Any, attachment: Attachment, rank: int) -> None:
         self._cell = cell
         self._network = network
@@ -90,20 +92,44 @@ class Saving:
         )
 
     def weights_mark(self) -> object:
-        sample = self._network.trainable_params()
-        return [str(each.flatten()[:4]) for each in sample[:: max(1, len(sample) // 16)]]
-
-    def pinned_steps(self) -> Sequence[int]:
-        return ()
+        return weights_mark(self._network)
 
 
-def load(resume: Resume, cell: Any, ranks: Ranks) -> dict[str, Any]:
+def weights_mark(network: Any) -> object:
+    sample = network.trainable_params()
+    return [str(each.flatten()[:4]) for each in sample[:: max(1, len(sample) // 16)]]
+
+
+def settings_of(cell: Any, dataset: Any, ranks: Ranks) -> dict[str, Any]:
+    optimizer = getattr(cell, "optimizer", None)
+    return {
+        "optimizer": type(optimizer).__name__,
+        **{name: float(each) for name, each in _rates(cell).items()},
+        "batch_size": dataset.get_batch_size(),
+        "batches_per_epoch": dataset.get_dataset_size() * ranks.world_size,
+        "seed": ms.get_seed(),
+        "world_size": ranks.world_size,
+    }
+
+
+def _rates(cell: Any) -> dict[str, Any]:
+    """Return the fixed learning rates, which MindSpore keeps as parameters, by setting."""
+    named = _parameters(cell).items()
+    rates = [each for name, each in named if name.startswith("learning_rate") and not each.ndim]
+    return {"lr" if len(rates) == 1 else f"lr/group{n}": each for n, each in enumerate(rates)}
+
+
+def load(resume: Resume, cell: Any, ranks: Ranks, asked: Mapping[str, Any]) -> dict[str, Any]:
     """Restore the parameters and the RNG state, and return the run's state."""
+    resume.check_optimizer(asked)
     resume.check_model(support.NAME, _shapes(cell))
     saved = ms.load_checkpoint(str(resume.entry))
+    changed = changes(resume.manifest.settings, asked)
+    new_rates = [each for name, each in _rates(cell).items() if name in changed]
     for name, parameter in _parameters(cell).items():
         # Assign in place. After `set_data` with a view, operators no longer update the parameter.
-        ops.assign(parameter, saved[name].reshape(parameter.shape))
+        if not any(parameter is each for each in new_rates):
+            ops.assign(parameter, saved[name].reshape(parameter.shape))
     is_new = ranks.rank >= resume.manifest.world_size
     own = json.loads((resume.folder / _rank_file(0 if is_new else ranks.rank)).read_bytes())
     if not is_new:

@@ -97,10 +97,19 @@ class Training:
         attachment, cell, ranks = self._attachment, self._cell, MindSporeRanks()
         attachment.check(support.NAME, support.lacks(cell))
         restored: State | None = None
+        if not attachment.has_trained:  # A run's settings are those of its first `train`.
+            asked = checkpoint.settings_of(cell, dataset, ranks)
+            attachment.ask({"total_epochs": clock.total_epochs, **asked})
+            if not step:
+                attachment.choose_folder(ranks, checkpoint.weights_mark(cell))
         if manager := attachment.open_checkpoints(ranks):
             found = manager.find_resume(searches=not attachment.has_trained)
             if found and found.manifest.step >= step:
-                restored, step = checkpoint.load(found, cell, ranks), found.manifest.step
+                restored = checkpoint.load(found, cell, ranks, attachment.plan.settings)
+                step = found.manifest.step
+                saved_size = found.manifest.settings.get("batch_size", dataset.get_batch_size())
+                if restored["clock"]["batch_in_epoch"] and saved_size != dataset.get_batch_size():
+                    manager.doubt("with another batch size, this epoch may repeat or skip samples")
             elif found:  # The user has loaded a later checkpoint.
                 manager.find_resume(searches=False)
             manager.check_room(step)
@@ -133,9 +142,11 @@ class Training:
 
     def _skip(self, dataset: Any, batches: int) -> None:
         if ms.dataset.config.get_seed() == _UNSEEDED:
-            self._attachment.running.run.warn(
-                f"{INEXACT}: call mindspore.set_seed, or a shuffled dataset changes its order"
-            )
+            reason = "without mindspore.set_seed, a shuffled dataset changes its order"
+            if self._attachment.manager:
+                self._attachment.manager.doubt(reason)
+            else:
+                self._attachment.running.run.warn(f"{INEXACT}: {reason}")
         self._patches.set(dataset, internals.FIRST_STEP, batches)
 
     def _around_prepare(self, prepare: Callable[..., Any], is_train: bool, **kwargs: Any) -> Any:

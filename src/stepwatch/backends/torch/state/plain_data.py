@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,14 +67,23 @@ def unpack(value: Any, tensors: Mapping[str, Tensor] | None = None) -> Any:
     return value
 
 
+def tensor_paths(packed: Any) -> Iterator[str]:
+    """Yield the paths that `pack` has left in place of tensors."""
+    if isinstance(packed, dict) and packed.get(_TAG) == "tensor":
+        yield packed["value"]
+    elif isinstance(packed, dict | list | tuple):
+        for item in packed.values() if isinstance(packed, dict) else packed:
+            yield from tensor_paths(item)
+
+
 def to_bytes(packed: Any) -> bytes:
     torch.save(packed, file := io.BytesIO())
     return file.getvalue()
 
 
-def read(path: Path) -> Any:
+def read(path: Path, *, mmap: bool = False) -> Any:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:
         raise CheckpointError(
             f"{path} does not load as plain data ({type(error).__name__})"
@@ -95,4 +104,4 @@ def read_tensors(path: Path) -> Any:
     """Read the tensors from a trainer's own file, which may also hold objects of any class."""
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     with torch.serialization.safe_globals([(_Placeholder, name) for name in names]):
-        return read(path)
+        return read(path, mmap=True)

@@ -2,7 +2,7 @@
 
 import pickle
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from stepwatch.utils.errors import CheckpointError
 
 METADATA = ".metadata"
 
+_BATCH_BYTES = 256 << 20
 _DCP = "torch.distributed.checkpoint"
 _ALLOWED = {
     f"{_DCP}.metadata": {
@@ -89,3 +90,16 @@ def load_into(tensors: Mapping[str, Tensor], folder: Path) -> None:
     except CheckpointException as error:  # Not an `Exception`.
         cause = next(iter(error.failures.values()))[0]
         raise CheckpointError(f"cannot load {folder}: {cause}") from None
+
+
+def each_tensor(folder: Path, is_wanted: Callable[[Tensor], bool]) -> Iterator[Tensor]:
+    """Load whole tensors, a few at a time. `is_wanted` gets a tensor with no values."""
+    batch: dict[str, Tensor] = {}
+    saved = tensor_metadata(folder)
+    for number, (key, each) in enumerate(saved.items(), start=1):
+        if is_wanted(torch.empty(each.size, dtype=each.properties.dtype, device="meta")):
+            batch[key] = empty_like(each)
+        if batch and (number == len(saved) or sum(t.nbytes for t in batch.values()) > _BATCH_BYTES):
+            load_into(batch, folder)
+            yield from batch.values()
+            batch = {}
