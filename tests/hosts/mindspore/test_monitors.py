@@ -195,7 +195,8 @@ def test_only_scalars_leave_the_device(run_dir, monkeypatch):
     model.train(1, dataset())
     logged = sum(len(row) for row in sw.read_metrics(run_dir))
     assert max(map(len, shapes)) == 1
-    assert 100 < sum(map(math.prod, shapes)) <= logged
+    marks = 2 * 4 * len(model.train_network.trainable_params())  # At the start and at the end.
+    assert 100 < sum(map(math.prod, shapes)) <= logged + marks
 
 
 def test_norms_of_large_half_and_tiny_values():

@@ -217,9 +217,3 @@ def find_place(
     return position.find_place(
         state.data, done, ranks, of_all_ranks=of_all_ranks, multiple=multiple
     )
-
-
-def gather_state(optimizer: Any) -> None:
-    """A `ZeroRedundancyOptimizer` has no `state_dict` until its state is on rank 0."""
-    if hasattr(optimizer, "consolidate_state_dict"):
-        optimizer.consolidate_state_dict()

@@ -26,7 +26,6 @@ from stepwatch.hosts.common.checkpoint import (
     TorchSaving,
     check_before_loading,
     find_place,
-    gather_state,
     prepare_optimizers,
     reapply,
 )
@@ -134,7 +133,7 @@ def load_newest(
         check_runs_no_code(found.entry)
         plan, patches = attachment.plan, attachment.patches
         prepare_optimizers(found, plan, state.model, state.optimizers, patches)
-        internals.load_checkpoint(trainer, found.entry)
+        internals.load_checkpoint(trainer, found.entry, patches)
         reapply(asked, found, plan, ranks)
         fits.has_loaded = True
     elif step:
@@ -146,8 +145,9 @@ def load_newest(
 def _settings(state: Any, ranks: Ranks, *, is_used: bool) -> dict[str, Any]:
     total = {state.max_duration.unit.value: state.max_duration.value}
     of_model = data_settings.of_model(state.model, is_used=is_used)
-    # Composer draws a seed if the script gives none, so a seed that differs means nothing.
-    arguments = {"seed": of_model.pop("seed"), "precision": state.precision.value}
+    arguments = {"seed": (seed := of_model["seed"]), "precision": state.precision.value}
+    # Composer draws 32 bits if the script gives no seed. Only a small one is surely the script's.
+    of_model["seed"] = seed if seed is not None and seed < 2**17 else None
     arguments["algorithms"] = [type(each).__name__ for each in state.algorithms]
     return {
         "total_steps": total.get("ba"),
@@ -230,8 +230,6 @@ class Saving(TorchSaving):
         entry = "composer" if self._state.fsdp_sharded_state_dict_enabled else "composer.pt"
 
         def save(folder: Path, location: str) -> None:
-            for optimizer in [] if weights_only else self._state.optimizers:
-                gather_state(optimizer)
             internals.write_checkpoint(self._state, folder / entry, weights_only=weights_only)
 
         return self._written_by_trainer(entry, save, is_resumable=not weights_only)

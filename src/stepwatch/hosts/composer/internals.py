@@ -12,6 +12,8 @@ from composer.trainer.trainer import _get_distributed_sampler
 from composer.utils import checkpoint, dist, reproducibility
 from torch.utils.data import DataLoader
 
+from stepwatch.utils.patches import Patches
+
 TRAIN_LOOP = "_train_loop"
 """The body of `fit`, after its arguments are applied. Callbacks are not told of its exceptions."""
 
@@ -89,14 +91,39 @@ def write_checkpoint(state: Any, path: Path, *, weights_only: bool) -> None:
         }
         content: dict[str, Any] = {"state": parts}
     else:
-        content = {"state": state.state_dict(), "rng": reproducibility.get_rng_state()}
+        content = {"state": _state_dict(state), "rng": reproducibility.get_rng_state()}
     if dist.get_global_rank() == 0:
         torch.save(content, path)
 
 
-def load_checkpoint(trainer: Any, path: Path) -> None:
+def _is_partitioned(optimizer: Any) -> bool:
+    """Composer's own code for optimizer state would step a `ZeroRedundancyOptimizer`, and fail."""
+    return hasattr(optimizer, "consolidate_state_dict")
+
+
+def _state_dict(state: Any) -> dict[str, Any]:
+    patches, optimizer = Patches(), state.optimizers[0]
+    if _is_partitioned(optimizer):
+        optimizer.consolidate_state_dict()
+        whole = None if dist.get_global_rank() else optimizer.state_dict()
+        patches.wrap(state, "get_optim_state_dict", lambda _: {type(optimizer).__qualname__: whole})
+    try:
+        return dict(state.state_dict())
+    finally:
+        patches.undo()
+
+
+def load_checkpoint(trainer: Any, path: Path, patches: Patches) -> None:
     """Load as `load_path=` does, except for the RNG state and the position in the data."""
     state, name = trainer.state, trainer.state.run_name
+
+    def load_optimizer(load: Callable[..., None], saved: dict[str, Any]) -> None:
+        if _is_partitioned(optimizer := state.optimizers[0]):
+            optimizer.load_state_dict(saved["optimizers"][type(optimizer).__qualname__])
+        else:  # A parameter that another rank updates has no state. The fingerprint checks it.
+            load(saved, strict=False)
+
+    patches.wrap(state, "load_optim_state", load_optimizer)
     checkpoint.load_checkpoint(
         # Composer treats the path as a format string.
         str(path).replace("{", "{{").replace("}", "}}"),

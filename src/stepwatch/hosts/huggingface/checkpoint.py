@@ -24,7 +24,7 @@ from stepwatch.checkpoint.save_job import Payload
 from stepwatch.compression.quantization.recognition import is_torchao_tensor
 from stepwatch.engine.saved_state import check_version
 from stepwatch.hosts.common.attachment import Attachment
-from stepwatch.hosts.common.checkpoint import RankState, TorchSaving, gather_state
+from stepwatch.hosts.common.checkpoint import RankState, TorchSaving
 from stepwatch.hosts.huggingface import internals, links
 from stepwatch.utils.messages import warn
 from stepwatch.utils.patches import Patches
@@ -209,7 +209,6 @@ class Saving(TorchSaving):
             (parent / f"checkpoint-{state.global_step}").symlink_to(
                 folder, target_is_directory=True
             )
-            gather_state(internals.optimizer_of(trainer))
             with placed_in(state, self._attachment.state(state.global_step)):
                 self._save(trainer.model_wrapped, None)
         finally:
