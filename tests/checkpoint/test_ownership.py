@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import stepwatch as sw
@@ -16,7 +17,7 @@ from tests.support.crashes import crash, saving
 @pytest.fixture
 def new_process():
     """Makes the next launch look like one from another process."""
-    return ownership._made_here.clear
+    return lambda: (ownership._made_here.clear(), ownership._owners.clear())
 
 
 def launches(folder):
@@ -117,3 +118,20 @@ def test_by_default_a_loop_without_epochs_saves_every_30_minutes(run_dir, fake_t
             watch.backward(model(*batch))
             watch.step()
     assert toy.checkpoints(run_dir) == ["ep0-ba3", "ep0-ba6", "ep0-ba7"]
+
+
+@pytest.mark.parametrize("varies", ["initialization", "coefficient"])
+def test_models_that_differ_in_no_setting_get_runs_of_their_own(new_process, varies):
+    def member(number, run_dir=None):
+        model = toy.Regressor(seed=number if varies == "initialization" else 0)
+        torch.manual_seed(0)
+        model.weight_of_loss = 1.0 + number * (varies == "coefficient")
+        model.register_forward_hook(lambda module, _, loss: loss * module.weight_of_loss)
+        toy.train(run_dir, 2, model=model, callbacks=saving(9))
+        return toy.digest(model)
+
+    expected = [member(number, f"alone{number}") for number in range(3)]
+    for _ in range(2):
+        assert [member(number) for number in range(3)] == expected
+        new_process()
+    assert len(list(Path("runs").iterdir())) == 3

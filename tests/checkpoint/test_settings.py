@@ -36,6 +36,8 @@ class TunedJob(Job):
 
 def test_run_json_has_the_settings_and_no_secret(host, run_dir, monkeypatch):
     command = ["train.py", "--lr", "0.05", "--hf-token", "hush1", "--db=https://me:hush2@db/x"]
+    command += ["--hfToken", "hush3", '{"a": 1, "password": "hush 4"}', "wandb.key=hush5"]
+    command += ["--header", "Authorization: Bearer hush6"]
     monkeypatch.setattr(sys, "argv", command)
     host.run(TunedJob(steps=1), run_dir, callbacks=[sw.CheckpointSaver()])
     recorded = toy.manifest(run_dir)["settings"]

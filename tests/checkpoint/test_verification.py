@@ -77,6 +77,7 @@ def test_a_resume_with_no_step_to_repeat_claims_only_its_state(run_dir, said):
     loop.run(Job(), run_dir, callbacks=saving(3))
     assert last_resume(run_dir) == {"state": "verified", "verified_steps": 0, "put_back": []}
     assert said("verified on") == []
+    assert len(said("state outside the checkpoint is not checked")) == 1
 
 
 def test_a_torn_step_log_is_used_up_to_the_tear(run_dir):

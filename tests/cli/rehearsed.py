@@ -24,7 +24,8 @@ with sw.Watch(
     sinks=[sw.CSV()],
     run_dir="real",
 ) as watch:
-    for (x,) in watch.batches(DataLoader(data, 4, not sampler, sampler), epochs=100):
-        watch.backward((model(x) - torch.randn(1, generator=noise)).square().mean())
-        watch.step()
+    for epoch in range(watch.clock.epoch, 100):
+        for (x,) in watch.batches(DataLoader(data, 4, not sampler, sampler), epochs=epoch + 1):
+            watch.backward((model(x) - torch.randn(1, generator=noise)).square().mean())
+            watch.step()
 Path("final.pt").touch()

@@ -6,7 +6,7 @@ from stepwatch.checkpoint import ownership
 from stepwatch.checkpoint.directory import CheckpointDirectory
 from stepwatch.checkpoint.manifest import Ending
 from stepwatch.checkpoint.resume import Resume
-from stepwatch.checkpoint.settings import Settings
+from stepwatch.checkpoint.settings import TOTALS, Settings
 from stepwatch.checkpoint.source import Source
 from stepwatch.engine.engine import Engine
 from stepwatch.utils.errors import describe
@@ -37,7 +37,7 @@ def end_run(
         ending = Ending(
             step=clock.step,
             epochs=clock.epochs_done or clock.epoch,
-            has_totals=(clock.total_steps, clock.total_epochs) != (None, None),
+            has_totals=any(settings.get(name) is not None for name in TOTALS),
             has_reached_goal=has_reached_goal,
             weights_of_step=run.host.has_weights_of_step,
         )

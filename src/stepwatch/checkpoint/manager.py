@@ -145,11 +145,19 @@ class CheckpointManager:
 
     def limit_unless_set(self, keep: int) -> None:
         """Apply the trainer's own limit on the number of checkpoints, if the saver has none."""
-        if self._main.keep < 0:
+        if self._main.keep < 0 and not self._plan.is_rehearsal:
             self._main.keep = keep
 
     def save(self) -> None:
         self._due.append(self._main)
+
+    def save_again(self) -> None:
+        """Replace this step's checkpoints at the next save point. Call on all ranks."""
+        self._finish_save()
+        for directory in self.directories:
+            if directory.saved_step == self._running.clock.step:
+                directory.saved_step = None
+                self._due.append(directory)
 
     def distrust(self, since_step: int, reason: str) -> list[str]:
         self._finish_save()
@@ -338,6 +346,8 @@ class CheckpointManager:
 
     def _note_launch(self, *, has_ended: bool) -> None:
         engine, mark = self._running, None
+        if has_ended:
+            ownership.note_owner(engine.outputs.run_id, self._plan.weights_mark)
         if engine.clock.step == engine.first_step:
             return
         if engine.run.error is None or self._ranks.world_size == 1:  # Else the device may hang.

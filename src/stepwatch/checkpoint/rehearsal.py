@@ -112,7 +112,8 @@ class Rehearsal(StepRecorder):
     def on_step_end(self, run: Run) -> None:
         super().on_step_end(run)
         self._taken += 1
-        if self._taken >= self._orders.steps or run.clock.is_at_total:
+        is_over = run.clock.is_at_total and not self._source.may_go_on
+        if self._taken >= self._orders.steps or is_over:
             self._end(run)
 
     def on_stage_end(self, run: Run) -> None:

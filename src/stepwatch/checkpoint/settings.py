@@ -75,7 +75,7 @@ def _is_simple(value: Any) -> bool:
 
 def _described(name: str, old: Any, new: Any) -> str:
     if name.partition("/")[0] in ("data", "model"):  # Their values are only checksums.
-        return f"the {name} differs"
+        return f"the {name.replace('model/', '')} differs"
     if name == "trainable":
         return "other parameters are trainable"
     old, new = (" ".join(each) if name == "command" else str(each) for each in (old, new))

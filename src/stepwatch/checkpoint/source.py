@@ -25,6 +25,9 @@ class StateCheck(NamedTuple):
 class Source(ABC):
     """A trainer's side of checkpointing. It must be able to save, and the rest is optional."""
 
+    may_go_on = False
+    """Whether the script may raise its total once that is reached."""
+
     @abstractmethod
     def capture(self, *, weights_only: bool) -> Payload: ...
 

@@ -21,7 +21,13 @@ from stepwatch.checkpoint.step_log import (
 )
 from stepwatch.engine.engine import Engine
 from stepwatch.sinks.console import Console
+from stepwatch.utils.errors import OtherRunError
 from stepwatch.utils.messages import INEXACT, counted, some, warn
+
+_NO_STEP_REPEATS = (
+    "No step is done twice, so state outside the checkpoint is not checked; "
+    "`stepwatch rehearse` checks that."
+)
 
 
 class ResumeCheck(StepRecorder):
@@ -77,7 +83,8 @@ class ResumeCheck(StepRecorder):
         self._outcome |= {"state": "differs" if self._differs else "verified", "put_back": put_back}
         if self._differs:
             return "The loaded state differs from the state at the save."
-        return "The loaded state matches the state at the save."
+        matches = "The loaded state matches the state at the save."
+        return matches if self._earlier else f"{matches} {_NO_STEP_REPEATS}"
 
     def doubt(self, reason: str, *, shows_in_steps: bool = True) -> None:
         """Name a known risk to this resume. It is told only if no repeated step can settle it."""
@@ -127,7 +134,8 @@ class ResumeCheck(StepRecorder):
         self._log.close()
         if self._is_waiting_for_step:  # No step was taken, but the user gets the loaded state.
             self._is_waiting_for_step = False
-            self._report_start({})
+            if not isinstance(run.error, OtherRunError):
+                self._report_start({})
             self._record()
         elif self._earlier and self._comparison.steps:
             self._earlier.clear()
@@ -161,7 +169,9 @@ class ResumeCheck(StepRecorder):
         is_own = difference.what == "batch" and self._run.world_size > 1
         found = what_differs(difference) + f" on rank {rank}" * is_own
         changed = settings.without(self.changed, settings.HINTS)
-        totals = {name: changed[name] for name in settings.TOTALS if name in changed}
+        totals = {
+            name: changed[name] for name in settings.TOTALS if None not in changed.get(name, [None])
+        }
         is_explained = bool(totals) and difference.what == "lr"
         if is_explained:
             message = (

@@ -19,6 +19,8 @@ from stepwatch.checkpoint.step_log import (
     usual_cause,
     what_differs,
 )
+from stepwatch.checkpoint.storage.local import LocalStore
+from stepwatch.run_folder import layout
 from stepwatch.run_folder.readers import read_incidents
 from stepwatch.utils.errors import describe
 from stepwatch.utils.messages import counted
@@ -69,6 +71,7 @@ def rehearse(command: Sequence[str], steps: int, tell: Callable[[str], None]) ->
             killed = _launch(command, scratch, "killed", steps=length, save_at=first + saved)
         except _LaunchError as error:
             return Outcome(UNKNOWN, f"The command did not train under stepwatch. {error}")
+        _delete_after(first + saved, scratch / "killed")
         try:
             tell("3/3: the resume of that run")
             resumed = _launch(command, scratch, "killed", steps=length - saved)
@@ -78,6 +81,14 @@ def rehearse(command: Sequence[str], steps: int, tell: Callable[[str], None]) ->
             each for each in read_incidents(scratch / "killed") if each["kind"] == "resume"
         ]
         return _judge(unbroken, killed, resumed, saved, incidents)
+
+
+def _delete_after(step: int, run_dir: Path) -> None:
+    """The trainer may have saved on a schedule of its own, which would leave no step to compare."""
+    store = LocalStore(run_dir / layout.CHECKPOINTS)
+    for name, manifest, _ in store.entries():
+        if manifest and manifest.step > step:
+            store.delete(name)
 
 
 def _judge(

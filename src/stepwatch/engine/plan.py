@@ -36,6 +36,8 @@ class Plan:
 
     settings: dict[str, Any] = field(default_factory=dict)
     """What the script asks for. The trainer's adapter adds each setting once it is known."""
+    weights_mark: object = None
+    """A cheap fingerprint of the weights that the script built, if it is known."""
     is_rehearsal: bool = False
     """If true, nothing outside `folder` may be written, and no tracker may be told."""
 

@@ -16,9 +16,10 @@ _SECRET_NAME = re.compile(
 # A script's own options can have any name, so these are masked more readily.
 _SECRET_OPTION = re.compile(
     r"(^|[_./-])(pass(word|wd|phrase)?|pwd|secrets?|(api)?key|token|credentials?|auth(orization)?"
-    r"|webhook([_-]?url)?|dsn)$",
+    r"|webhook([_-]?url)?|dsn)$|(password|secret|token|(api|access)key)$",
     re.IGNORECASE,
 )
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[:=](?!//)""")
 
 
 def scrubbed(value: Any, secrets: Collection[str] = ()) -> Any:
@@ -53,17 +54,22 @@ def scrubbed_settings(value: Any, secrets: Collection[str]) -> Any:
         }
     if isinstance(value, list):
         return [scrubbed_settings(item, secrets) for item in value]
-    return without_url_paths(scrubbed(value, secrets)) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return without_url_paths(_cut_at_secret(scrubbed(value, secrets)))
+
+
+def _cut_at_secret(text: str) -> str:
+    """Mask from a secret's name on, as in `key=VALUE`, in JSON or in an HTTP header."""
+    found = next((m for m in _ASSIGNMENT.finditer(text) if _SECRET_OPTION.search(m[1])), None)
+    return text[: found.end()] + HIDDEN if found else text
 
 
 def scrubbed_command(words: Sequence[str]) -> list[str]:
-    """Mask the values in `--api-key VALUE`, `--api-key=VALUE` and `wandb.api_key=VALUE`."""
+    """Mask the values in `--api-key VALUE`. `scrubbed_settings` masks those within a word."""
     masked = []
     for previous, word in zip(["", *words], words, strict=False):
-        name, equals, _ = word.partition("=")
         follows_secret = previous.startswith("-") and _SECRET_OPTION.search(previous)
-        if follows_secret and "=" not in previous and not word.startswith("--"):
-            masked.append(HIDDEN)
-        else:
-            masked.append(f"{name}={HIDDEN}" if equals and _SECRET_OPTION.search(name) else word)
+        is_value = follows_secret and "=" not in previous and not word.startswith("--")
+        masked.append(HIDDEN if is_value else word)
     return masked

@@ -7,6 +7,7 @@ from transformers import Trainer, TrainerCallback
 
 import stepwatch as sw
 from tests.support import toy
+from tests.support.callbacks import Ask
 from tests.support.hosts import huggingface
 from tests.support.hosts.job import Job
 
@@ -54,3 +55,31 @@ def test_each_trial_of_a_search_is_a_run_of_its_own(run_dir):
     assert len(set(bare)) == 2
     folders = [run_dir, run_dir / "trials/002"]
     assert [toy.manifest(each)["settings"]["lr/group0"] for each in folders] == [1e-4, 1e-2]
+
+
+class ReusesBatches(Trainer):
+    """Trains twice on each batch that it keeps, as GRPO does with `num_iterations=2`."""
+
+    kept = None
+
+    def training_step(self, model, inputs, *args):
+        if self.kept is None or self.state.global_step % 2 == 0:
+            self.kept = [dict(inputs)]
+        return super().training_step(model, self.kept[0], *args)
+
+
+@pytest.mark.parametrize(("step", "warnings"), [(3, 1), (4, 0)])
+def test_batches_that_the_trainer_kept_for_the_next_step_are_missed(run_dir, said, step, warnings):
+    for callbacks in ([Ask("preemption", step)], []):
+        trainer = huggingface.trainer_for(Job(), "out", cls=ReusesBatches)
+        sw.attach(
+            trainer,
+            callbacks=[*callbacks, sw.Preemption(exit_code=None)],
+            run_dir=run_dir,
+            sinks=[],
+        )
+        trainer.train()
+    assert (
+        len(said("may not be exact: ReusesBatches kept batches for later steps in kept"))
+        == warnings
+    )

@@ -19,13 +19,14 @@ from stepwatch.api.records import Checkpoint
 from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.state import rng
 from stepwatch.backends.torch.state.data_position import DataPosition, Place
-from stepwatch.checkpoint.manager import CheckpointManager
+from stepwatch.checkpoint.manager import CheckpointManager, is_wanted
 from stepwatch.checkpoint.save_job import Payload
 from stepwatch.compression.quantization.recognition import is_torchao_tensor
 from stepwatch.engine.saved_state import check_version
 from stepwatch.hosts.common.attachment import Attachment
 from stepwatch.hosts.common.checkpoint import RankState, TorchSaving
 from stepwatch.hosts.huggingface import internals, links
+from stepwatch.hosts.huggingface.buffered import BufferedTensors
 from stepwatch.utils.messages import warn
 from stepwatch.utils.patches import Patches
 
@@ -45,6 +46,8 @@ class HuggingFaceState(RankState):
     updates_per_epoch: int | None = None
     step_offset: int = 0
     """How far the step is from the one that the epochs so far would have with today's batches."""
+    buffered: Sequence[str] = ()
+    """The trainer's attributes that held batches for later steps."""
 
 
 @dataclass
@@ -81,6 +84,8 @@ class Saving(TorchSaving):
         self._local_copy: Path | None = None
         self._rng_in_evaluation: dict[str, Any] | None = None
         self._fetches = 0
+        self._buffered, self._buffered_step = BufferedTensors(trainer), self._engine.clock.step
+        self._watches_buffers = is_wanted(attachment.plan)
         self._keeper.stores_optimizer = not trainer.args.save_only_model
         self._keeper.note_frozen()
         manager.start(self._engine, self)
@@ -140,6 +145,7 @@ class Saving(TorchSaving):
             evaluation_draws=not (before and has_one_set) or rng.has_moved(before),
             updates_per_epoch=self._progress.updates_per_epoch,
             step_offset=self._progress.step_offset,
+            buffered=self._buffered.in_use,
         )
 
     def payload(self, *, weights_only: bool) -> Payload:
@@ -220,6 +226,9 @@ class Saving(TorchSaving):
         self, original: Callable[..., None], *args: Any, **kwargs: Any
     ) -> None:
         trainer, engine = self._trainer, self._engine
+        if self._watches_buffers and engine.clock.step != self._buffered_step:
+            self._buffered_step = engine.clock.step
+            self._buffered.step_ends()
         original(*args, **kwargs)
         trainer.control.should_save, self._rng_in_evaluation = False, None
         # Wait for the evaluation after an epoch's last step, because it changes the RNG state.
@@ -258,6 +267,11 @@ class Saving(TorchSaving):
             (
                 args.ignore_data_skip and resumed.run["clock"]["batch_in_epoch"],
                 "ignore_data_skip starts the epoch again",
+            ),
+            (
+                resumed.buffered,
+                f"{type(trainer).__name__} kept batches for later steps in "
+                f"{', '.join(resumed.buffered)}, which no checkpoint holds",
             ),
             (args.save_only_model, "with save_only_model, the optimizer was not saved"),
             (resumed.draws and consumed, "the dataset draws from the global random generator"),

@@ -23,6 +23,7 @@ from stepwatch.utils.messages import INEXACT
 from stepwatch.utils.patches import Patches, Transient
 
 _INTERRUPTED = "an evaluation was interrupted, so the code after it did not run for that step"
+_SAVED_AT_TOTAL = "it was saved as batches() ended, before any code that follows that loop had run"
 _OWN_COUNTERS = (
     "this loop counts its own epochs or steps, and has not read watch.clock since it resumed. "
     "Start them from watch.clock.epoch or watch.clock.step, or pass epochs= or steps= to batches()."
@@ -53,6 +54,9 @@ class LoopRun:
             data_parallel_size=data_parallel_size,
         )
         self.saves_in_batches = self.knows_its_place = self._has_begun = False
+        self.has_read_clock = self._has_had_total = False
+        self.has_outer_loop = False
+        """Whether the script asks for one epoch at a time, so that no total is the run's end."""
         self.has_seen_data = data is not None
         self.patches = Patches()
         self._resuming = Resuming(plan, setup, backend, clock)
@@ -118,11 +122,34 @@ class LoopRun:
                 self.close(error)
                 raise
             if chosen.folder != plan.folder:
+                self.engine.run.warn("that run has other data, so its state is unloaded again")
                 self.close(OtherRunError())
                 resuming.undo()
                 return False
         self.engine.outputs.record_launch({})
         return True
+
+    def note_total(self, epochs: int | None) -> None:
+        """Recognize `for e in range(watch.clock.epoch, n): watch.batches(loader, epochs=e + 1)`.
+
+        After a resume, that loop skips the code that follows `batches()` in the saved epoch. So
+        saves must wait for that code.
+        """
+        clock, is_first, self._has_had_total = self.engine.clock, not self._has_had_total, True
+        is_next = self.has_read_clock and epochs == clock.epoch + 1
+        self.saving.may_go_on = is_next and (is_first or self.saving.may_go_on)
+        if self.has_outer_loop or not (self._manager and self.saving.may_go_on):
+            return
+        if is_first:
+            saved = self.checkpoint.manifest.settings if self.checkpoint else {}
+            self.has_outer_loop = saved.get("total_epochs", 0) is None
+            if saved.get("total_epochs") == clock.epoch:
+                self.doubt(_SAVED_AT_TOTAL)
+        else:
+            self.has_outer_loop = True
+            self._manager.save_again()
+        if self.has_outer_loop:
+            settings.ask(self.plan, {"total_epochs": None})
 
     def training_begins(self) -> None:
         """Call before each micro-batch's backward pass. Only the first call counts."""

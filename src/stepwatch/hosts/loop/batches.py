@@ -64,7 +64,7 @@ class TrainingBatches:
                 _set_epoch(self._loader, clock.epoch)
             step_before, was_resumed = clock.step, running.resumed is not None
             had_batches = yield from self._one_pass()
-            if is_single_pass:
+            if is_single_pass or (running.has_outer_loop and self._is_done()):
                 return
             running.save_point(final=self._is_done() or not had_batches)
             if not had_batches:

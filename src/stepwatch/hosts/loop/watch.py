@@ -136,7 +136,7 @@ class Watch:
     def clock(self) -> Clock:
         """The run's counters. `watch.clock.step` is the number of completed updates."""
         if self._started is not None:
-            self._started.knows_its_place = True
+            self._started.knows_its_place = self._started.has_read_clock = True
         return self._clock
 
     @property
@@ -179,6 +179,7 @@ class Watch:
             data = {**data_settings.of_loader(loader), **totals, "total_epochs": epochs}
             if not running.is_run_for(data):
                 running = self._start(data)
+        running.note_total(epochs)
         return TrainingBatches(running, loader, steps=steps).passes(epochs, self._total_steps)
 
     def backward(self, loss: Tensor, *, batch: Any = None, **options: Any) -> None:

@@ -36,8 +36,17 @@ def of_model(model: nn.Module, *, is_used: bool = False) -> dict[str, Any]:
     with contextlib.suppress(Exception):
         inner = wrappers.unwrap(model)
         text = re.sub(r"0x[0-9a-f]+", "", f"{inner!r} {getattr(inner, 'name_or_path', '')}")
-        found["model"] = xxhash.xxh3_64_hexdigest(text.encode())
+        found["model"] = xxhash.xxh3_64_hexdigest(f"{text} {list(_coefficients(inner))}".encode())
     return found
+
+
+def _coefficients(model: nn.Module) -> Iterator[float]:
+    """Yield the floats that no `repr` shows, such as a loss weight or a LoRA's scaling."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            values = value.values() if type(value) is dict else [value]
+            if not name.startswith("_"):  # A large one may be the time.
+                yield from (each for each in values if type(each) is float and abs(each) < 1e4)
 
 
 def of_loader(loader: Any) -> dict[str, Any]:
