@@ -135,3 +135,14 @@ def test_models_that_differ_in_no_setting_get_runs_of_their_own(new_process, var
         assert [member(number) for number in range(3)] == expected
         new_process()
     assert len(list(Path("runs").iterdir())) == 3
+
+
+def test_a_script_with_two_phases_stays_one_run(new_process):
+    for seed in range(2):
+        model = toy.Regressor(seed=seed)  # As if it were not seeded.
+        torch.manual_seed(0)
+        for steps in (2, 4):
+            toy.train(None, steps, model=model, callbacks=saving(9))
+        new_process()
+    (folder,) = Path("runs").iterdir()
+    assert launches(folder) == [(0, 2), (2, 4), (4, 4), (4, 4)]

@@ -54,6 +54,7 @@ def test_a_stopped_run_resumes_to_the_weights_of_the_unbroken_one(release, train
     assert (steps.seen, steps.epoch_ends) == (list(range(1, 13)), [4, 8, 12])
     starts = toy.manifest(run_dir)["starts"]
     assert [(each["step"], each["end_step"]) for each in starts] == [(0, 6), (6, 12)]
+    assert starts[-1]["resume"]["state"] == "unchecked"  # It has no fingerprint.
     rows = sw.read_metrics(run_dir)
     assert rows[:5] == rows_before[:5]
     assert [row["train/samples"] for row in rows] == list(range(8, 97, 8))

@@ -346,14 +346,14 @@ class CheckpointManager:
 
     def _note_launch(self, *, has_ended: bool) -> None:
         engine, mark = self._running, None
-        if has_ended:
-            ownership.note_owner(engine.outputs.run_id, self._plan.weights_mark)
-        if engine.clock.step == engine.first_step:
-            return
         if engine.run.error is None or self._ranks.world_size == 1:  # Else the device may hang.
             with suppress(Exception):
                 mark = self._source.weights_mark()
-        ownership.note_launch(engine.outputs.run_id, engine.clock.step, mark, has_ended=has_ended)
+        run_id, step = engine.outputs.run_id, engine.clock.step
+        if has_ended:
+            ownership.note_owner(run_id, self._plan.weights_mark, mark)
+        if step != engine.first_step:
+            ownership.note_launch(run_id, step, mark, has_ended=has_ended)
 
     def _has_same_weights(self) -> bool:
         return not self._running.in_step and self._mark == self._source.weights_mark()

@@ -35,12 +35,12 @@ def note_launch(run_id: str, step: int, weights_mark: object, *, has_ended: bool
     _made_here[os.getpid(), run_id] = _MadeHere(step, weights_mark, has_ended)
 
 
-_owners: dict[tuple[int, str], object] = {}
-"""By process and run ID: the starting weights of the model that got a finished run's weights."""
+_owners: dict[tuple[int, str], list[object]] = {}
+"""By process and run ID: the weights of the model that a run belongs to, before and after it."""
 
 
-def note_owner(run_id: str, weights_mark: object) -> None:
-    _owners.setdefault((os.getpid(), run_id), weights_mark)
+def note_owner(run_id: str, *weights_marks: object) -> None:
+    _owners.setdefault((os.getpid(), run_id), []).extend(weights_marks)
 
 
 class SavedRun(NamedTuple):
@@ -61,11 +61,11 @@ class SavedRun(NamedTuple):
         ignored = (*settings.TOTALS, "world_size", *(() if with_hints else settings.HINTS))
         return settings.without(settings.changes(self.manifest.settings, asked), ignored)
 
-    def is_of_another_model(self, weights_mark: object) -> bool:
-        """Whether this process has given the run to a model with other starting weights."""
-        owner = _owners.get((os.getpid(), self.manifest.run_id))
-        trained = self.made_here and self.made_here.weights_mark
-        return owner is not None and weights_mark not in (None, owner, trained)
+    def is_of_another_model(self, asked: Settings, weights_mark: object) -> bool:
+        """Whether the run is over, and this process has given it to a model with other weights."""
+        marks = _owners.get((os.getpid(), self.manifest.run_id), [None])
+        is_other = None not in (weights_mark, *marks) and weights_mark not in marks
+        return is_other and self.has_no_steps_left(asked) is not False
 
     def has_no_steps_left(self, asked: Settings) -> bool | None:
         """`None` if the run has ended, but the length that the script asks for is unknown."""
@@ -162,21 +162,15 @@ def _choose(
     folders = list(itertools.takewhile(_is_used, _folders(plan)))
     runs = {folder: run_in(folder) for folder in folders}
     differing = {f: r.differences(asked, with_hints=True) for f, r in runs.items() if r}
-    for folder, run in runs.items():  # As in an ensemble, or a sweep over the initialization.
-        if run and run.is_of_another_model(weights_mark):
-            differing[folder] = differing[folder] or {"model/initialization": [None, None]}
+    # As in an ensemble, or in a sweep over the initialization.
+    taken = [f for f, r in runs.items() if r and r.is_of_another_model(asked, weights_mark)]
+    differing |= {f: {"model/initialization": [None, None]} for f in taken if not differing[f]}
     same = [folder for folder, differences in differing.items() if not differences]
     # The newest first, since that is the run that a user who changes a setting is working on.
     free = [
         f
         for f, r in reversed(runs.items())
-        if not (
-            r
-            and (
-                r.is_of_another_model(weights_mark)
-                or _why_other(r, asked, weights_mark, may_move=True)
-            )
-        )
+        if f not in taken and not (r and _why_other(r, asked, weights_mark, may_move=True))
     ]
     new = next(itertools.islice(_folders(plan), len(folders), None))
     folder = [*same, *free, new][0]
