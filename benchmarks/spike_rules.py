@@ -14,8 +14,8 @@ from collections import deque
 from pathlib import Path
 
 from stepwatch.replay.alarms import find_alarms
+from stepwatch.replay.columns import Columns
 from stepwatch.replay.curves import read_curve
-from stepwatch.replay.table import Columns
 
 MAX_FALSE_PER_1000, MIN_FOUND, MAX_DELAY = 0.1, 0.9, 100
 # An alarm this close to an event belongs to it, and alarms this close are one.

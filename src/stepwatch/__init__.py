@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from stepwatch.guards.stoppers import EarlyStopper as EarlyStopper
     from stepwatch.guards.stoppers import ThresholdStopper as ThresholdStopper
     from stepwatch.guards.straggler import StragglerDetector as StragglerDetector
+    from stepwatch.health.callback import HealthCheck as HealthCheck
     from stepwatch.hosts.attach import attach as attach
     from stepwatch.hosts.common.attachment import Handle as Handle
     from stepwatch.hosts.composer.adapter import ComposerCallback as ComposerCallback
@@ -147,6 +148,7 @@ _EXPORTS = {
     "guards.spike": ("SpikeGuard",),
     "guards.stoppers": ("EarlyStopper", "ThresholdStopper"),
     "guards.straggler": ("StragglerDetector",),
+    "health.callback": ("HealthCheck",),
     "hosts.attach": ("attach",),
     "hosts.composer.adapter": ("ComposerCallback",),
     "hosts.lightning.standalone": ("PyTorchLightningCallback",),

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import stepwatch as sw
 from stepwatch.checkpoint.inspection import verify
 from stepwatch.cli import app
-from stepwatch.report.glance import Glance
+from stepwatch.verdict.glance import Glance
 from tests.support import toy
 from tests.support.callbacks import Ask
 from tests.support.faults import BadWeights

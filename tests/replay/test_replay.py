@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 import stepwatch as sw
 from stepwatch.cli import app
+from stepwatch.replay.columns import Columns
 from stepwatch.replay.curves import read_curve
-from stepwatch.replay.table import Columns
 from tests.support import toy
 from tests.support.faults import BadLoss, SteadyJob
 from tests.support.hosts import huggingface, lightning, loop

@@ -9,8 +9,8 @@ import pytest
 import stepwatch as sw
 from stepwatch.report import history
 from stepwatch.report.digest import Digest
-from stepwatch.report.glance import Glance
 from stepwatch.report.page import write_report
+from stepwatch.verdict.glance import Glance
 from tests.report.runs import data_of, eventful, made_up
 from tests.support import toy
 from tests.support.hosts.job import Job

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 import stepwatch as sw
 from stepwatch.cli import app, following
-from stepwatch.report.glance import Glance
-from stepwatch.report.verdict import judge
+from stepwatch.verdict.glance import Glance
+from stepwatch.verdict.judge import judge
 from tests.report.runs import HOSTILE, data_of, eventful, made_up
 from tests.support import toy
 from tests.support.callbacks import Ask

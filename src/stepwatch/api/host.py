@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from stepwatch.api.clock import Phase
+from stepwatch.api.health import Objective
 from stepwatch.api.metrics import Reduce
+from stepwatch.api.probe import Probe
 
 T = TypeVar("T")
 
@@ -243,6 +245,13 @@ class Checkpoints(Protocol):
             The paths or URLs of the marked checkpoints.
         """
 
+    def trust(self, locations: Collection[str]) -> None:
+        """Remove the marks that `distrust` has made, because the suspicion was wrong.
+
+        Args:
+            locations: What `distrust` returned.
+        """
+
     def restorable_steps(self) -> list[int]:
         """Return the steps of this run's full checkpoints that are not suspect, newest first."""
 
@@ -293,6 +302,9 @@ class NativeCheckpoints(Checkpoints):
 
     def distrust(self, since_step: int, reason: str) -> list[str]:
         return []
+
+    def trust(self, locations: Collection[str]) -> None:
+        pass
 
     def restorable_steps(self) -> list[int]:
         return []
@@ -442,6 +454,9 @@ class Device(Protocol):
 
         This does not wait for the device.
         """
+
+    def free_bytes(self) -> float | None:
+        """Return how many more bytes could be allocated, or `None` if that is unknown."""
 
 
 class Norms(NamedTuple):
@@ -706,6 +721,8 @@ class Host:
         precision: Reads and switches off mixed precision.
         flops: Counts FLOPs.
         layers: Gives access to the model's modules and weights.
+        probe: Samples weights, modes and batches. Every built-in trainer has it.
+        objective: The objective that the trainer's class implies, if any.
         lacks: The reason why each missing capability is missing, by its name in `needs`.
         packages: The Python distributions whose versions are recorded in `run.json`.
         trains: False if the trainer was started only to evaluate or predict.
@@ -736,6 +753,8 @@ class Host:
     precision: Precision | None = None
     flops: Flops | None = None
     layers: Layers | None = None
+    probe: Probe | None = None
+    objective: Objective | None = None
     lacks: Mapping[Capability, str] = field(default_factory=dict)
     packages: Sequence[str] = ()
     trains: bool = True

@@ -1,11 +1,43 @@
 """Metric keys and reductions."""
 
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Container, Iterable
 from typing import Any, Literal, TypeAlias
 
 from stepwatch.api.clock import Stage
 from stepwatch.utils.errors import unknown
+
+EVAL_LOSS = "eval/loss"
+_STAGE_NAMES = ("val_", "val/", "valid_", "valid/", "validation_", "validation/")
+_EVAL_LOSSES = [
+    f"{prefix}loss{suffix}"
+    for prefix in ("eval/", *(f"eval/{stage}" for stage in _STAGE_NAMES), "eval_", *_STAGE_NAMES)
+    for suffix in ("", "_epoch")
+]
+_REWARD = re.compile(
+    r"((train|charts|rollout|env)[/_])?((episod(e|ic)|ep)_)?(reward|return|rew_mean)"
+    r"|objective/scores"
+)
+_OWN_KEYS = re.compile(
+    r"step|time|train/(loss|samples|tokens|epoch)"
+    r"|(grad|grad_norm|lr|speed|memory|time|guard|stepwatch)/.*"
+)
+
+
+def eval_loss_key(keys: Container[str]) -> str | None:
+    """Return the key of the evaluation loss. It varies, because the user may name it."""
+    return next((key for key in _EVAL_LOSSES if key in keys), None)
+
+
+def reward_key(keys: Iterable[str]) -> str | None:
+    """Return the key of the reward in reinforcement learning, if it has one of the usual names."""
+    return next(filter(_REWARD.fullmatch, keys), None)
+
+
+def training_key(name: str) -> str:
+    """Return the key for a trainer's training metric: its own name, unless that is one of ours."""
+    return trainers_key(name, "train") if _OWN_KEYS.fullmatch(name) else name
 
 
 def never_appeared(callback: object, key: str, seen: Collection[str]) -> str | None:
@@ -40,5 +72,6 @@ Reduce: TypeAlias = Literal["mean", "sum", "max", "norm", "none", "local"]
 def is_number(value: Any) -> bool:
     """Return whether a value is a scalar. A trainer's metric may also be a matrix or a dict."""
     if hasattr(value, "shape"):
-        return bool(math.prod(value.shape) == 1)
+        is_text = getattr(getattr(value, "dtype", None), "kind", "") in ("U", "S", "O")
+        return bool(math.prod(value.shape) == 1) and not is_text
     return isinstance(value, int | float)

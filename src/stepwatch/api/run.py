@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from stepwatch.api.artifacts import Artifacts
 from stepwatch.api.clock import Clock, Pause, Stage
-from stepwatch.api.health import Health
+from stepwatch.api.health import Health, Outcome
 from stepwatch.api.host import Capability, Host, NativeCheckpoints, Ranks, Scalar, Statistic
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.records import Incident
@@ -230,6 +230,18 @@ class Run(ABC):
         """
 
     @abstractmethod
+    def record_check(self, name: str, outcome: Outcome) -> None:
+        """Tell the verdict what a check has found so far. Only rank 0's calls count.
+
+        While a check is open, the run is not healthy. Report the fault too, as an incident of the
+        kind `finding` whose evidence has the name under `check`.
+
+        Args:
+            name: The check's name.
+            outcome: Its state, and for `unchecked` the reason.
+        """
+
+    @abstractmethod
     def forward_incident(self, incident: Incident) -> None:
         """Send the sinks an incident that another process has written to the run folder.
 
@@ -342,11 +354,14 @@ class Run(ABC):
         """
 
     @abstractmethod
-    def announce_rollback(self, loss_level: float | None = None) -> None:
+    def announce_rollback(
+        self, loss_level: float | None = None, *, step: int | None = None
+    ) -> None:
         """Say that your `on_rollback` has restored a snapshot. This calls `on_after_rollback`.
 
         Args:
             loss_level: `run.health.loss_level` at the time of the snapshot, if known.
+            step: The step of the snapshot, if known.
         """
 
     @abstractmethod
@@ -355,3 +370,11 @@ class Run(ABC):
     def _lacking(self, capability: Capability) -> UnsupportedError:
         reason = self.host.lacks.get(capability, "it does not supply them")
         return UnsupportedError(f"{self.host.name} offers no {capability} here: {reason}")
+
+
+def report_missing_metric(run: Run, key: str, fault: str) -> None:
+    """Say at the end of training that a callback could not do its job. Raising would lose work."""
+    run.warn(fault)
+    if run.rank == 0:
+        message = f"{fault}. Name one of the logged metrics instead."
+        run.report("callback", message, action="warn", evidence={"monitor": key})

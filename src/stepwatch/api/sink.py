@@ -25,6 +25,7 @@ class RunInfo(NamedTuple):
         config: The callbacks and sinks with their arguments, as in `run.json`, without secrets.
         status: A function that returns `running`, or in `Sink.close` how the launch ended:
             `finished`, `stopped`, `preempted`, `interrupted` or `crashed`.
+        verdict: A function that reads the run folder, and returns the run's verdict as text.
     """
 
     name: str
@@ -37,6 +38,7 @@ class RunInfo(NamedTuple):
     continues: bool = False
     config: Mapping[str, Any] = MappingProxyType({})
     status: Callable[[], str] = lambda: "running"
+    verdict: Callable[[], str] = str
 
 
 class Sink(Configurable):

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -236,6 +236,13 @@ class CheckpointDirectory:
         if names:
             self.apply_retention(run_id)
         return [self.store.location(name) for name in names]
+
+    def trust(self, locations: Collection[str]) -> None:
+        with self._mutex:
+            for name in (each.rpartition("/")[2] for each in locations):
+                if self.store.location(name) in locations:
+                    self._notes.pop(name, None)
+                    retried(functools.partial(self.store.unmark_suspect, name))
 
     def close(self, outputs: Outputs | None) -> None:
         if self._unlock is None:

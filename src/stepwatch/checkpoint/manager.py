@@ -1,11 +1,13 @@
 """Checkpointing for one launch: resuming, saving at save points, and closing."""
 
 import os
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
 from stepwatch.api.callback import overrides
 from stepwatch.api.host import Ranks
 from stepwatch.api.metrics import never_appeared
+from stepwatch.api.run import report_missing_metric
 from stepwatch.checkpoint import ending, ownership, resume, retention
 from stepwatch.checkpoint.directory import (
     CheckpointDirectory,
@@ -22,8 +24,8 @@ from stepwatch.checkpoint.source import Source
 from stepwatch.checkpoint.verification import ResumeCheck
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
-from stepwatch.utils.errors import CheckpointError, ConfigError, describe
-from stepwatch.utils.messages import warn
+from stepwatch.utils.errors import CheckpointError, describe
+from stepwatch.utils.messages import some, warn
 
 MAX_FAILURES_IN_A_ROW = 3
 
@@ -180,6 +182,16 @@ class CheckpointManager:
             if directory.saved_step is not None and directory.saved_step >= since_step:
                 directory.saved_step = None  # This step may have to be saved again.
         return self._ranks.on_rank_zero(mark)
+
+    def trust(self, locations: Collection[str]) -> None:
+        self._finish_save()
+        for directory in self.directories if self._ranks.rank == 0 else ():
+            try:
+                directory.trust(locations)
+            except OSError as error:
+                warn(
+                    f"could not remove suspect.txt from {some(list(locations))} ({describe(error)})"
+                )
 
     def restorable_steps(self) -> list[int]:
         self._finish_save()
@@ -442,7 +454,8 @@ class CheckpointManager:
         for saver in self._savers:
             if saver.monitor and (fault := never_appeared(saver, saver.monitor, saver.seen_keys)):
                 if not engine.run.may_log_later(saver.monitor):
-                    raise ConfigError(fault)
+                    report_missing_metric(engine.run, saver.monitor, fault)
+                    continue
                 engine.run.warn(
                     f"CheckpointSaver cannot keep the best checkpoints by {saver.monitor}: "
                     "it uses only evaluations that run during training, and there was none"

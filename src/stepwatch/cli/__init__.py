@@ -93,8 +93,11 @@ def status(
 
 @app.command()
 def replay(
-    file: Annotated[Path, typer.Argument(help="A run folder, a trainer_state.json or a CSV file.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the alarms as JSON.")] = False,
+    file: Annotated[
+        Path,
+        typer.Argument(help="A run folder, TensorBoard's event files, or a JSON, CSV or text log."),
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     step: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The step's column or key. Detected by default."),
@@ -109,20 +112,48 @@ def replay(
             metavar="NAME", help="The gradient norm's column or key. Detected by default."
         ),
     ] = None,
+    lr: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The learning rate's column or key. Detected by default."
+        ),
+    ] = None,
+    eval_loss: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The evaluation loss's column or key. Detected by default."
+        ),
+    ] = None,
+    run: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The run or rank to read, if the log has several."),
+    ] = None,
+    pattern: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REGEX",
+            help="The lines of a text log, with groups named step, loss, grad_norm, lr, eval_loss.",
+        ),
+    ] = None,
+    objective: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="auto, supervised, reinforcement or adversarial."),
+    ] = "auto",
 ) -> None:
-    """Find the spikes, divergences and NaNs in a past run's log, with SpikeGuard's rules."""
-    from stepwatch.cli.replaying import replay_lines
-    from stepwatch.replay.alarms import find_alarms
+    """Give a past run's log the guards' alarms, the health checks' findings and a verdict."""
+    from stepwatch.api.health import named_objective
+    from stepwatch.cli import replaying
+    from stepwatch.replay.columns import Columns
     from stepwatch.replay.curves import read_curve
-    from stepwatch.replay.table import Columns
+    from stepwatch.replay.formats import run_folder_of
+    from stepwatch.replay.review import review
 
     with _plain_errors():
-        curve = read_curve(file, Columns(step, loss, grad_norm))
-    alarms = find_alarms(curve.points)
-    if as_json:
-        typer.echo(json.dumps({"alarms": [{"step": a.step, "kind": a.kind} for a in alarms]}))
-    else:
-        typer.echo("\n".join(replay_lines(curve, alarms)))
+        named = named_objective(objective)
+        columns = Columns(step, loss, grad_norm, lr, eval_loss)
+        curve = read_curve(file, columns, pattern=pattern, run=run)
+        result = review(curve, named, run_folder_of(file))
+    typer.echo((replaying.as_json if as_json else replaying.as_text)(curve, result))
 
 
 @app.command()

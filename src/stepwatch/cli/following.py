@@ -1,16 +1,15 @@
 """The output of `stepwatch status`, as text or JSON."""
 
 import os
-import re
 import time
 from collections.abc import Iterator
 
-from stepwatch.report.glance import Glance, labelled_figures, latest_values
-from stepwatch.report.verdict import Verdict, judge
 from stepwatch.run_folder import strict_json
+from stepwatch.verdict.glance import Glance, labelled_figures, latest_values
+from stepwatch.verdict.judge import Verdict, judge
+from stepwatch.verdict.text import answer_lines, check_lines, printable
 
 POLL_S = 2.0
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def updates(run_dir: str | os.PathLike[str], *, follow: bool, as_json: bool) -> Iterator[str]:
@@ -46,15 +45,8 @@ def _as_json(run: Glance, verdict: Verdict) -> str:
 
 
 def _as_text(run: Glance, verdict: Verdict) -> str:
-    lines = [f"{run.name}: {verdict.headline}", _figures(run)]
-    for title, items in [
-        ("What went wrong", verdict.went_wrong),
-        ("What stepwatch did", verdict.did),
-        ("What to do next", verdict.next),
-    ]:
-        lines += [title, *(f"  - {item}" for item in items)] if items else []
-    # A terminal would obey an escape sequence in a name or a message.
-    return "\n".join(_CONTROL.sub(" ", line) for line in lines if line)
+    lines = [f"{run.name}: {verdict.headline}", _figures(run), *answer_lines(verdict)]
+    return printable([*lines, *check_lines(verdict.checked, verdict.not_checked)])
 
 
 def _figures(run: Glance) -> str:

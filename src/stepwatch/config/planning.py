@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stepwatch.api.callback import Callback
+from stepwatch.api.health import named_objective
 from stepwatch.api.sink import Sink
 from stepwatch.checkpoint.rehearsal import rehearsed
 from stepwatch.config.loading import ConfigSource, defaults_beside, describe_config, load_config
@@ -14,6 +15,7 @@ from stepwatch.engine.plan import Plan
 from stepwatch.sinks.console import Console
 from stepwatch.sinks.trainer_loggers import TrainerLoggers
 from stepwatch.utils.errors import ConfigError
+from stepwatch.verdict.text import describe_verdict
 
 T = TypeVar("T")
 
@@ -27,6 +29,7 @@ def make_plan(
     run_dir: str | os.PathLike[str] | None,
     run_name: str | None,
     resume: bool,
+    objective: str,
     has_loggers: bool = False,
 ) -> Plan:
     loaded = load_config(config)
@@ -46,6 +49,8 @@ def make_plan(
         chosen=chosen,
         sinks=[*(loaded.sinks or []), *_instances("sinks", sinks, Sink)],
         describe=describe_config,
+        describe_verdict=describe_verdict,
+        objective=named_objective(objective),
     )
     return rehearsed(plan)
 

@@ -27,6 +27,7 @@ from stepwatch.guards.rollback import Rollback
 from stepwatch.guards.spike import SpikeGuard
 from stepwatch.guards.stoppers import EarlyStopper, ThresholdStopper
 from stepwatch.guards.straggler import StragglerDetector
+from stepwatch.health.callback import HealthCheck
 from stepwatch.monitors.activation import ActivationMonitor
 from stepwatch.monitors.grad import GradMonitor
 from stepwatch.monitors.lr import LRMonitor
@@ -113,6 +114,7 @@ CALLBACKS = Registry(
         "mlperf_callback": MLPerfCallback,
         "non_finite_guard": NonFiniteGuard,
         "spike_guard": SpikeGuard,
+        "health_check": HealthCheck,
         "rollback": Rollback,
         "hang_watchdog": HangWatchdog,
         "straggler_detector": StragglerDetector,
@@ -153,8 +155,9 @@ SINKS = Registry(
 def defaults() -> list[Callback]:
     """Return new instances of the callbacks that every run has unless `defaults` is false.
 
-    They are `GradMonitor`, `LRMonitor`, `SpeedMonitor`, `MemoryMonitor`, `NonFiniteGuard` and
-    `SpikeGuard(action="warn")`. A callback that you pass replaces the default of its class.
+    They are `GradMonitor`, `LRMonitor`, `SpeedMonitor`, `MemoryMonitor`, `NonFiniteGuard`,
+    `SpikeGuard(action="warn")` and `HealthCheck`. A callback that you pass replaces the default of
+    its class.
     """
     return [
         GradMonitor(),
@@ -163,4 +166,5 @@ def defaults() -> list[Callback]:
         MemoryMonitor(),
         NonFiniteGuard(),
         SpikeGuard(action="warn"),
+        HealthCheck(),
     ]

@@ -14,6 +14,7 @@ _ID_KEYS = ("input_ids", "inputs_embeds")
 _MASK_KEYS = ("attention_mask", "mask")
 _ID_DTYPES = ("int32", "int64")
 _MAX_DEPTH = 4
+_DISTINCTIVE_VALUES = 16
 
 
 class BatchCounter:
@@ -51,6 +52,11 @@ class BatchCounter:
 
 def arrays_in(batch: Any) -> Iterator[tuple[str, Array]]:
     return _arrays(batch, "", 0)
+
+
+def has_enough_values(batch: Any) -> bool:
+    """Whether two such batches are unlikely to be equal by chance."""
+    return sum(math.prod(array.shape) for _, array in arrays_in(batch)) >= _DISTINCTIVE_VALUES
 
 
 def count_by_shape(batch: Any) -> Counts:

@@ -2,6 +2,7 @@
 
 import copy
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from stepwatch.utils.errors import ConfigError, describe, unknown
 from stepwatch.utils.messages import warn
 
 _BETWEEN_MEASURING_AND_CLIPPING = ("on_before_update", "on_before_optimizer", "on_phase")
+_KEEPS_FAILING = 3
 
 
 @dataclass
@@ -121,10 +123,25 @@ class Dispatcher:
                     "Training continues. Its further failures are only counted in run.json.",
                     error,
                 )
+            if hook == "on_start" or entry.failures == _KEEPS_FAILING:
+                self._report_failing(entry, hook, error)
             return None
         finally:
             entry.seconds += time.perf_counter() - started
             self.current = outer
+
+    def _report_failing(self, entry: _Entry, hook: str, error: Exception) -> None:
+        how = "failed to start" if hook == "on_start" else f"keeps failing in {hook}"
+        self._run.report(
+            "callback",
+            f"{entry.name} {how} ({describe(error)[:300]}), so it does not do its job. "
+            "Fix or remove it; the traceback is in the incident's evidence.",
+            action="warn",
+            evidence={
+                "callback": entry.name,
+                "traceback": "".join(traceback.format_exception(error)),
+            },
+        )
 
 
 class _RollbackState:

@@ -15,6 +15,7 @@ from stepwatch.api.records import Row
 from stepwatch.api.update import Update, is_nonfinite
 from stepwatch.engine import saved_state
 from stepwatch.engine.metrics import MetricsPipeline
+from stepwatch.engine.objective import ObjectiveFinder
 from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.plan import Plan
 from stepwatch.engine.requests import EvaluationInterrupt, Requests, apply_requests
@@ -93,6 +94,9 @@ class Engine:
         self._sync = StepSync(host, self.requests, self.metrics, reads_vitals=plan.reads_vitals)
         self._interrupt = EvaluationInterrupt(host, self.requests)
         self._buffers = host.snapshots if plan.reads_vitals else None
+        self._objective = ObjectiveFinder(
+            self.run, plan.objective, state and state.get("objective"), self.outputs.record_launch
+        )
         self._stages: list[Stage] = []
         self._data_wait_s: float | None = None
         self._epoch_counted = self._changes_weights = self._is_preemption_reported = False
@@ -153,6 +157,8 @@ class Engine:
         self.hooks.call("on_stage_start")
         if stage == "train":
             self._keep_running_statistics()
+            if self._plan.reads_vitals:
+                self._objective.watch_for_rollouts()
             self.stopwatch.lap()
 
     def end_stage(self) -> None:
@@ -275,6 +281,7 @@ class Engine:
             self.clock.finish_epoch()
             self._epoch_counted = True
         self.clock.advance(update.samples, update.tokens, elapsed_s)
+        self._objective.step_is_measured()
         self.hooks.call("on_before_update")
         update.skipped = self.requests.take("skip") is not None
         self.applies = not update.skipped
@@ -329,6 +336,7 @@ class Engine:
             "format_version": saved_state.STATE_VERSION,
             "run_id": self.outputs.run_id,
             "clock": clock,
+            "objective": self._objective.clue and list(self._objective.clue),
             "callbacks": saved_state.save_callbacks(self._plan.callbacks),
         }
 
@@ -420,6 +428,7 @@ class Engine:
         run.log({"guard/skipped": float(update.skipped)}, reduce="none")
         self.hooks.call("on_step_end")
         self._deliver(self.metrics.end_step(run.step))
+        self.outputs.write_checks()
         run.log({"stepwatch/overhead_s": self.overhead_s + time.perf_counter() - started})
         self.overhead_s = 0.0
 
@@ -452,4 +461,5 @@ class Engine:
             if local and self.run.world_size > 1:  # `on_metrics` is the same on every rank.
                 metrics = {key: value for key, value in metrics.items() if key not in local}
             if metrics and notify:
+                self._objective.metrics_arrive(metrics)
                 self.hooks.call("on_metrics", step, MappingProxyType(metrics))

@@ -1,6 +1,7 @@
 """Sends a run's rows, incidents and files to the run folder and then to the sinks."""
 
 import contextlib
+import functools
 import os
 import socket
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 
 from stepwatch.api.artifacts import Artifacts
 from stepwatch.api.clock import Clock
+from stepwatch.api.health import Outcome
 from stepwatch.api.host import Host
 from stepwatch.api.records import Incident, Row
 from stepwatch.api.sink import RunInfo, Sink
@@ -90,7 +92,10 @@ class Outputs:
             self.run_id,
             continues,
             config,
+            verdict=functools.partial(plan.describe_verdict, plan.folder),
         )
+        self._checks: dict[str, dict[str, str]] = {}
+        self._has_new_checks = False
         self._sinks = [sink for sink in plan.sinks if not sink.fed_by_host]
         self._workers: list[SinkWorker] = []
         self._starting = threading.Lock()
@@ -107,6 +112,19 @@ class Outputs:
         """Add fields to this launch in run.json, and bring the settings there up to date."""
         if self._manifest:
             self._manifest.record(fields)
+
+    def record_check(self, name: str, outcome: Outcome) -> None:
+        entry: dict[str, str] = {"state": outcome.state}
+        if outcome.state == "unchecked":
+            entry["reason"] = outcome.text
+        self._has_new_checks |= entry != self._checks.get(name)
+        self._checks[name] = entry
+
+    def write_checks(self) -> None:
+        """Write run.json once for all checks that have changed."""
+        if self._has_new_checks:
+            self._has_new_checks = False
+            self.record_launch({"checks": self._checks})
 
     def withdraw_launch(self) -> None:
         if self._manifest:
@@ -181,6 +199,7 @@ class Outputs:
 
     def close(self, ending: Mapping[str, Any]) -> None:
         after_sinks, self._after_sinks = self._after_sinks, None
+        ending = {**ending, "checks": self._checks}
         with contextlib.ExitStack() as always:  # These run from the last to the first.
             always.callback(self._release_folder)
             if after_sinks:

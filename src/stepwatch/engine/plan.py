@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.api.callback import Callback, overrides
+from stepwatch.api.health import Objective
 from stepwatch.api.host import Capability, Ranks
 from stepwatch.api.sink import Sink
 from stepwatch.utils.errors import UnsupportedError
@@ -34,6 +35,9 @@ class Plan:
     sinks: Sequence[Sink]
     describe: Callable[[Sequence[Callback], Sequence[Sink]], Mapping[str, Any]]
 
+    describe_verdict: Callable[[Path], str]
+    objective: Objective | None = None
+    """`None` if it is to be recognized."""
     settings: dict[str, Any] = field(default_factory=dict)
     """What the script asks for. The trainer's adapter adds each setting once it is known."""
     weights_mark: object = None

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from stepwatch.api.clock import Clock
-from stepwatch.api.health import Health
+from stepwatch.api.health import Health, Outcome
 from stepwatch.api.host import Host, Scalar, Statistic
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.records import Incident
@@ -125,6 +125,9 @@ class EngineRun(Run):
             Incident(step, time.time(), kind, rank, action, message, dict(evidence or {}))
         )
 
+    def record_check(self, name: str, outcome: Outcome) -> None:
+        self._outputs.record_check(name, outcome)
+
     def forward_incident(self, incident: Incident) -> None:
         self._outputs.send_incident(incident)
 
@@ -148,9 +151,11 @@ class EngineRun(Run):
     def announce_model_change(self) -> None:
         self.hooks.call("on_model_change")
 
-    def announce_rollback(self, loss_level: float | None = None) -> None:
+    def announce_rollback(
+        self, loss_level: float | None = None, *, step: int | None = None
+    ) -> None:
         self.health.clear_doubts()
-        self.health.restored_loss_level = loss_level
+        self.health.restored_loss_level, self.health.restored_step = loss_level, step
         self.hooks.call("on_after_rollback")
 
     def _request(self, request: Request, reason: str, unanimous: bool) -> None:

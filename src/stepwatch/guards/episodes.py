@@ -111,6 +111,40 @@ class Episodes:
         return message
 
 
+class FoldedDivergences:
+    """Reports the first divergence, the 4th, the 16th and so on, and the last. Rank 0 reports."""
+
+    def __init__(self) -> None:
+        self._count = self._reported = 0
+        self._latest: tuple[int, str, Mapping[str, Any]] | None = None
+
+    def add(self, run: Run, problem: str, evidence: Mapping[str, Any]) -> None:
+        self._count += 1
+        self._latest = run.step, problem, evidence
+        if self._count >= 4 * self._reported:
+            self.close(run)
+
+    def close(self, run: Run) -> None:
+        latest, self._latest = self._latest, None
+        if latest is None:
+            return
+        step, problem, evidence = latest
+        repeats, self._reported = self._count - self._reported - 1, self._count
+        advice = (
+            "Unless the data has changed, resume from an earlier checkpoint with a lower learning "
+            "rate, or add Rollback() to recover automatically."
+        )
+        if self._count > 1:
+            evidence = {**evidence, "repeats": repeats}
+            advice = (
+                f"That makes {self._count} divergences. If the loss swings by design, as in "
+                f"reinforcement learning or a GAN, say so with objective=. {advice}"
+            )
+        if run.rank == 0:
+            message = f"Divergence: {problem}. {advice}"
+            run.report("spike", message, action="warn", evidence=evidence, step=step)
+
+
 def on_ranks(ranks: Sequence[int], world_size: int) -> str:
     """Return a phrase such as " on rank 3", or an empty string if the run has only one rank."""
     if world_size == 1:

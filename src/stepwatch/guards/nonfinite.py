@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 from stepwatch.api.callback import Callback, read_only
+from stepwatch.api.health import Outcome
 from stepwatch.api.host import Capability
 from stepwatch.api.run import Run
 from stepwatch.api.update import Vitals, is_nonfinite
@@ -44,6 +45,8 @@ class NonFiniteGuard(Callback):
         self._episodes = Episodes("nonfinite", "warn" if self.action == "warn" else "skip")
         self._batches: list[Any] = []
         self._batches_kept = 0
+        if run.is_training:
+            run.record_check("nonfinite", Outcome("passed"))
         self._update_health(run)
 
     def on_batch_start(self, run: Run, batch: Any) -> None:

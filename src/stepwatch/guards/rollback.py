@@ -11,12 +11,14 @@ from stepwatch.api.health import TRUST_AFTER_STEPS
 from stepwatch.api.host import NativeCheckpoints, Snapshots
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
+from stepwatch.api.update import is_nonfinite
 from stepwatch.guards.episodes import marked_suspect
 from stepwatch.utils.configurable import WHOLE, Positive
 from stepwatch.utils.errors import GuardError
 
 _MAX_SNAPSHOTS = 2
 _FIRST_LOSSES = 5
+_NONFINITE_TRIAL_STEPS = 2
 
 
 class _Snapshot(NamedTuple):
@@ -26,11 +28,22 @@ class _Snapshot(NamedTuple):
     loss_level: float | None
 
 
+class _Trial(NamedTuple):
+    """A rollback that may still be undone."""
+
+    replaced: _Snapshot
+    needless_before: int
+    marked: list[str]
+    """The checkpoints that it marked as suspect."""
+    is_for_nonfinite: bool
+
+
 class Rollback(Callback):
     """Restores the model and optimizer from CPU memory when the run diverges, and continues.
 
     The step count, the scheduler and the data are not rewound, so training continues on new
-    batches. If no snapshot is old enough, as after a resume, it restores a checkpoint. The metric
+    batches. If no snapshot is old enough, as after a resume, it restores a checkpoint. If the
+    restored weights prove no better, it returns to those that it replaced. The metric
     `guard/rollbacks` counts the rollbacks.
     """
 
@@ -48,6 +61,9 @@ class Rollback(Callback):
     lr_factor: Annotated[Positive, pydantic.Field(le=1)] = 1.0
     """Each rollback multiplies the learning rate by this factor, above 0 and at most 1. It applies
     on top of the scheduler for the rest of the run, across resumes."""
+    warmup_steps: Annotated[int, pydantic.Field(ge=0), WHOLE] = 50
+    """After a rollback, the learning rate climbs back from near 0 over this many steps, and over
+    twice as many after each further rollback. With 0, it continues at once."""
 
     _count: int = 0
     _factor: float = 1.0
@@ -60,11 +76,15 @@ class Rollback(Callback):
         self._last_good_step = 0
         """The latest step at which a snapshot was taken or restored."""
         self._is_pending = False
+        self._warmup: list[int] = []
+        """The step after which the learning rate began to climb, and the length of the climb."""
+        self._trial: _Trial | None = None
 
     def on_start(self, run: Run) -> None:
         run.health.can_roll_back = True
         if not run.clock.step:
             self._count, self._factor, self._lost = 0, 1.0, []
+            self._warmup, self._trial = [], None
         # The lost ones keep their places, so that later ones are taken as without the restart.
         self._kept = [_Snapshot(step, None, level) for step, level in self._lost]
         self._at_launch: _Snapshot | None = None
@@ -76,9 +96,7 @@ class Rollback(Callback):
         """Used as the loss level of a snapshot that was taken before the guards had measured it."""
         self._has_trained = True
         """Whether any update has been applied since the latest rollback."""
-        self._needless_before: int | None = None
-        """`needless_rollbacks` at the latest rollback. If that count grows, it was needless too."""
-        if self._factor != 1:
+        if self._factor != 1 or self._warmup:
             self._scale_lr(run)
 
     def on_stage_start(self, run: Run) -> None:
@@ -94,13 +112,14 @@ class Rollback(Callback):
         vitals = run.update.vitals
         if len(self._first_losses) < _FIRST_LOSSES and vitals and vitals.loss is not None:
             self._first_losses += [vitals.loss] * math.isfinite(vitals.loss)
-        before = self._needless_before
-        if before is not None and run.health.needless_rollbacks > before:
-            self._undo_attempt(run)
+        if self._trial:
+            self._judge(run, self._trial)
+        if self._warmup:
+            self._scale_lr(run)
         self._is_pending |= run.due(self.every)
         is_trusted = run.step - self._last_good_step >= TRUST_AFTER_STEPS
         is_due = (self._is_pending and is_trusted) or not self._kept
-        if is_due and run.health.doubted_since is None:
+        if is_due and run.health.doubted_since is None and not self._trial:
             self._take(run)
         run.log({"guard/rollbacks": self._count}, reduce="none")
 
@@ -110,9 +129,14 @@ class Rollback(Callback):
         onset = since - TRUST_AFTER_STEPS - max(0, run.step - since) // 2
         expected = _choose(self._kept, since, onset)
         checkpoints = run.host.checkpoints
+        is_exhausted = self._count >= self.max_rollbacks
+        self._trial, newest = None, self._kept[-1] if self._kept else None
+        if expected and expected.state is not None and expected.step < onset:
+            self._kept = [each for each in self._kept if each is expected]  # To never hold three.
+        replaced = None if is_exhausted else self._snapshot(run)
         snapshot = self._restore(run, expected, since, onset)
         # A checkpoint saved at `_last_good_step` is no worse than the snapshot being restored.
-        suspect_from = max(onset, self._good_until(snapshot) + 1)
+        suspect_from = max(onset, self._good_until(snapshot, newest) + 1)
         marked = checkpoints.distrust(suspect_from, reason) if checkpoints else []
         evidence = {"reason": reason, "trouble_since": since, "suspect_checkpoints": marked}
         if snapshot is None:
@@ -131,12 +155,16 @@ class Rollback(Callback):
         self._kept, self._at_launch = self._kept[-_MAX_SNAPSHOTS:], None
         self._last_good_step = run.step
         level = snapshot.loss_level
-        run.announce_rollback(max(self._first_losses, default=None) if level is None else level)
-        is_exhausted = self._count >= self.max_rollbacks
+        level = max(self._first_losses, default=None) if level is None else level
+        run.announce_rollback(level, step=snapshot.step)
+        if replaced:
+            self._trial = _Trial(
+                replaced, run.health.needless_rollbacks, marked, _is_nonfinite(run)
+            )
         advice = self._give_up(run) if is_exhausted else self._count_attempt(run)
         if not self._has_trained:
             advice += " Every step since the last rollback was skipped, so check the data."
-        self._has_trained, self._needless_before = False, run.health.needless_rollbacks
+        self._has_trained = False
         _report(
             run,
             f"Restored the model and optimizer of step {snapshot.step}, because {reason}."
@@ -153,7 +181,7 @@ class Rollback(Callback):
 
     def on_close(self, run: Run) -> None:
         self._lost = self.state_dict()["snapshots"]
-        self._kept, self._at_launch = [], None
+        self._kept, self._at_launch, self._trial = [], None, _trial_from(self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -162,6 +190,8 @@ class Rollback(Callback):
             "snapshots": [[each.step, each.loss_level] for each in self._kept] or self._lost,
             "last_good_step": self._last_good_step,
             "is_pending": self._is_pending,
+            "warmup": self._warmup,
+            "trial": self._trial and [self._trial.replaced.step, *self._trial[1:]],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -169,6 +199,7 @@ class Rollback(Callback):
         self._lost = state.get("snapshots", [])
         self._last_good_step = state.get("last_good_step", 0)
         self._is_pending = state.get("is_pending", False)
+        self._warmup, self._trial = state.get("warmup", []), _trial_from(state)
 
     def _snapshot(self, run: Run) -> _Snapshot | None:
         with run.paused():
@@ -212,11 +243,10 @@ class Rollback(Callback):
             options = [each for each in options if each is not choice]
         return None
 
-    def _good_until(self, snapshot: _Snapshot | None) -> int:
+    def _good_until(self, snapshot: _Snapshot | None, newest: _Snapshot | None) -> int:
         if snapshot is None:
             return -1
-        is_newest = bool(self._kept) and snapshot is self._kept[-1]
-        return self._last_good_step if is_newest else snapshot.step
+        return self._last_good_step if snapshot is newest else snapshot.step
 
     def _count_attempt(self, run: Run) -> str:
         self._count += 1
@@ -225,28 +255,61 @@ class Rollback(Callback):
             run.request_save("the run has rolled back", unanimous=True)
         advice = f"This is rollback {self._count} of {self.max_rollbacks}. "
         advice += "Training continues with new data"
-        if self.lr_factor == 1:
-            return f"{advice}. If it happens again, give Rollback an lr_factor below 1."
         self._factor *= self.lr_factor
-        self._scale_lr(run)
-        return f"{advice} and {self._factor:.3g} times the scheduled learning rate."
-
-    def _undo_attempt(self, run: Run) -> None:
-        self._needless_before = None
-        self._count -= 1
-        if self.lr_factor != 1:
-            self._factor /= self.lr_factor
+        if self.warmup_steps:
+            self._warmup = [run.step, self.warmup_steps * 2 ** (self._count - 1)]
+            advice += f", after a warm-up of {self._warmup[1]} steps,"
+        if self._factor != 1 or self._warmup:
             self._scale_lr(run)
-        if run.rank == 0:
-            run.report(
-                "spike",
-                "The loss is still high with the restored weights, so the data has become harder "
-                "and the model had not diverged. That rollback does not count towards "
-                "max_rollbacks, and its lr_factor is undone. From now on, the loss must rise twice "
-                "as far to count as a divergence.",
-                action="rebase",
-                evidence={"rule": "shift", "attempts_used": self._count},
+        if self.lr_factor == 1:
+            return f"{advice.rstrip(',')}. If it happens again, give Rollback an lr_factor below 1."
+        return f"{advice} at {self._factor:.3g} times the scheduled learning rate."
+
+    def _judge(self, run: Run, trial: _Trial) -> None:
+        if run.health.needless_rollbacks > trial.needless_before:
+            self._count -= 1
+            self._go_forward(
+                run,
+                trial,
+                "The restored weights are no better, so the data has become harder and the model "
+                "had not diverged.",
+                "That rollback does not count towards max_rollbacks, and the next divergence must "
+                "be twice as large.",
             )
+        elif not (trial.is_for_nonfinite and _is_nonfinite(run)):
+            self._trial = trial if run.health.is_judging_rollback else None
+        elif run.step - trial.replaced.step >= _NONFINITE_TRIAL_STEPS:
+            # It still counts, or a run whose data stays bad would never end.
+            self._go_forward(
+                run,
+                trial,
+                "The steps are not finite with the restored weights either, so the data or the "
+                "code is the cause.",
+                "Look at the batches of those steps.",
+            )
+
+    def _go_forward(self, run: Run, trial: _Trial, finding: str, advice: str) -> None:
+        replaced, checkpoints = trial.replaced, run.host.checkpoints
+        self._trial, self._warmup = None, []
+        self._factor /= self.lr_factor
+        self._scale_lr(run)
+        evidence = {"rule": "shift", "attempts_used": self._count}
+        # Weights that were finite may be ruined all the same, so those marks stay.
+        if checkpoints and not trial.is_for_nonfinite:
+            checkpoints.trust(trial.marked)
+        if replaced.state is None:
+            outcome = f"The state of step {replaced.step} was lost when the job restarted."
+            _report_lost_snapshot(run, replaced.step, self._kept[-1].step if self._kept else 0)
+        else:
+            outcome = f"Returned to the model and optimizer of step {replaced.step}."
+            evidence["returned_to_step"] = replaced.step
+            with run.paused():
+                _snapshots(run).restore(replaced.state)
+            run.announce_rollback(replaced.loss_level, step=replaced.step)
+            if checkpoints and checkpoints.saves_regularly:
+                run.request_save("the rollback was undone", unanimous=True)
+        if run.rank == 0:
+            run.report("spike", f"{finding} {outcome} {advice}", action="rebase", evidence=evidence)
 
     def _give_up(self, run: Run) -> str:
         run.request_save("the last good state", unanimous=True)
@@ -261,7 +324,12 @@ class Rollback(Callback):
 
     def _scale_lr(self, run: Run) -> None:
         assert run.host.learning_rates is not None
-        run.host.learning_rates.scale(self._factor)
+        share = 1.0
+        if self._warmup:
+            start, length = self._warmup
+            share = min(1.0, (run.clock.step + 1 - start) / length)
+            self._warmup = self._warmup if share < 1 else []
+        run.host.learning_rates.scale(self._factor * share)
 
     def _report_size(self, run: Run) -> None:
         self._has_reported_size = True
@@ -270,6 +338,18 @@ class Rollback(Callback):
             f"Rollback's {_MAX_SNAPSHOTS} snapshots take {size / 1e6:,.1f} MB of CPU memory"
             f"{' on each rank' * (run.world_size > 1)}; {free / 1e6:,.0f} MB are free"
         )
+
+
+def _trial_from(state: dict[str, Any]) -> _Trial | None:
+    """The trial goes on after a restart, although the replaced state is lost."""
+    saved = state.get("trial")
+    return _Trial(_Snapshot(saved[0], None, None), *saved[1:]) if saved else None
+
+
+def _is_nonfinite(run: Run) -> bool:
+    vitals = run.update.vitals
+    is_bad = vitals is not None and (is_nonfinite(vitals.loss) or is_nonfinite(vitals.grad_norm))
+    return is_bad and run.update.skipped
 
 
 def _step_of(snapshot: _Snapshot) -> int:

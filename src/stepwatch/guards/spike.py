@@ -1,16 +1,19 @@
 """`SpikeGuard`: detects single bad steps and lasting divergence."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
 
 from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.host import Capability
-from stepwatch.api.run import Run
+from stepwatch.api.metrics import never_appeared, reward_key
+from stepwatch.api.run import Run, report_missing_metric
 from stepwatch.api.update import Vitals
-from stepwatch.guards.episodes import Episodes, Finding, on_ranks
-from stepwatch.guards.rules.detector import LOSS_RISE, NORM_RATIO, Detector, Spike
+from stepwatch.guards.episodes import Episodes, Finding, FoldedDivergences, on_ranks
+from stepwatch.guards.rules.detector import LOSS_RISE, NORM_RATIO, Detector, Spike, guard_outcomes
 from stepwatch.guards.rules.loss import Divergence
+from stepwatch.guards.rules.metric import Collapse, MetricLevel
 from stepwatch.utils.configurable import Positive
 from stepwatch.utils.messages import some
 
@@ -19,7 +22,8 @@ class SpikeGuard(Callback):
     """Skips a step whose gradient norm or loss spikes, and detects a diverging loss.
 
     A divergence is always reported, and triggers a rollback if the run has a `Rollback`. The
-    `SpikeGuard` that is on by default has the action `warn`.
+    `SpikeGuard` that is on by default has the action `warn`. In reinforcement learning and GANs it
+    ignores the loss, and can guard a metric instead.
     """
 
     needs = ("statistics", "updates")
@@ -34,80 +38,138 @@ class SpikeGuard(Callback):
     loss_rise: Positive = LOSS_RISE
     """A lasting rise of the loss is a divergence only if it exceeds this fraction of the loss: 0.08
     means 8%. In a noisy run, the guard sets a higher limit."""
+    monitor: str | None = None
+    """A metric to guard, such as a reward. If it collapses, that is a divergence. In reinforcement
+    learning, the default is a metric with a usual name, such as `reward` or `episode_return`."""
+    mode: Literal["min", "max"] = "max"
+    """`max` if higher values of `monitor` are better, or `min` if lower ones are."""
 
     def __post_init__(self) -> None:
-        self._detector = Detector(self.norm_ratio, self.loss_rise)
-        self._divergence: Divergence | None = None
+        self._metric: MetricLevel | None
+        self._forget()
+        self._divergence: Divergence | Collapse | None = None
         self._episodes = Episodes("spike", self.action)
+        self._warnings = FoldedDivergences()
 
     def on_start(self, run: Run) -> None:
         if not run.clock.step:
-            self._detector = Detector(self.norm_ratio, self.loss_rise)
+            self._forget()
         self._divergence, self._episodes = None, Episodes("spike", self.action)
+        self._warnings = FoldedDivergences()
+        self._keys: set[str] = set()
+        self._checked: object = None
 
     def on_stage_start(self, run: Run) -> None:
         self._update_health(run)
 
     @read_only
     def on_before_update(self, run: Run) -> None:
-        vitals = run.update.vitals
+        vitals, detector = run.update.vitals, self._detector
         assert vitals is not None
-        found = self._detector.observe(run.step, vitals.loss, vitals.grad_norm, _learning_rate(run))
-        spike, self._divergence = found
+        if run.health.objective == "supervised":
+            found = detector.observe(run.step, vitals.loss, vitals.grad_norm, _learning_rate(run))
+            spike, self._divergence = found.spike, found.divergence or self._divergence
+        else:
+            spike = detector.observe_norm_alone(vitals.grad_norm)
         if spike:
             self._episodes.add(run, lambda: self._examine(run, vitals, spike))
             if self.action == "skip":
                 run.request_skip(str(spike), unanimous=True)
         else:
             self._episodes.end(run)
+        if run.clock.progress == 1:
+            detector.loss.judge_rollback()
         self._update_health(run)
 
+    def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
+        is_learning_by_reward = run.health.objective == "reinforcement"
+        if not self._metric and is_learning_by_reward and (key := reward_key(metrics)):
+            self._metric = MetricLevel(key, is_higher_better=True)
+        metric = self._metric
+        if metric and metric.key in metrics:
+            self._divergence = metric.observe(step, metrics[metric.key]) or self._divergence
+            self._update_health(run)
+        if self.monitor and self.monitor not in self._keys:
+            self._keys.update(metrics)
+
     def on_step_end(self, run: Run) -> None:
-        divergence, self._divergence = self._divergence, None
-        if divergence is None:
-            return
-        self._episodes.end(run)
-        reason = str(divergence)
-        if run.health.can_roll_back:
-            action, advice = "rollback", "The run rolls back."
-            run.request_rollback(reason, unanimous=True)
-        else:
-            action = "warn"
-            advice = (
-                "Unless the data has changed, resume from an earlier checkpoint with a lower "
-                "learning rate, or add Rollback() to recover automatically."
-            )
-        if run.rank == 0:
-            evidence = {"rule": "divergence", **divergence._asdict()}
-            message = f"Divergence: {reason}. {advice}"
-            run.report("spike", message, action=action, evidence=evidence)
+        self._report_divergence(run, can_roll_back=run.health.can_roll_back)
+
+    def on_finish(self, run: Run) -> None:
+        self._report_divergence(run, can_roll_back=False)
+        key, metric = self.monitor, self._metric
+        if key and metric and not metric.is_armed and run.is_training and not run.is_stopping:
+            fault = never_appeared(self, key, self._keys)
+            if fault and not run.may_log_later(key):
+                report_missing_metric(run, key, fault)
 
     def on_close(self, run: Run) -> None:
         self._episodes.close(run)
+        self._warnings.close(run)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._detector.state_dict()
+        return {**self._detector.state_dict(), "metric": self._metric and self._metric.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._detector.load_state_dict(state)
+        if saved := state.get("metric"):
+            self._metric = self._metric or MetricLevel(saved["key"], is_higher_better=True)
+            self._metric.load_state_dict(saved)
 
     def get_needs(self) -> tuple[Capability, ...]:
         return (*(("statistics",) if self.action == "warn" else self.needs), "vitals")
 
     def on_after_rollback(self, run: Run) -> None:
+        self._divergence = None
         self._detector.rolled_back(run.health.restored_loss_level)
+        if self._metric:
+            self._metric.rolled_back(run.step)
+        self._update_health(run)
 
     def on_model_change(self, run: Run) -> None:
         if not self._detector.has_diverged:
             self._detector.reset()
 
+    def _forget(self) -> None:
+        self._detector = Detector(self.norm_ratio, self.loss_rise)
+        self._metric = None
+        if self.monitor:
+            self._metric = MetricLevel(self.monitor, is_higher_better=self.mode == "max")
+
+    def _report_divergence(self, run: Run, *, can_roll_back: bool) -> None:
+        divergence, self._divergence = self._divergence, None
+        if divergence is None:
+            return
+        self._episodes.end(run)
+        evidence = {"rule": "divergence", **divergence._asdict()}
+        if can_roll_back:
+            run.request_rollback(str(divergence), unanimous=True)
+            if run.rank == 0:
+                message = f"Divergence: {divergence}. The run rolls back."
+                run.report("spike", message, action="rollback", evidence=evidence)
+        else:
+            self._warnings.add(run, str(divergence), evidence)
+
     def _update_health(self, run: Run) -> None:
-        detector, health = self._detector, run.health
+        detector, metric, health = self._detector, self._metric, run.health
         health.loss_level = detector.loss.level
         health.needless_rollbacks = detector.loss.needless_rollbacks
+        health.is_judging_rollback = detector.loss.is_judging_rollback
         # A raised loss that is not yet a divergence only matters for delaying snapshots.
-        counts = detector.has_diverged or health.can_roll_back
-        health.doubt(self, detector.raised_since if counts else None)
+        since = detector.raised_since if detector.has_diverged or health.can_roll_back else None
+        if metric:
+            health.needless_rollbacks += metric.needless_rollbacks
+            health.is_judging_rollback |= metric.is_judging_rollback
+            if metric.has_diverged or health.can_roll_back:
+                since = min(filter(None, (since, metric.raised_since)), default=None)
+        health.doubt(self, since)
+        is_open = detector.recovers_below is not None or bool(metric and metric.has_diverged)
+        checked = detector.is_armed, is_open, health.objective, metric and metric.is_armed
+        if run.is_training and checked != self._checked:
+            self._checked = checked
+            outcomes = guard_outcomes(detector, metric, health.why_loss_is_no_measure)
+            for name, outcome in outcomes.items():
+                run.record_check(name, outcome)
 
     def _examine(self, run: Run, vitals: Vitals, spike: Spike) -> Finding:
         evidence = {"rule": "spike", **spike._asdict()}

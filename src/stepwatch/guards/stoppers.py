@@ -8,9 +8,8 @@ import pydantic
 
 from stepwatch.api.callback import Callback
 from stepwatch.api.metrics import never_appeared
-from stepwatch.api.run import Run
+from stepwatch.api.run import Run, report_missing_metric
 from stepwatch.utils.configurable import WHOLE, Count
-from stepwatch.utils.errors import ConfigError
 
 _STEPS_BEFORE_WARNING = 100
 _Finite = Annotated[float, pydantic.Field(allow_inf_nan=False), WHOLE]
@@ -57,9 +56,10 @@ class Stopper(Callback):
         if run.stage == "validation":
             self._warn_if_missing(run)
         elif run.stage == "train" and not run.is_stopping and (fault := self._missing()):
-            if not run.may_log_later(self.monitor):
-                raise ConfigError(fault)
-            run.warn(f"{type(self).__name__} cannot stop the run yet: no evaluation has run")
+            if run.may_log_later(self.monitor):
+                run.warn(f"{type(self).__name__} cannot stop the run yet: no evaluation has run")
+            else:
+                report_missing_metric(run, self.monitor, fault)
 
     def _missing(self) -> str | None:
         has_no_value = self._is_training and self._step < 0

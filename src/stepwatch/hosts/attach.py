@@ -32,6 +32,7 @@ def attach(
     run_dir: str | os.PathLike[str] | None = None,
     run_name: str | None = None,
     resume: bool = True,
+    objective: str = "auto",
 ) -> Handle:
     """Add stepwatch to a trainer, and watch all its training and evaluation from now on.
 
@@ -52,6 +53,8 @@ def attach(
         run_name: The run's name. By default the name of the script.
         resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
             run in the folder is moved aside.
+        objective: `supervised`, `reinforcement` or `adversarial`. Only under `supervised` does a
+            rising loss mean a worse model. With `auto`, stepwatch recognizes it from the run.
 
     Returns:
         A `Handle`, to log your own metrics and to detach.
@@ -66,6 +69,7 @@ def attach(
                 run_dir=run_dir,
                 run_name=run_name,
                 resume=resume,
+                objective=objective,
                 has_loggers=True,
             )
             attachment = Attachment(plan)

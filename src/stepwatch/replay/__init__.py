@@ -1,1 +1,1 @@
-"""`stepwatch replay`: runs the spike rules over the log of a past run."""
+"""`stepwatch replay`: runs the guards' rules and the health checks over a past run's log."""

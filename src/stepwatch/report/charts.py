@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepwatch.api.metrics import eval_loss_key
 from stepwatch.report.digest import LAYER, MAIN, SAVES, Digest
-from stepwatch.report.history import eval_loss_key
-from stepwatch.report.incidents import cause_of, title_of
 from stepwatch.report.series import Series
+from stepwatch.verdict.incidents import cause_of, title_of
 
 _OWN = "Your metrics"
 _RANKS = "Ranks side by side"

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.report.glance import Glance
-from stepwatch.report.history import rows_backwards
 from stepwatch.report.series import Columns, Floats, Series
 from stepwatch.report.time_budget import TimeBudget
 from stepwatch.run_folder import layout
+from stepwatch.verdict.glance import Glance
+from stepwatch.verdict.history import rows_backwards
 
 MAIN = ("train/loss", "grad/norm", "lr/group0")
 SAVES = "stepwatch/saving"

@@ -14,17 +14,18 @@ from markupsafe import Markup
 from rich.console import Console
 from rich.progress import Progress
 
+from stepwatch.api.metrics import EVAL_LOSS, eval_loss_key
 from stepwatch.report import charts
 from stepwatch.report.digest import Digest, rank_files
-from stepwatch.report.glance import Glance, labelled_figures, latest_values
-from stepwatch.report.history import EVAL_LOSS, eval_loss_key
-from stepwatch.report.incidents import cause_of, title_of
-from stepwatch.report.verdict import judge
 from stepwatch.run_folder import layout
 from stepwatch.sinks.formatting import duration
 from stepwatch.utils.errors import StepwatchError
 from stepwatch.utils.files import atomic_write
 from stepwatch.utils.secrets import scrubbed
+from stepwatch.verdict.glance import Glance, labelled_figures, latest_values
+from stepwatch.verdict.incidents import cause_of, title_of
+from stepwatch.verdict.judge import judge
+from stepwatch.verdict.text import by_reason
 
 _MOST_EVIDENCE, _MOST_FIELDS = 6000, 30
 _PARTS = {
@@ -79,6 +80,7 @@ def _render(digests: Sequence[Digest]) -> str:
     filters: dict[str, Callable[..., Any]] = {
         "duration": duration,
         "moment": _moment,
+        "by_reason": by_reason,
         "evidence": _evidence,
         "pretty": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
         "incident_title": lambda incident: title_of(cause_of(incident)),
@@ -113,7 +115,9 @@ def _view(digest: Digest, name: str) -> dict[str, Any]:
     run, spent = digest.run, digest.spent
     values = latest_values(run)
     if key := eval_loss_key(digest.series):  # It may be older than the rows in `Glance`.
-        values[EVAL_LOSS] = digest.series[key].latest[1]
+        step, value = digest.series[key].latest
+        if not run.incidents.has_undone_evaluation(step):
+            values[EVAL_LOSS] = value
     figures = labelled_figures(values)
     if spent:
         figures |= {"Wall time": duration(spent.total_s), "Goodput": f"{spent.goodput:.1%}"}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwatch.report.history import Line, number
+from stepwatch.verdict.history import Line, number
 
 Floats = NDArray[np.float64]
 

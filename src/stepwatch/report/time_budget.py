@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from stepwatch.api.records import ENDED_WELL
-from stepwatch.report.glance import Glance
-from stepwatch.report.history import Line
+from stepwatch.verdict.glance import Glance
+from stepwatch.verdict.history import Line
 
 
 class Spent(NamedTuple):

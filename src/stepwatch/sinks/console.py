@@ -23,8 +23,8 @@ _BAR_WIDTH = 16
 class Console(Sink):
     """Shows a progress bar with ETA on a terminal, and plain lines in a log file.
 
-    It also prints incidents and evaluation results. If the trainer has its own progress bar, a
-    terminal gets only the incidents.
+    It also prints incidents, evaluation results and, at the end, the run's verdict. If the trainer
+    has its own progress bar, a terminal gets only the incidents and the verdict.
     """
 
     keys: list[str] | None = None
@@ -80,6 +80,8 @@ class Console(Sink):
             live.stop()
         elif self._prints_lines and self._step != self._printed_step:
             self._print_progress()
+        if self._run.clock.step > self._run.first_step and (verdict := self._run.verdict()):
+            self._print(verdict)
         # Drop the objects that are tied to this process, so that the sink can be pickled.
         del self._terminal, self._run
 

@@ -19,6 +19,9 @@ class MindSporeDevice:
         target = ms.get_context("device_target")
         self.name: str | None = None if target == "CPU" else target
 
+    def free_bytes(self) -> None:
+        return None
+
     def memory(self) -> Mapping[str, float]:
         if self.name is None:
             return {}

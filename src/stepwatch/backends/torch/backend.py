@@ -16,6 +16,7 @@ from stepwatch.backends.torch.flops import TorchFlops
 from stepwatch.backends.torch.gradients import Gradients
 from stepwatch.backends.torch.inspection.activations import TorchActivationProbe
 from stepwatch.backends.torch.inspection.inspector import TorchInspector
+from stepwatch.backends.torch.inspection.probe import TorchProbe
 from stepwatch.backends.torch.layers import TorchLayers
 from stepwatch.backends.torch.own_time import TorchOwnTime
 from stepwatch.backends.torch.parameters import Cover, Parameters
@@ -60,7 +61,7 @@ class TorchBackend:
         )
         self.flops = TorchFlops(model)
         self.layers = TorchLayers(model, self.ranks.world_size)
-        wrapped = model if wrapped is None else wrapped
+        self._wrapped = wrapped = model if wrapped is None else wrapped
         self._own_time = TorchOwnTime(wrapped, self.device)
         self._activations = TorchActivationProbe(wrapped)
         self._inspector = TorchInspector(
@@ -84,6 +85,7 @@ class TorchBackend:
         if "statistics" not in lacks:
             self._check_same_model()
         snapshots = TorchSnapshots(self.parameters, self.optimizers, extras or {})
+        self._probe = TorchProbe(self._wrapped, self.optimizers, is_known="layers" not in lacks)
         return Host(
             name=name,
             model=wrappers.unwrap(self.parameters.model),
@@ -100,6 +102,7 @@ class TorchBackend:
             precision=None if "precision" in lacks else self.precision,
             flops=None if "flops" in lacks else self.flops,
             layers=None if "layers" in lacks else self.layers,
+            probe=self._probe,
             lacks=lacks,
             packages=("torch", *packages),
             release=self._release,
@@ -119,6 +122,7 @@ class TorchBackend:
         self._own_time.release()
         self._inspector.release()
         self._activations.release()
+        self._probe.release()
 
     def _check_same_model(self) -> None:
         digest = zlib.crc32("\n".join(self.parameters.names).encode())

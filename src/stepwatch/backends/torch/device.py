@@ -33,6 +33,12 @@ class TorchDevice:
     def cuda_index(self) -> int | None:
         return self._device.index if self._device.type == "cuda" else None
 
+    def free_bytes(self) -> float | None:
+        if self._device.type != "cuda" or not (figures := self.memory()):
+            return None
+        cached = figures["reserved_bytes"] - figures["allocated_bytes"]
+        return torch.cuda.mem_get_info(self._device)[0] + cached
+
     def memory(self) -> Mapping[str, float]:
         if self._device.type == "mps":
             return {

@@ -41,6 +41,9 @@ class LocalStore(Store):
         with atomic_write(self.root / path, durable=True) as staged:
             staged.write_bytes(data)
 
+    def remove(self, path: str) -> None:
+        (self.root / path).unlink()
+
     def put_file(self, path: str, write: Callable[[Path], None]) -> None:
         with atomic_write(self.root / path, durable=True) as staged:
             write(staged)

@@ -51,6 +51,9 @@ class RemoteStore(Store):
         self._make_parent(self._path(path))
         self._fs.pipe_file(self._path(path), data)
 
+    def remove(self, path: str) -> None:
+        self._fs.rm_file(self._path(path))
+
     def put_file(self, path: str, write: Callable[[Path], None]) -> None:
         with tempfile.TemporaryDirectory(dir=self._scratch.parent) as folder:
             write(Path(folder, "file"))

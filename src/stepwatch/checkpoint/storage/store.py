@@ -100,6 +100,13 @@ class Store(ABC):
     def mark_suspect(self, name: str, reason: str) -> None:
         self.put(f"{name}/{SUSPECT}", f"{reason}\n".encode())
 
+    def unmark_suspect(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.remove(f"{name}/{SUSPECT}")
+
+    @abstractmethod
+    def remove(self, path: str) -> None: ...
+
     @abstractmethod
     def names(self, finished: Container[str] = ()) -> list[str]:
         """List the subfolders, except those of unfinished saves. `finished` ones need no check."""

@@ -73,6 +73,10 @@ class LossLevel:
         return self._diverged_for is not None
 
     @property
+    def is_judging_rollback(self) -> bool:
+        return self._blames_data_above is not None
+
+    @property
     def level(self) -> float | None:
         return self._short.median if self._short.is_full else None
 
@@ -118,9 +122,12 @@ class LossLevel:
                 return Divergence(loss, baseline, baseline + allowed, self.raised_since)
         return None
 
-    def rolled_back(self, level_then: float | None) -> None:
-        """Note a rollback. If the restored weights have a high loss too, the data has changed."""
-        self._blames_data_above = None
+    def rolled_back(self, level_then: float | None, limit: float | None = None) -> None:
+        """Note a rollback. If the restored weights have a high loss too, the data has changed.
+
+        `limit` says what is high, if another rule has found the divergence.
+        """
+        self._blames_data_above = limit
         if self.has_diverged and level_then is not None:
             expected = max(level_then, self._baseline)
             rise = max(self._rise, self._short.quantile(0.75) - expected)
@@ -128,6 +135,17 @@ class LossLevel:
         self._short, self._long = Window(_SHORT), Window(_LONG)
         self._after_rollback = []
         self.raised_since = self._diverged_for = None
+
+    def judge_rollback(self) -> None:
+        """Decide by the first two losses after the rollback. The median rules out noise."""
+        limit, self._blames_data_above = self._blames_data_above, None
+        if limit is None or not self._long:
+            return
+        first = min(list(self._long.values)[:2])
+        if first > limit - 1.5 * self._noise and self._long.median > limit:
+            self.needless_rollbacks += 1
+            if self._levels:
+                self._reset_baseline(max(self._long.median, self._baseline))
 
     def _add(self, loss: float, rate: float | None) -> None:
         if self._long:
@@ -142,8 +160,8 @@ class LossLevel:
                 lowest, self._after_rollback = min(self._after_rollback), None
                 if self._levels:
                     self._reset_baseline(max(lowest, self._baseline))
-        elif len(self._long) == _MARK_EVERY and self._blames_data_above is not None:
-            self._blame_data_if_still_high(self._blames_data_above)
+        elif len(self._long) == _MARK_EVERY and self.is_judging_rollback:
+            self.judge_rollback()
         elif len(self._long) >= WARM_UP and self._count % _MARK_EVERY == 0:
             level = self._long.median
             self._highest = level if self._highest is None else max(self._highest, level)
@@ -156,14 +174,6 @@ class LossLevel:
                 if rate is not None:
                     self._rates.note(rate, level)
             self._refresh()
-
-    def _blame_data_if_still_high(self, limit: float) -> None:
-        """Check the first two losses after a rollback. The median rules out that they are noise."""
-        self._blames_data_above = None
-        first, second, *_ = self._long.values
-        if min(first, second) > limit - 1.5 * self._noise and self._long.median > limit:
-            self.needless_rollbacks += 1
-            self._reset_baseline(max(self._long.median, self._baseline))
 
     def _follow_learning_rate(self, rate: float | None) -> None:
         """After a warm restart, allow the loss to return to its level at that learning rate."""
@@ -262,6 +272,11 @@ class EarlyRise:
     @property
     def highest(self) -> float | None:
         return max(self._first, default=None)
+
+    @property
+    def halfway(self) -> float:
+        """Halfway between the first losses and the latest."""
+        return float(max(self._first) + statistics.median(each for _, each in self._latest)) / 2
 
     def observe(self, step: int, loss: float) -> Divergence | None:
         if not self._steps_left:

@@ -33,6 +33,7 @@ class Adapter:
         run_dir: str | os.PathLike[str] | None = None,
         run_name: str | None = None,
         resume: bool = True,
+        objective: str = "auto",
     ) -> None:
         plan = make_plan(
             callbacks=callbacks,
@@ -42,6 +43,7 @@ class Adapter:
             run_dir=run_dir,
             run_name=run_name,
             resume=resume,
+            objective=objective,
             has_loggers=True,
         )
         self._bind(Attachment(plan))

@@ -1,7 +1,9 @@
 """Passes stepwatch's metrics to a trainer's own loggers, as often as the trainer logs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from stepwatch.api.metrics import is_number
 from stepwatch.api.records import Row
 from stepwatch.api.sink import Sink
 from stepwatch.engine.engine import Engine
@@ -34,6 +36,13 @@ class Relay:
         self._has_failed = False
         if self._send:
             engine.metrics.relay = self._receive
+
+    def record_trainers_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Log what the trainer's own loggers get anyway. Text and matrices are skipped."""
+        numbers = {key: value for key, value in metrics.items() if key and is_number(value)}
+        self.logged_by_trainer.update(numbers)
+        if numbers and not self._engine.closed:
+            self._engine.run.log(numbers)
 
     def catch_up(self) -> None:
         """Send what is due for all steps but the latest."""

@@ -1,7 +1,7 @@
 """Starts and ends a run around Composer's `fit`, `eval` and `predict`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from composer.loggers import ProgressBarLogger
 
 from stepwatch.api.clock import Clock, Stage
 from stepwatch.api.host import Checkpoints, Host, NativeCheckpoints
+from stepwatch.api.metrics import evaluation_key, training_key
 from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.ranks import TorchRanks
 from stepwatch.engine.engine import Engine
@@ -26,6 +27,8 @@ from stepwatch.utils.messages import warn
 from stepwatch.utils.patches import Patches
 
 _AUTOCAST = {Precision.AMP_FP16: torch.float16, Precision.AMP_BF16: torch.bfloat16}
+# stepwatch has keys of its own for these.
+_COMPOSERS_OWN = ("time/", "trainer/", "metrics/", "loss/train/total")
 
 
 class ComposerRun:
@@ -100,8 +103,23 @@ class ComposerRun:
         destinations = self._trainer.logger.destinations
         self._loggers = [each for each in destinations if not isinstance(each, ProgressBarLogger)]
         self._relay = self._attachment.feed_loggers(self._send if self._loggers else None)
+        self._patches.wrap(self._trainer.logger, "log_metrics", self._around_log_metrics)
         Evaluations(self._trainer, engine, self._relay, self._events, self._patches)
         return self._relay
+
+    def _around_log_metrics(
+        self, log: Callable[..., None], metrics: Mapping[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        log(metrics, *args, **kwargs)
+        own = {k: v for k, v in metrics.items() if not str(k).startswith(_COMPOSERS_OWN)}
+        if own and (engine := self._attachment.engine):
+            stage = engine.run.stage
+            self._relay.record_trainers_metrics(
+                {
+                    training_key(str(k)) if stage == "train" else evaluation_key(str(k), stage): v
+                    for k, v in own.items()
+                }
+            )
 
     def _send(self, step: int, metrics: dict[str, float]) -> None:
         for logger in self._loggers:
@@ -173,6 +191,8 @@ class ComposerCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
         run_name: The run's name. By default the name of the script.
         resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
             run in the folder is moved aside.
+        objective: `supervised`, `reinforcement` or `adversarial`. Only under `supervised` does a
+            rising loss mean a worse model. With `auto`, stepwatch recognizes it from the run.
     """
 
     _restored: dict[str, Any] | None

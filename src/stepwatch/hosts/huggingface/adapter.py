@@ -299,6 +299,7 @@ class StepwatchCallback(TrainerCallback):
             lacks=lacks,
             checkpoints=(self._attachment.manager or native) if is_training else None,
             packages=("transformers", "accelerate"),
+            objective=support.objective(trainer),
             draws_progress=any(map(prints, trainer.callback_handler.callbacks)),
         )
         return backend, host

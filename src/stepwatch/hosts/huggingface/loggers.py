@@ -1,13 +1,15 @@
 """Sends stepwatch's metrics to the `report_to` integrations and to the log history."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from stepwatch.api.metrics import training_key
 from stepwatch.hosts.common.attachment import Attachment
 
 # These callbacks print the logs. They do not get our metrics, so their output stays the same.
 _PRINTERS = {"PrinterCallback", "ProgressCallback", "NotebookProgressCallback"}
+_MEASURED = {"loss", "grad_norm", "learning_rate", "epoch"}
 
 
 def prints(callback: Any) -> bool:
@@ -18,6 +20,19 @@ def is_integration(callback: Any) -> bool:
     return any(
         cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__
     )
+
+
+def _trainers_metrics(logs: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return what was given to `Trainer.log`, without what stepwatch measures itself."""
+    if "train_runtime" in logs:  # The summary of the whole run.
+        return {}
+    metrics = {}
+    for name, value in logs.items():
+        if isinstance(name, str) and name not in _MEASURED:
+            is_score = name.startswith(("eval_", "test_"))
+            key = f"eval/{name.removeprefix('eval_')}" if is_score else training_key(name)
+            metrics[key] = value
+    return metrics
 
 
 class Loggers:
@@ -36,6 +51,7 @@ class Loggers:
         self, on_log: Callable[..., Any], args: Any, state: Any, control: Any, logs: dict[str, Any]
     ) -> Any:
         """Wraps the callback handler's `on_log`."""
+        self.relay.record_trainers_metrics(_trainers_metrics(logs))
         ours = {
             key: value
             for key, value in self.relay.take(state.global_step).items()

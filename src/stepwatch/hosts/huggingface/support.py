@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stepwatch.api.health import Objective
 from stepwatch.api.host import Capability
 from stepwatch.hosts.common.attachment import INSIDE_THE_UPDATE
 
@@ -13,6 +14,13 @@ _TESTED = ("NO", "FSDP")
 def lacks(trainer: Any) -> dict[Capability, str]:
     reason = _why_updates_are_hidden(trainer)
     return dict.fromkeys((*INSIDE_THE_UPDATE, "checkpoints", "layers"), reason) if reason else {}
+
+
+def objective(trainer: Any) -> Objective | None:
+    """TRL's online trainers score their own samples with reward functions or a reward model."""
+    is_trl = any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
+    is_online = any(hasattr(trainer, name) for name in ("reward_funcs", "reward_model"))
+    return "reinforcement" if is_trl and is_online else None
 
 
 def _why_updates_are_hidden(trainer: Any) -> str | None:

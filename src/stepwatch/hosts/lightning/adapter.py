@@ -17,6 +17,7 @@ from stepwatch.hosts.lightning import internals, support
 from stepwatch.hosts.lightning.checkpoint import LightningState, Saving, save_natively
 from stepwatch.hosts.lightning.children import adopt_children
 from stepwatch.hosts.lightning.loggers import Loggers
+from stepwatch.hosts.lightning.metrics import TrainingMetrics
 from stepwatch.hosts.lightning.resuming import Resuming
 from stepwatch.hosts.lightning.steps import Steps
 
@@ -33,6 +34,7 @@ class Hooks(Adapter):
         self._steps: Steps | None = None
         self._resuming: Resuming | None = None
         self._loggers: Loggers | None = None
+        self._metrics: TrainingMetrics | None = None
 
     @property
     def state_key(self) -> str:
@@ -78,6 +80,8 @@ class Hooks(Adapter):
             self._steps.end_backward()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+        if self._metrics:
+            self._metrics.collect()
         if self._steps and self._loggers and self._steps.end_batch():
             self._forward_stop_without_saver()
             self._loggers.step_ended()
@@ -180,6 +184,7 @@ class Hooks(Adapter):
         engine = attachment.start_training(host, clock, trainer.global_step, restored)
         self._steps = Steps(trainer, engine, backend, attachment.patches)
         self._loggers = Loggers(trainer, attachment)
+        self._metrics = TrainingMetrics(trainer, attachment, self._loggers.relay)
         attachment.patches.wrap(trainer, "save_checkpoint", attachment.around_save)
         if manager:
             Saving(trainer, attachment, manager, own, self._forward_stop)

@@ -26,6 +26,31 @@ BEFORE_FIRST_ITER = "_load_combined_loader_states"
 """The last method that the fit loop calls before it first iterates over new loaders."""
 
 
+AFTER_BATCH_HOOKS, AFTER_EPOCH_HOOKS = "update_train_step_metrics", "update_train_epoch_metrics"
+"""The logger connector's methods that run once no hook can log any more for a batch or an epoch."""
+
+
+def logger_connector(trainer: Any) -> Any:
+    return trainer._logger_connector
+
+
+def step_metrics(trainer: Any) -> dict[str, Any]:
+    """Return each step metric's latest value. A new value is a new object."""
+    return {
+        each.meta.name: each._forward_cache
+        for each in training_results(trainer).values()
+        if each.meta.on_step and each._forward_cache is not None
+    }
+
+
+def epoch_metrics(trainer: Any) -> dict[str, Any]:
+    """Return the training metrics that are reduced over the epoch. Call it on all ranks."""
+    results = training_results(trainer)
+    names = {each.meta.forked_name(False) for each in results.values() if each.meta.on_epoch}
+    metrics = results.metrics(on_step=False)["callback"] if names else {}
+    return {name: value for name, value in metrics.items() if name in names}
+
+
 def evaluation_metrics(trainer: Any) -> dict[str, Any]:
     """Return what this evaluation logged. `callback_metrics` also has training and older values."""
     metrics: dict[str, Any] = {}

@@ -26,6 +26,8 @@ class PyTorchLightningCallback(adapter.Hooks, Callback):
         run_name: The run's name. By default the name of the script.
         resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
             run in the folder is moved aside.
+        objective: `supervised`, `reinforcement` or `adversarial`. Only under `supervised` does a
+            rising loss mean a worse model. With `auto`, stepwatch recognizes it from the run.
     """
 
 

@@ -69,6 +69,8 @@ class Watch:
         run_name: The run's name. By default the name of the script.
         resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
             run in the folder is moved aside.
+        objective: `supervised`, `reinforcement` or `adversarial`. Only under `supervised` does a
+            rising loss mean a worse model. With `auto`, stepwatch recognizes it from the run.
     """
 
     def __init__(
@@ -90,6 +92,7 @@ class Watch:
         run_dir: str | os.PathLike[str] | None = None,
         run_name: str | None = None,
         resume: bool = True,
+        objective: str = "auto",
     ) -> None:
         self._setup = Setup(
             model,
@@ -108,6 +111,7 @@ class Watch:
             run_dir=run_dir,
             run_name=run_name,
             resume=resume,
+            objective=objective,
         ).served_by(NAME, lacks(self._setup))
         self._total_steps = (
             None if total_steps is None else checked_count("total_steps", total_steps)

@@ -44,6 +44,8 @@ class MindSporeCallback(Adapter, Callback):  # type: ignore[misc, unused-ignore]
         run_name: The run's name. By default the name of the script.
         resume: Whether to continue from the newest valid stepwatch checkpoint. If false, an earlier
             run in the folder is moved aside.
+        objective: `supervised`, `reinforcement` or `adversarial`. Only under `supervised` does a
+            rising loss mean a worse model. With `auto`, stepwatch recognizes it from the run.
     """
 
     def _bind(self, attachment: Attachment) -> None:

@@ -14,6 +14,7 @@ from stepwatch.backends.mindspore.device import MindSporeDevice
 from stepwatch.backends.mindspore.gradients import MindSporeStatistics, Probe
 from stepwatch.backends.mindspore.inspector import MindSporeInspector
 from stepwatch.backends.mindspore.learning_rates import MindSporeLearningRates
+from stepwatch.backends.mindspore.probe import MindSporeProbe
 from stepwatch.backends.mindspore.ranks import MindSporeRanks
 from stepwatch.hosts.common.adapter import check_once
 from stepwatch.hosts.common.attachment import Attachment, State, unused_name
@@ -187,6 +188,7 @@ def make_host(
         device=MindSporeDevice(),
         statistics=statistics,
         inspector=MindSporeInspector(network, optimizer, statistics) if statistics else None,
+        probe=MindSporeProbe(network, optimizer, is_replicated=not support.is_model_parallel()),
         learning_rates=None if optimizer is None else MindSporeLearningRates(optimizer),
         checkpoints=checkpoints,
         lacks=lacks,

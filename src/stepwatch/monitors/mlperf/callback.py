@@ -13,7 +13,7 @@ import pydantic
 
 from stepwatch.api.callback import Callback
 from stepwatch.api.metrics import never_appeared
-from stepwatch.api.run import Run
+from stepwatch.api.run import Run, report_missing_metric
 from stepwatch.monitors.mlperf.result_log import ResultLog
 from stepwatch.monitors.mlperf.system import AVAILABILITY, default_name, describe_system
 from stepwatch.utils.configurable import WHOLE, Count, UserPath
@@ -163,7 +163,10 @@ class MLPerfCallback(Callback):
             self._written.add("eval_accuracy")
             self._write("eval_accuracy", self._score, epoch_num=epoch)
         elif "eval_accuracy" not in self._written and self._eval_keys:
-            raise ConfigError(never_appeared(self, self._keys()[0], self._eval_keys))
+            fault = never_appeared(self, self._keys()[0], self._eval_keys) or ""
+            if not run.clock.is_at_total:
+                raise ConfigError(fault)
+            report_missing_metric(run, self._keys()[0], fault)
         self._end_block()
         if self._score is not None and self._score >= self.target:
             self._stop("success")

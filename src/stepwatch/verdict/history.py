@@ -1,7 +1,7 @@
 """Reads a run's rows from last to first, which shows the rows that a resume has replaced."""
 
 import json
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,6 @@ from stepwatch.utils.messages import warn
 
 Line = dict[str, Any]
 
-EVAL_LOSS = "eval/loss"
-_EVAL_LOSSES = [
-    f"eval/{stage}loss{suffix}"
-    for stage in ("", "val_", "val/", "valid_", "valid/", "validation_", "validation/")
-    for suffix in ("", "_epoch")
-]
 _MOST_STEPS = 2**53
 
 
@@ -46,11 +40,6 @@ def rows_backwards(
         previous = row
     if damaged:
         warn(f"{path}: skipped {damaged} damaged line(s)")
-
-
-def eval_loss_key(keys: Container[str]) -> str | None:
-    """Return the key of the evaluation loss. It varies, because in Lightning the user names it."""
-    return next((key for key in _EVAL_LOSSES if key in keys), None)
 
 
 def number(value: Any) -> float | None:

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.api.records import ENDING_ACTIONS, Incident
-from stepwatch.report.history import number
 from stepwatch.run_folder.readers import incident_files, read_lines
+from stepwatch.verdict.history import number
 
 _KEPT_OF_EACH, _MOST_GROUPS, _MOST_KEPT = 50, 50, 250
 _MOST_MESSAGE = 2000
 
+FINDING = "Finding: "
+"""What the cause of a finding starts with. The name of its check follows."""
 _TITLES = {
     "nonfinite": "Loss or gradients not finite",
     "spike": "Spike in the loss or gradient norm",
     "divergence": "The loss diverged",
-    "shift": "The data became harder",
+    "shift": "A rollback did not help",
     "rollback": "Rollback",
     "hang": "A rank hung",
     "straggler": "A slow rank",
@@ -29,6 +31,7 @@ _TITLES = {
     "oom": "Out of memory",
     "xid": "GPU error (Xid)",
     "crash": "Crash",
+    "callback": "A callback did not work",
 }
 
 
@@ -74,6 +77,10 @@ class Incidents:
         self.ending = min(origins, key=lambda each: each.time, default=None)
         """The incident that ended the latest launch, if any."""
 
+    def has_undone_evaluation(self, step: int) -> bool:
+        """An evaluation in the step of a rollback comes after it, and so sees restored weights."""
+        return any(restored < step < at for restored, at, _ in self.undone)
+
     def shown(self) -> list[Incident]:
         """Return the incidents to show, oldest first. Common kinds do not crowd out rare ones."""
         kept = []
@@ -97,9 +104,13 @@ class Incidents:
             group.origin = incident
         if incident.kind == "rollback" and type(restored) is int:
             self.undone.append((restored, incident.step, incident.time))
+        elif type(returned := evidence.get("returned_to_step")) is int and self.undone:
+            self.undone[-1] = returned, incident.step, incident.time  # Only the trial is lost.
 
 
 def cause_of(incident: Incident) -> str:
+    if incident.kind == "finding":
+        return f"{FINDING}{str(incident.evidence.get('check'))[:100]}"
     if incident.kind == "straggler" and incident.evidence.get("slow_rank", 0) is None:
         return "starvation"
     if incident.kind == "resume" and incident.evidence.get("exact"):

@@ -1,24 +1,26 @@
 """Whether a run is healthy, what went wrong, what was done about it, and what to do next."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from stepwatch.api.health import Outcome
+from stepwatch.api.metrics import EVAL_LOSS
 from stepwatch.api.records import ENDING_ACTIONS
 from stepwatch.api.update import is_nonfinite
-from stepwatch.report.glance import Glance, is_on_this_machine
-from stepwatch.report.history import EVAL_LOSS
-from stepwatch.report.incidents import Group, sentences, title_of
 from stepwatch.run_folder import layout
 from stepwatch.sinks.formatting import duration
 from stepwatch.utils.messages import counted
+from stepwatch.verdict.glance import Glance, is_on_this_machine
+from stepwatch.verdict.incidents import FINDING, Group, sentences, title_of
 
 Health = Literal["healthy", "recovered", "attention", "failed"]
 
 _RECOVERY_ACTIONS = ("skip", "rollback", "rebase", "fallback")
 # A later launch resolves these causes.
-_RESOLVED_BY_RESTART = ("preemption", "hang", "crash", "oom")
+_RESOLVED_BY_RESTART = ("preemption", "hang", "crash", "oom", "callback")
 _ACTION_TEXT = {
-    "rebase": "Attributed the higher loss to the data",
+    "rebase": "Found the rollback needless",
     "fallback": "Resumed from an earlier checkpoint",
     "stop": "Stopped the run",
     "abort": "Ended the job",
@@ -50,10 +52,25 @@ class Verdict(NamedTuple):
     went_wrong: list[str]
     did: list[str]
     next: list[str]
+    findings: list[dict[str, Any]]
+    """The `step`, the `check` and whether it is still `open`."""
+    checked: list[str]
+    not_checked: dict[str, str]
+    """The reason, by check."""
 
 
 def judge(run: Glance) -> Verdict:
     return _Judge(run).verdict()
+
+
+def worst(*healths: Health) -> Health:
+    return max(healths, key=list(_ENDINGS).index)
+
+
+def checked_and_not(checks: Mapping[str, Outcome]) -> tuple[list[str], dict[str, str]]:
+    made = [name for name, each in checks.items() if each.state in ("passed", "open")]
+    others = {k: each.text or "it is switched off" for k, each in checks.items() if k not in made}
+    return sorted(made), dict(sorted(others.items()))
 
 
 class _Judge:
@@ -72,6 +89,7 @@ class _Judge:
         for group in itertools.filterfalse(self._only_explains, groups):
             self._judge_incidents(group)
         self._wrong += [sentences(each.latest)[0] for each in filter(self._only_explains, groups)]
+        self._judge_checks()
         self._judge_restarts()
         if run.state in ("dead", "crashed", "preempted", "interrupted"):
             self._next.append(self._how_to_resume())
@@ -86,11 +104,33 @@ class _Judge:
         else:
             headline += "."
         lists = (list(dict.fromkeys(each)) for each in (self._wrong, self._did, self._next))
-        return Verdict(run.state, self._health, headline, *lists)
+        went_wrong, did, next_steps = lists
+        checked, not_checked = checked_and_not(run.checks)
+        if not run.checks.keys() & {"blow_up", "no_gradient"}:
+            not_checked["HealthCheck"] = "it did not run"
+        findings = [
+            {
+                "step": g.kept[0].step,
+                "check": g.cause.removeprefix(FINDING),
+                "open": self._is_open(g),
+            }
+            for g in run.incidents.groups
+            if g.cause.startswith(FINDING)
+        ]
+        return Verdict(
+            run.state,
+            self._health,
+            headline,
+            went_wrong,
+            did,
+            next_steps,
+            findings,
+            checked,
+            not_checked,
+        )
 
     def _worsen(self, health: Health) -> None:
-        order = list(_ENDINGS)
-        self._health = max(self._health, health, key=order.index)
+        self._health = worst(self._health, health)
 
     def _judge_state(self) -> None:
         run, start = self._run, self._run.start
@@ -127,8 +167,11 @@ class _Judge:
         run = self._run
         newest = next((row for row in run.tail if "train/loss" in row), {})
         loss, score = run.latest("train/loss"), run.latest(EVAL_LOSS)
-        is_ruined = is_nonfinite(loss) and not newest.get("guard/skipped")
-        levels = run.loss_levels()
+        is_undone = any(at == newest.get("step") for _, at, _ in run.incidents.undone)
+        is_ruined = is_nonfinite(loss) and not (newest.get("guard/skipped") or is_undone)
+        # Where HealthCheck ran, `blow_up` has judged this.
+        is_supervised = not run.objective or run.objective[0] == "supervised"
+        levels = run.loss_levels() if is_supervised and "blow_up" not in run.checks else None
         if is_ruined or is_nonfinite(score):
             self._worsen("failed")
             finite_steps = (row["step"] for row in run.tail if type(row.get("train/loss")) is float)
@@ -149,6 +192,11 @@ class _Judge:
 
     def _is_open(self, group: Group) -> bool:
         """Return whether these incidents still need the user's attention."""
+        if group.cause == "resume":
+            return True
+        if group.action == "warn" and (group.cause == "divergence" or FINDING in group.cause):
+            check = self._run.checks.get(group.cause.removeprefix(FINDING))
+            return check is None or check.state not in ("passed", "ignored")
         if group.action in _RECOVERY_ACTIONS or (group.cause == "spike" and group.action == "warn"):
             return False
         is_earlier = group.latest.time < self._run.start.get("time", 0)
@@ -181,6 +229,7 @@ class _Judge:
             where += f", first on rank {latest.rank}"
         if is_open:
             is_fatal = group.action in ENDING_ACTIONS and group.cause != "preemption"
+            is_fatal |= group.cause == f"{FINDING}nonfinite_weights"
             self._worsen("failed" if is_fatal else "attention")
             parts = sentences(latest)
             self._wrong.append(f"{title_of(group.cause)}, at {where}. {parts[0]}")
@@ -191,8 +240,17 @@ class _Judge:
         else:
             self._worsen("recovered")
             if group.cause != "rollback":  # A rollback's cause has an incident of its own.
-                self._wrong.append(f"{title_of(group.cause)}, at {where}.")
+                has_ended = " It has ended." * (group.action == "warn" and group.cause != "spike")
+                self._wrong.append(f"{title_of(group.cause)}, at {where}.{has_ended}")
         self._note_action(group)
+
+    def _judge_checks(self) -> None:
+        """A callback may record an open check without reporting an incident."""
+        reported = {group.cause.removeprefix(FINDING) for group in self._run.incidents.groups}
+        for name, outcome in self._run.checks.items():
+            if outcome.state == "open" and name not in reported:
+                self._worsen("attention")
+                self._wrong.append(f"The check {name} has found a fault.")
 
     def _note_action(self, group: Group) -> None:
         restored = group.latest.evidence.get("restored_step")
@@ -202,7 +260,9 @@ class _Judge:
         elif group.cause == "rollback" and type(restored) is int:
             times = f" {group.count} times, last" if group.count > 1 else ""
             self._did.append(f"Rolled back{times} from step {group.latest.step:,} to {restored:,}.")
-        if group.action in _ACTION_TEXT and group.cause != "resume":
+        if type(returned := group.latest.evidence.get("returned_to_step")) is int:
+            self._did.append(f"Undid a rollback, and returned to the state of step {returned:,}.")
+        elif group.action in _ACTION_TEXT and group.cause != "resume":
             self._did.append(f"{_ACTION_TEXT[group.action]} at step {group.latest.step:,}.")
 
     def _judge_restarts(self) -> None:

@@ -12,14 +12,16 @@ from typing import Any
 
 import psutil
 
+from stepwatch.api.health import Outcome
+from stepwatch.api.metrics import EVAL_LOSS, eval_loss_key
 from stepwatch.checkpoint.inspection import entries_in
-from stepwatch.report.history import EVAL_LOSS, Line, eval_loss_key, number, rows_backwards
-from stepwatch.report.incidents import Incidents
 from stepwatch.run_folder import layout
 from stepwatch.run_folder.lock import is_locked
 from stepwatch.run_folder.readers import checked_folder, read_lines
 from stepwatch.sinks.formatting import amount, duration
 from stepwatch.utils.errors import RunFolderError, StepwatchError
+from stepwatch.verdict.history import Line, number, rows_backwards
+from stepwatch.verdict.incidents import Incidents
 
 _TAIL, _LEVEL = 1000, 20
 _PAUSES = ("speed/step_s", "time/evaluation_s", "time/saving_s")
@@ -55,6 +57,14 @@ class Glance:
         current_rows = (row for row, is_current in rows_backwards(path) if is_current)
         self.tail = [_essentials(row) for row in itertools.islice(current_rows, _TAIL)]
         """The latest rows, newest first."""
+        for row in self.tail:
+            if EVAL_LOSS in row and self.incidents.has_undone_evaluation(row["step"]):
+                del row[EVAL_LOSS]
+        self.checks = _latest_checks(self.starts)
+        """The state of each check and, if it was not made, the reason."""
+        known = (each["objective"] for each in reversed(self.starts) if each.get("objective"))
+        self.objective: list[Any] | None = next(known, None)
+        """The objective and the reason for it, if it was named or recognized."""
         self._head = [_essentials(row) for row in itertools.islice(read_lines(path), _LEVEL)]
         self.step: int = self.tail[0]["step"] if self.tail else self.start.get("step", 0)
         latest = max(self.latest("time") or 0.0, self.start.get("time", 0.0))
@@ -109,7 +119,20 @@ def _is_start(start: Any) -> bool:
 
 def _essentials(row: Line) -> Line:
     kept = {k: v for k, v in row.items() if k in ("step", "time") or k.startswith(_GROUPS)}
-    return {**kept, EVAL_LOSS: kept[key]} if (key := eval_loss_key(kept)) else kept
+    return {**kept, EVAL_LOSS: row[key]} if (key := eval_loss_key(row)) else kept
+
+
+def _latest_checks(starts: list[Line]) -> dict[str, Outcome]:
+    """A launch that could not make a check leaves the earlier result standing."""
+    checks: dict[str, Outcome] = {}
+    for start in starts:
+        recorded = start.get("checks")
+        for name, entry in recorded.items() if isinstance(recorded, dict) else ():
+            state = entry.get("state") if isinstance(entry, dict) else None
+            is_known = name in checks and checks[name].state in ("passed", "open")
+            if state in ("passed", "open", "ignored") or (state == "unchecked" and not is_known):
+                checks[name] = Outcome(state, str(entry.get("reason", "")))
+    return checks
 
 
 def _values(rows: Iterable[Line], key: str) -> Iterable[float]:

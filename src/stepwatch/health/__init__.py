@@ -1,0 +1,1 @@
+"""`HealthCheck`: finds silent bugs and ruined runs."""

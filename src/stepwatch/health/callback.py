@@ -1,0 +1,209 @@
+"""`HealthCheck`: runs the checks, and reports each finding once."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stepwatch.api.callback import Callback, read_only
+from stepwatch.api.health import Outcome
+from stepwatch.api.metrics import eval_loss_key
+from stepwatch.api.run import Run
+from stepwatch.health import curves
+from stepwatch.health.check import Check, steps_until_look, unchecked
+from stepwatch.health.data import RepeatedData, SameData
+from stepwatch.health.gradients import NoGradient, StaleGradients, learning_rates
+from stepwatch.health.memory import MemoryGrowth
+from stepwatch.health.modes import EvalMode, TrainMode
+from stepwatch.health.updates import NotOptimized, NotUpdating
+from stepwatch.health.weights import NonFiniteWeights, ReplicaDrift
+from stepwatch.run_folder.readers import read_incidents
+from stepwatch.utils.errors import ConfigError, describe, unknown
+
+_CHECKS: tuple[type[Check], ...] = (
+    *(NoGradient, NotOptimized, NotUpdating, StaleGradients, EvalMode, TrainMode),
+    *(SameData, RepeatedData, ReplicaDrift, MemoryGrowth, NonFiniteWeights),
+)
+NAMES = (*(each.name for each in _CHECKS), *curves.NAMES)
+_EVENTS = [name for name, each in vars(Check).items() if callable(each) and name[0] != "_"]
+_STOP_LEARNING = ("no_gradient", "not_optimized", "not_updating", "nonfinite_weights")
+_ROLLBACK_MENDS = ("blow_up", "norm_growth", "nonfinite_weights")
+_FIRST_GATHER = 8
+
+
+class HealthCheck(Callback):
+    """Finds silent bugs and ruined runs, such as layers that never train. It only reports.
+
+    Each finding gets one incident of the kind `finding`. Until its condition ends, the run's
+    verdict is not `healthy`.
+    """
+
+    needs = ("vitals",)
+    restore_on_rollback = False
+
+    ignore: Sequence[str] = ()
+    """The names of the checks to switch off, such as `["train_mode"]`."""
+
+    def __post_init__(self) -> None:
+        for name in self.ignore:
+            if name not in NAMES:
+                raise ConfigError(unknown("check", name, NAMES))
+        self._curves = curves.Curves()
+        self._forget_launch()
+
+    def _forget_launch(self) -> None:
+        self._first_step = 0
+        self._checks: list[Check] = []
+        self._listeners: dict[str, list[Check]] = {}
+        self._on_other_ranks: dict[str, tuple[int, Outcome]] = {}
+        self._reported: set[str] = set()
+
+    def on_start(self, run: Run) -> None:
+        if not run.clock.step:
+            self._curves = curves.Curves()
+        self._forget_launch()
+        self._first_step = run.clock.step
+        if not run.is_training:
+            return
+        if run.rank == 0 and run.clock.step:
+            findings = (each for each in read_incidents(run.folder) if each["kind"] == "finding")
+            self._reported = {each["evidence"].get("check") for each in findings}
+        for cls in (each for each in _CHECKS if each.name not in self.ignore):
+            check = cls(run, run.host.probe) if run.host.probe else None
+            reason = check.why_impossible() if check else f"{run.host.name} does not show its model"
+            if check and not reason:
+                self._checks.append(check)
+            else:
+                run.record_check(cls.name, unchecked(reason or ""))
+        for name in self.ignore:
+            run.record_check(name, Outcome("ignored"))
+        self._listeners = {
+            event: [c for c in self._checks if getattr(type(c), event) is not getattr(Check, event)]
+            for event in _EVENTS
+        }
+
+    def on_stage_start(self, run: Run) -> None:
+        self._call("training_starts" if run.stage == "train" else "evaluation_starts")
+
+    def on_step_start(self, run: Run) -> None:
+        self._call("step_starts", run.step - self._first_step)
+
+    def on_batch_start(self, run: Run, batch: Any) -> None:
+        if run.stage == "train":
+            self._call("batch_starts", run.step - self._first_step, batch)
+
+    @read_only
+    def on_before_update(self, run: Run) -> None:
+        count, vitals = run.step - self._first_step, run.update.vitals
+        assert vitals is not None
+        is_look = not steps_until_look(count)
+        self._call("measure", count)
+        if is_look:
+            self._call("look", count)
+            if count >= _FIRST_GATHER:
+                self._gather(run)
+            clock = run.clock
+            left = clock.steps_left
+            self._curves.total_steps = None if left is None else clock.step + round(left)
+        rate = max([each for each in learning_rates(run) if each is not None], default=None)
+        was_judged = self._curves.add(run.step, vitals.loss, vitals.grad_norm, rate)
+        if is_look or was_judged:
+            self._publish(run)
+
+    def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
+        if run.is_training and (key := eval_loss_key(metrics)):
+            self._curves.add_evaluation(step, metrics[key])
+            self._publish(run)
+
+    def on_stage_end(self, run: Run) -> None:
+        if run.stage != "train" and run.is_training:
+            self._call("evaluation_ends")
+            self._publish(run)
+
+    def on_after_rollback(self, run: Run) -> None:
+        self._curves.rolled_back(run.health.restored_step)
+        self._call("weights_restored")
+        self._on_other_ranks = {}
+        self._publish(run)
+
+    def on_model_change(self, run: Run) -> None:
+        self._curves.model_changed()
+
+    def on_finish(self, run: Run) -> None:
+        if count := run.clock.step - self._first_step:
+            self._call("finish", count)
+            self._gather(run)
+            self._publish(run, is_final=True)
+
+    def on_close(self, run: Run) -> None:
+        if run.clock.step > self._first_step and self._listeners:
+            self._publish(run, is_closing=True)
+        self._forget_launch()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._curves.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._curves.load_state_dict(state)
+
+    def _call(self, event: str, *args: Any) -> dict[str, Any]:
+        """A check that fails is dropped. Raising would leave the other ranks in a collective."""
+        results = {}
+        for check in self._listeners.get(event, ()):
+            try:
+                results[check.name] = getattr(check, event)(*args)
+            except Exception as error:
+                check.outcome = unchecked(f"it failed ({describe(error)[:200]})")
+                check.run.warn_here(f"HealthCheck drops {check.name}: {check.outcome.text}")
+                self._listeners = {
+                    name: [each for each in checks if each is not check]
+                    for name, checks in self._listeners.items()
+                }
+        return results
+
+    def _gather(self, run: Run) -> None:
+        """Share what the checks compare, and the findings that rank 0 may not have."""
+        if run.world_size == 1:
+            return
+        found = {
+            check.name: [check.outcome.text, dict(check.outcome.evidence)]
+            for check in self._checks
+            if run.rank and check.outcome.state == "open"
+            if check.name not in (SameData.name, ReplicaDrift.name)
+        }
+        by_rank = run.ranks.gather([self._call("share"), found])
+        for check in self._checks:
+            shared = {rank: each[0].get(check.name) for rank, each in by_rank.items()}
+            check.compare({rank: each for rank, each in shared.items() if each is not None})
+        self._on_other_ranks = {
+            name: (rank, Outcome("open", *finding))
+            for rank, (_, findings) in reversed(by_rank.items())
+            for name, finding in findings.items()
+        }
+
+    def _publish(self, run: Run, *, is_final: bool = False, is_closing: bool = False) -> None:
+        outcomes = {check.name: (0, check.outcome) for check in self._checks}
+        for name, theirs in self._on_other_ranks.items():
+            outcomes[name] = outcomes[name] if outcomes[name][1].state == "open" else theirs
+        self._curves.is_explained = any(
+            outcomes[name][1].state == "open" for name in _STOP_LEARNING if name in outcomes
+        )
+        if is_final:
+            self._curves.judge(is_final=True)
+        if run.rank:
+            return
+        for name, outcome in self._curves.outcomes(run.health.why_loss_is_no_measure).items():
+            if name not in self.ignore:
+                outcomes[name] = 0, outcome
+        is_in_hand = run.health.can_roll_back and run.health.doubted_since is not None
+        for name, (rank, outcome) in outcomes.items():
+            if outcome.state == "open" and name not in self._reported:
+                if name in _ROLLBACK_MENDS and is_in_hand and not (is_final or is_closing):
+                    continue
+                self._report(run, name, rank, outcome)
+            run.record_check(name, outcome)
+
+    def _report(self, run: Run, name: str, rank: int, outcome: Outcome) -> None:
+        self._reported.add(name)
+        evidence = {"check": name, **outcome.evidence}
+        if name == ReplicaDrift.name:
+            rank = next(iter(evidence["ranks"]), 0)
+        run.report("finding", outcome.text, action="warn", evidence=evidence, rank=rank)

@@ -1,0 +1,78 @@
+"""The base of the checks that look at a live run."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from stepwatch.api.health import Outcome
+from stepwatch.api.probe import Probe
+from stepwatch.api.run import Run
+
+PASSED = Outcome("passed")
+TOO_SHORT = Outcome("unchecked", "the run has too few steps")
+LOOK_EVERY = 128
+MAX_LISTED = 100
+
+
+def unchecked(reason: str) -> Outcome:
+    return Outcome("unchecked", reason)
+
+
+def fault(text: str, **evidence: Any) -> Outcome:
+    """The first sentence of `text` says what is wrong, and the last how to mend it."""
+    return Outcome("open", text, evidence)
+
+
+def steps_until_look(count: int) -> int:
+    """A launch is looked at in its steps 1, 2, 4 and so on, and then at a fixed interval."""
+    return -count % LOOK_EVERY if count > LOOK_EVERY else (1 << (count - 1).bit_length()) - count
+
+
+class Check:
+    """One check in one launch, on one rank. `count` is the launch's steps, with the current one.
+
+    Only `compare` may use a collective.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, run: Run, probe: Probe) -> None:
+        self.run = run
+        self.probe = probe
+        self.outcome = TOO_SHORT
+
+    def why_impossible(self) -> str | None:
+        """Return why this set-up does not allow the check."""
+        return None
+
+    def training_starts(self) -> None:
+        pass
+
+    def step_starts(self, count: int) -> None:
+        pass
+
+    def batch_starts(self, count: int, batch: Any) -> None:
+        pass
+
+    def measure(self, count: int) -> None:
+        """Called before every update, so it must be cheap."""
+
+    def look(self, count: int) -> None:
+        """Called before a few updates."""
+
+    def evaluation_starts(self) -> None:
+        pass
+
+    def evaluation_ends(self) -> None:
+        pass
+
+    def weights_restored(self) -> None:
+        pass
+
+    def finish(self, count: int) -> None:
+        """The run has ended, so say what can be said."""
+
+    def share(self) -> Any:
+        """Return a JSON value for `compare`, after a look."""
+
+    def compare(self, by_rank: Mapping[int, Any]) -> None:
+        """Take what the ranks have shared. A rank that shared `None` is missing."""

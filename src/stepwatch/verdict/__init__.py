@@ -1,0 +1,1 @@
+"""Reads a run folder, and says whether the run is healthy."""
