@@ -8,7 +8,7 @@ PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 
 DEVICE ?= cpu
 ON_A_DEVICE := cost endurance save_pause fault_drill kill_drill
-BENCHMARKS := startup $(ON_A_DEVICE) report_scale
+BENCHMARKS := startup $(ON_A_DEVICE) report_scale health online_learning
 
 NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin

@@ -12,7 +12,7 @@ from typing import Any, Protocol, get_args
 import typer
 
 import stepwatch as sw
-from stepwatch.api import artifacts, clock, health, host, update
+from stepwatch.api import artifacts, clock, health, host, probe, update
 from stepwatch.cli import app
 from stepwatch.compression.recipe import MODIFIERS
 from stepwatch.config.registry import CALLBACKS, SINKS
@@ -24,17 +24,20 @@ COMPAT = ("composer", "fkat", "llmcompressor", "mindformers", "neuralops")
 BASES = (sw.Callback, sw.Sink, sw.Modifier, sw.Schedule, Configurable)
 YAML_NAMES = {cls: name for name, cls in (CALLBACKS.built_in | SINKS.built_in | MODIFIERS).items()}
 # What a callback reaches through `Run`, and never has to import.
-PARTS_OF_A_RUN = [clock.Clock, update.Update, update.Vitals, artifacts.Artifacts, health.Health]
+PARTS_OF_A_RUN = [clock.Clock, update.Update, update.Vitals, artifacts.Artifacts]
+PARTS_OF_A_RUN += [health.Health, health.Outcome]
 CAPABILITIES = [
     *(host.Host, host.Statistic, host.Ranks, host.Arrays, host.Device, host.Statistics),
     *(host.LearningRates, host.Checkpoints, host.Snapshots, host.Precision, host.Flops),
     *(host.OwnTime, host.Inspector, host.ActivationProbe, host.Layers),
+    *(probe.Probe, probe.Weight, probe.WeightSample, probe.Module),
 ]
 # The page, its title and its guide, for the exports of each module.
 PAGES = {
     ("training", "Watch and attach", "loop.md"): ("hosts", "config"),
     ("monitors", "Monitors", "monitors.md"): ("monitors",),
     ("guards", "Guards", "guards.md"): ("guards",),
+    ("health", "Health checks", "health.md"): ("health",),
     ("checkpoints", "Checkpoints", "checkpoints.md"): ("checkpoint",),
     ("gpu", "GPU diagnostics", "gpu.md"): ("gpu",),
     ("compression", "Compression", "compression.md"): ("compression",),

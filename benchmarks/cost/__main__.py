@@ -77,6 +77,20 @@ def times_bare(case, names, steps):
             missed.append(f"{case} {name}")
 
 
+def defaults():
+    head("", "Bare step", "stepwatch", "Standard error", "Bare again", "Background")
+    for host in options.hosts:
+        result = measure("defaults", host, 3000)
+        seconds = result["seconds"]
+        bare, ours, again = map(statistics.fmean, seconds.values())
+        differences = list(map(operator.sub, seconds["stepwatch"], seconds["bare"]))
+        error = statistics.stdev(differences) / len(differences) ** 0.5 / bare
+        cells = f"{ours / bare:.3f}", f"{error:.3f}", f"{again / bare:.3f}"
+        row(host, ms(bare), *cells, ms(result["background_s"]))
+        if ours / bare > MOST_TIMES_BARE.get(host, 1.02):
+            missed.append(f"defaults {host}")
+
+
 def mlp():
     head("", "Bare step", "stepwatch adds", "Background", "Peers add", "Share", "With background")
     for host in options.hosts:
@@ -119,6 +133,7 @@ def sizes():
 
 CASES = {
     "transformer": lambda: times_bare("transformer", options.hosts, 500),
+    "defaults": defaults,
     "mlp": mlp,
     "parts": parts,
     "sizes": sizes,

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,8 +18,8 @@ from stepwatch.demo.model import VOCABULARY, ByteTransformer
 SIZES = {"147 tensors": (12, 128), "1,467 tensors": (122, 128), "124M parameters": (12, 924)}
 
 
-def transformer_and_batches(device, layers=12, width=128):
-    text = torch.randint(VOCABULARY, (200, 4, 33), device=device)
+def transformer_and_batches(device, layers=12, width=128, count=200):
+    text = torch.randint(VOCABULARY, (count, 4, 33), device=device)
     model = ByteTransformer(layers=layers, width=width, context=32).to(device)
     return model, [(each[:, :-1], each[:, 1:]) for each in text]
 
@@ -32,6 +33,14 @@ def transformer(host, device, steps):
     return take_turns(
         loops.HOSTS[host](model, adam(model), device), batches, steps=steps, device=device
     )
+
+
+def defaults(host, device, steps):
+    """With almost no warm-up, so that the checks of the first steps are timed too."""
+    model, batches = transformer_and_batches(device, count=steps + 20)
+    bare = loops.HOSTS[host](model, adam(model), device)["bare"]
+    contenders = {"bare": bare, "stepwatch": partial(bare, monitors="defaults"), "bare again": bare}
+    return take_turns(contenders, batches, steps=steps, device=device, warm_up=5)
 
 
 class MLP(nn.Sequential):
@@ -117,7 +126,9 @@ if __name__ == "__main__":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    measure = {each.__name__: each for each in (transformer, mlp, parts, size, ranks)}[case]
+    measure = {each.__name__: each for each in (transformer, defaults, mlp, parts, size, ranks)}[
+        case
+    ]
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         measured = measure(argument, device, int(steps))
     if os.environ.get("RANK", "0") == "0":

@@ -14,9 +14,13 @@ CLIP = 0.01
 
 def watching(monitors):
     """The defaults, with each parameter's norm on every step; or only the first so many of them."""
+    # The loops step in turn, which would pass for a GAN and switch the rules for the loss off.
+    options = {"run_dir": tempfile.mkdtemp(), "objective": "supervised"}
+    if monitors == "defaults":
+        return options
     callbacks = [sw.GradMonitor(log_layer_grad_norms=True), *sw.defaults()[1:]]
     kept = callbacks if monitors == "ours" else callbacks[:monitors]
-    return {"callbacks": kept, "defaults": False, "run_dir": tempfile.mkdtemp()}
+    return {"callbacks": kept, "defaults": False, **options}
 
 
 def is_watched(monitors):

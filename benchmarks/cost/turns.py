@@ -34,14 +34,14 @@ class Batches(torch.utils.data.Dataset):
         return self._batches[index % len(self._batches)]
 
 
-def take_turns(loops, batches, *, steps, steps_a_turn=1, device="cpu", count=int):
+def take_turns(loops, batches, *, steps, steps_a_turn=1, device="cpu", count=int, warm_up=None):
     """Each loop's seconds a step, for each stretch of turns, and those of the background threads.
 
-    A loop is a function of its data. The first tenth of the steps is not timed. `count` reads a
-    counter, of which each loop's largest rise in a turn is noted.
+    A loop is a function of its data. The first `warm_up` turns are not timed, by default a tenth.
+    `count` reads a counter, of which each loop's median rise in a turn is noted.
     """
     turns_a_sum = max(1, FLUSH // steps_a_turn)
-    warm_up = max(2, steps // steps_a_turn // 10 // turns_a_sum) * turns_a_sum
+    warm_up = warm_up or max(2, steps // steps_a_turn // 10 // turns_a_sum) * turns_a_sum
     turns = warm_up + steps // steps_a_turn
     length = (turns + 2) * steps_a_turn
     running = {name: greenlet(loop) for name, loop in loops.items()}
@@ -49,7 +49,7 @@ def take_turns(loops, batches, *, steps, steps_a_turn=1, device="cpu", count=int
         each.switch(Batches(batches, length, steps_a_turn))
 
     seconds, order = {name: [] for name in loops}, random.Random(0)
-    rises = dict.fromkeys(loops, 0)
+    rises = {name: [] for name in loops}
     for turn in range(turns):
         if turn == warm_up:
             background_s = -_our_threads_s()
@@ -60,7 +60,7 @@ def take_turns(loops, batches, *, steps, steps_a_turn=1, device="cpu", count=int
             if torch.device(device).type != "cpu":
                 torch.accelerator.synchronize()
             seconds[name].append((time.perf_counter() - started) / steps_a_turn)
-            rises[name] = max(rises[name], (count() - counted) * (turn >= warm_up))
+            rises[name].append(count() - counted)
     background_s += _our_threads_s()
     for each in running.values():
         while not each.dead:
@@ -71,7 +71,8 @@ def take_turns(loops, batches, *, steps, steps_a_turn=1, device="cpu", count=int
         name: [statistics.fmean(values[start : start + turns_a_sum]) for start in starts]
         for name, values in seconds.items()
     }
-    return {"seconds": sums, "background_s": background_s / steps, "counts": rises}
+    counts = {name: statistics.median_high(each) for name, each in rises.items()}
+    return {"seconds": sums, "background_s": background_s / steps, "counts": counts}
 
 
 def _our_threads_s():

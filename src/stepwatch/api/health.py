@@ -1,7 +1,6 @@
 """What the guards tell each other, and the checkpoints, about the health of a run."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
 from stepwatch.utils.errors import ConfigError, unknown
@@ -32,7 +31,7 @@ class Outcome(NamedTuple):
 
     state: Literal["passed", "open", "unchecked", "ignored"]
     text: str = ""
-    evidence: Mapping[str, Any] = MappingProxyType({})
+    evidence: Mapping[str, Any] = {}
 
 
 class Health:

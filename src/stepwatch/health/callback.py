@@ -1,5 +1,6 @@
 """`HealthCheck`: runs the checks, and reports each finding once."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -64,8 +65,7 @@ class HealthCheck(Callback):
         if not run.is_training:
             return
         if run.rank == 0 and run.clock.step:
-            findings = (each for each in read_incidents(run.folder) if each["kind"] == "finding")
-            self._reported = {each["evidence"].get("check") for each in findings}
+            self._reported = _reported_before(run)
         for cls in (each for each in _CHECKS if each.name not in self.ignore):
             check = cls(run, run.host.probe) if run.host.probe else None
             reason = check.why_impossible() if check else f"{run.host.name} does not show its model"
@@ -207,3 +207,11 @@ class HealthCheck(Callback):
         if name == ReplicaDrift.name:
             rank = next(iter(evidence["ranks"]), 0)
         run.report("finding", outcome.text, action="warn", evidence=evidence, rank=rank)
+
+
+def _reported_before(run: Run) -> set[str]:
+    """Not from the checkpoint, which may be older than a finding."""
+    with contextlib.suppress(Exception):  # Rank 0 must not drop out of the collectives.
+        findings = (each for each in read_incidents(run.folder) if each["kind"] == "finding")
+        return {each["evidence"].get("check") for each in findings}
+    return set()

@@ -12,6 +12,8 @@ from stepwatch.health.series import WINDOW, Series, log_noise
 NAMES = ("zero_lr", "blow_up", "norm_growth", "loss_collapse", "not_learning", "overfitting")
 _NEED_A_FALLING_LOSS = NAMES[1:]
 _EXPLOSION, _RISE, _RECOVERED = 10, 2, 1.25
+_LUCKIEST = 1e4
+"""How far below the others a first loss can be by chance."""
 _NORM_GROWTH = 100
 _STUCK_STEPS, _MIN_VALUES = 32, 5
 _JUDGE_EVERY, _MAX_EVALUATIONS = 16, 256
@@ -176,16 +178,23 @@ class Curves:
         level = loss.level()
         if level is None and is_final and loss.count >= 2 * 3:
             level = statistics.median(loss.last(min(loss.count // 2, 16)))
-        latest = statistics.median(loss.last(_MIN_VALUES))
-        is_early = _MIN_VALUES <= loss.count <= WINDOW + _MIN_VALUES
-        if is_early and latest > _EXPLOSION * start:
-            level = latest
+        if loss.count <= WINDOW + _MIN_VALUES:
+            latest, (*_, before, last) = (
+                statistics.median(loss.last(_MIN_VALUES)),
+                [0, *loss.latest],
+            )
+            if loss.count >= _MIN_VALUES and latest > _EXPLOSION * start:
+                level = latest
+            if last > before > _LUCKIEST * _RISE * start:  # It may overflow in the next step.
+                level = last
         if level is None:
             return None
         if level <= _RECOVERED * start:
             return PASSED
         # The first batches may have been easy ones.
-        luck = math.exp(min(3 * log_noise(loss.last(16)) / math.sqrt(len(calm)), math.log(1e4)))
+        luck = math.exp(
+            min(3 * log_noise(loss.last(16)) / math.sqrt(len(calm)), math.log(_LUCKIEST))
+        )
         if level <= _RISE * luck * start:
             return self._found.get("blow_up", PASSED)
         return fault(

@@ -85,6 +85,7 @@ class TrainMode(Check):
         super().__init__(run, probe)
         self.outcome = unchecked("no evaluation has called the model")
         self._evaluations = 0
+        self._called: set[str] = set()
         self._stop_watching: Callable[[], None] | None = None
 
     def evaluation_starts(self) -> None:
@@ -93,6 +94,7 @@ class TrainMode(Check):
         if self.run.stage == "predict" or not is_due:  # Sampling may use dropout on purpose.
             return
         if self._training_in(""):
+            self._called = set()
             self._stop_watching = self.probe.watch_calls(self._note_call)
         else:
             self.outcome = PASSED
@@ -107,8 +109,10 @@ class TrainMode(Check):
         return [k for k, e in modules if e.depends_on_mode and e.is_training and _is_in(k, module)]
 
     def _note_call(self, module: str, has_gradients: bool) -> None:
-        names = self._training_in(module)
-        if names:
+        if module in self._called:
+            return
+        self._called.add(module)
+        if names := self._training_in(module):
             self.outcome = fault(
                 f"The evaluation at step {self.run.step:,} ran with "
                 f"{counted(len(names), 'dropout or batch norm layer')} in train mode: "
@@ -116,8 +120,8 @@ class TrainMode(Check):
                 "`model.eval()` before it, and `model.train()` after.",
                 modules=names[:MAX_LISTED],
             )
-        elif self._training_in(""):
-            return  # The loop calls the model part by part.
-        else:
-            self.outcome = PASSED
-        self.evaluation_ends()
+            self.evaluation_ends()
+            return
+        self.outcome = PASSED
+        if not self._training_in(""):  # Otherwise the loop may go on to call another part.
+            self.evaluation_ends()

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from stepwatch.api.health import Outcome
 from stepwatch.api.probe import Probe
 from stepwatch.api.run import Run
 from stepwatch.api.update import is_nonfinite
@@ -34,7 +35,8 @@ class NonFiniteWeights(Check):
 
     def look(self, count: int) -> None:
         if count == 1 and not self._bad_steps:
-            self._masks, self.outcome = set(self.probe.nonfinite_weights()), PASSED
+            self._masks = set(self.probe.nonfinite_weights())
+            self.outcome = self._if_all_is_finite()
         elif count % (8 * LOOK_EVERY) == 0 or self.outcome.state == "open":
             self.finish(count)
 
@@ -44,7 +46,7 @@ class NonFiniteWeights(Check):
 
     def finish(self, count: int) -> None:
         names = [name for name in self.probe.nonfinite_weights() if name not in (self._masks or ())]
-        self.outcome = PASSED
+        self.outcome = self._if_all_is_finite()
         if names:
             self.outcome = fault(
                 f"The weights are not finite, in {counted(len(names), 'parameter')}: "
@@ -53,6 +55,10 @@ class NonFiniteWeights(Check):
                 "`sw.Rollback()`.",
                 parameters=names[:MAX_LISTED],
             )
+
+    def _if_all_is_finite(self) -> Outcome:
+        has_any = any(each.size for each in self.probe.weights().values())
+        return PASSED if has_any else unchecked("this rank does not hold the weights")
 
 
 class ReplicaDrift(Check):

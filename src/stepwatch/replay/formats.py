@@ -37,9 +37,9 @@ def read_log(path: Path, chosen: Columns, pattern: str | None) -> Log:
     if pattern is not None:
         return read_text_log(text, pattern)
     if path.suffix.lower() in (".json", ".jsonl") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return widened(read_json(text))
+        return widened(read_json(text), chosen.loss)
     try:
-        return widened(read_table(text, chosen))
+        return widened(read_table(text, chosen), chosen.loss)
     except NoHeaderError:
         log = read_text_log(text, None)
         if matches("loss", log.names, chosen.loss):

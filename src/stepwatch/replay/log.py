@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from stepwatch.replay.columns import snake
+from stepwatch.replay.columns import matches, snake
 
 _KEY_COLUMNS = ("key", "metric", "tag", "metric_name", "name")
 
@@ -39,12 +39,15 @@ def long_columns(names: Iterable[str]) -> tuple[str, str] | None:
     return (key, by_snake["value"]) if key and "value" in by_snake else None
 
 
-def widened(log: Log) -> Log:
-    """Give each metric of a long table a column of its own."""
+def widened(log: Log, loss: str | None) -> Log:
+    """Give each metric of a long table a column of its own. `loss` is the user's choice."""
     columns = long_columns(log.names)
     if columns is None:
         return log
     key, value = columns
+    has_one_metric = len({str(row.values.get(key)) for row in log.rows}) == 1
+    if (found := matches("loss", log.names, loss)) and (found != [value] or has_one_metric):
+        return log
     rows = (
         Row(place, {k: v for k, v in row.items() if k not in columns} | {str(row[key]): row[value]})
         for place, row in log.rows

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 _MIN_VALUES, _MIN_STEPS, _MAX_VALUES = 3, 16, 64
 _STANDARD_ERRORS = 6
 _FORGET_AFTER_STEPS = 1000
+# An episode's return is known only when it ends, so the restored weights get time to show.
+_TRIAL_VALUES, _TRIAL_STEPS = 10, 48
 
 
 class Collapse(NamedTuple):
@@ -39,6 +41,7 @@ class MetricLevel:
         self._start: float | None = None
         self._best = self._best_error = self._change = self._level = 0.0
         self._best_step = self._ignored_until = self._count = 0
+        self._trial_values = self._trial_end = 0
         self._replaced_level: float | None = None
         """While a rollback is on trial, the level of the weights that it replaced."""
 
@@ -62,7 +65,11 @@ class MetricLevel:
             self._start = level
             self._rebase(step, error)
         elif self._replaced_level is not None:
-            is_better = level > self._replaced_level + 2 * error
+            self._trial_values += 1
+            least_gain = max(3 * error, (self._best - self._replaced_level) / 10)
+            is_better = level > self._replaced_level + least_gain
+            if not is_better and (self._trial_values < _TRIAL_VALUES or step < self._trial_end):
+                return None
             self.needless_rollbacks += not is_better
             self._replaced_level = None
             self._rebase(step, error)
@@ -85,6 +92,7 @@ class MetricLevel:
     def rolled_back(self, step: int) -> None:
         self._replaced_level = self._level if self.has_diverged else None
         self._recent, self._ignored_until = [], step
+        self._trial_values, self._trial_end = 0, step + _TRIAL_STEPS
         self.raised_since, self.has_diverged = None, False
         if self._replaced_level is None:  # The restored weights have a level of their own.
             self._best_step = -2 * _FORGET_AFTER_STEPS
