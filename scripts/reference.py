@@ -24,8 +24,7 @@ COMPAT = ("composer", "fkat", "llmcompressor", "mindformers", "neuralops")
 BASES = (sw.Callback, sw.Sink, sw.Modifier, sw.Schedule, Configurable)
 YAML_NAMES = {cls: name for name, cls in (CALLBACKS.built_in | SINKS.built_in | MODIFIERS).items()}
 # What a callback reaches through `Run`, and never has to import.
-PARTS_OF_A_RUN = [clock.Clock, update.Update, update.Vitals, artifacts.Artifacts]
-PARTS_OF_A_RUN += [health.Health, health.Outcome]
+PARTS_OF_A_RUN = [clock.Clock, update.Update, update.Vitals, artifacts.Artifacts, health.Health]
 CAPABILITIES = [
     *(host.Host, host.Statistic, host.Ranks, host.Arrays, host.Device, host.Statistics),
     *(host.LearningRates, host.Checkpoints, host.Snapshots, host.Precision, host.Flops),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stepwatch.api.callback import Callback as Callback
     from stepwatch.api.callback import read_only as read_only
+    from stepwatch.api.health import Outcome as Outcome
     from stepwatch.api.records import Checkpoint as Checkpoint
     from stepwatch.api.records import Incident as Incident
     from stepwatch.api.records import Row as Row
@@ -119,6 +120,7 @@ _EXPORTS = {
         "UnsupportedError",
     ),
     "run_folder.readers": ("read_incidents", "read_metrics"),
+    "api.health": ("Outcome",),
     "api.records": ("Checkpoint", "Incident", "Row"),
     "api.run": ("Run",),
     "api.schedules": (

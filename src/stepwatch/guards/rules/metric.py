@@ -26,7 +26,7 @@ class Collapse(NamedTuple):
 
 
 class MetricLevel:
-    """Finds a metric that has lost half of what it had gained, and far more than its noise.
+    """Finds a metric that has lost most of what it had gained, and far more than its noise.
 
     It uses means, because the median of a reward of 0 or 1 says little.
     """
@@ -76,8 +76,8 @@ class MetricLevel:
         elif level > self._best or (is_old and not self.has_diverged):
             self._rebase(step, error)
         allowed = 2**self.needless_rollbacks * max(
-            (self._best - self._start) / 2,
-            abs(self._best) / 3,
+            0.6 * (self._best - self._start),
+            0.4 * abs(self._best),
             _STANDARD_ERRORS * max(error, self._best_error),
         )
         if level >= self._best - allowed / 2:
