@@ -205,7 +205,7 @@ HEALTHY = {
 }
 WRECKED = {
     "GRPO, wrecked at step 230": (grpo, {"wrecked_at": 230, "steps": 320}),
-    "PPO, wrecked at step 640": (ppo, {"wrecked_at": 640, "steps": 880}),
+    "PPO, wrecked at step 640": (ppo, {"wrecked_at": 640, "steps": 1008}),
 }
 
 

@@ -155,9 +155,9 @@ def test_an_evaluation_among_the_best_is_saved_though_no_save_is_due(host, run_d
     assert toy.checkpoints(run_dir) == ["2", "7"]
 
 
-def test_a_monitor_that_never_appears_is_an_error_after_the_last_save(run_dir):
-    with pytest.raises(sw.ConfigError, match=r"did you mean 'train/loss'.*logged: .*grad/norm"):
-        saving(run_dir, 2, monitor="train/los")
+def test_a_monitor_that_never_appears_is_an_incident_after_the_last_save(run_dir):
+    saving(run_dir, 2, monitor="train/los")
+    assert "did you mean 'train/loss'" in sw.read_incidents(run_dir)[0]["message"]
     assert toy.checkpoints(run_dir) == ["1", "2"]
 
 

@@ -160,7 +160,7 @@ def test_warn_lets_the_update_through_and_stop_ends_the_run_at_once(run_dir):
     model = toy.Regressor()
     toy.train(run_dir, 15, model=model, callbacks=[sw.NonFiniteGuard("warn"), BadLoss([2])])
     assert model.net[0].bias.isnan().all()
-    assert outline(run_dir) == [(2, "nonfinite", "warn")]
+    assert outline(run_dir) == [(2, "nonfinite", "warn"), (3, "finding", "warn")]
 
     model = toy.Regressor()
     with pytest.raises(sw.GuardError):

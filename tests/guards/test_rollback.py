@@ -26,7 +26,8 @@ def test_it_restores_a_proven_snapshot_while_step_data_and_scheduler_go_on(host,
     # Step 60's snapshot is sound, but six steps had not proved that.
     assert restored(run_dir) == [(76, 40)]
     assert states.restored[76] == states.after[40]
-    rates = [1e-3 * 0.999 ** (step - 1) * (0.5 if step > 76 else 1) for step in range(1, 91)]
+    factors = [1] * 76 + [0.5 * climbed / 50 for climbed in range(1, 15)]
+    rates = [1e-3 * 0.999**done * factor for done, factor in enumerate(factors)]
     assert toy.values(run_dir, "lr/group0") == pytest.approx(rates)
     assert toy.values(run_dir, "train/samples") == list(range(8, 721, 8))
     assert toy.values(run_dir, "guard/rollbacks") == [0] * 75 + [1] * 15
@@ -66,7 +67,7 @@ def test_suspect_checkpoints_are_passed_over_and_the_factor_survives_a_resume(ho
     assert toy.checkpoints(run_dir) == ["ep17-ba70", "ep19-ba76", "ep19-ba78", "ep8-ba35"]
 
     host.run(SteadyJob(steps=80), run_dir, callbacks=callbacks())
-    assert toy.series(run_dir, "lr/group0")[80] == pytest.approx(0.5e-3 * 0.999**79)
+    assert toy.series(run_dir, "lr/group0")[80] == pytest.approx(0.5e-3 * 0.999**79 * 4 / 50)
     assert toy.series(run_dir, "guard/rollbacks")[80] == 1
 
     for name in ("ep19-ba76", "ep19-ba78", "ep20-ba80"):  # As if killed before these were saved.
@@ -155,6 +156,62 @@ def test_data_that_keeps_getting_harder_does_not_use_the_attempts_up(run_dir):
     loop.run(job, run_dir, callbacks=[Curriculum(), sw.Rollback(max_rollbacks=1)])
     assert len(restored(run_dir)) > 1
     assert toy.manifest(run_dir)["starts"][0]["status"] == "finished"
+
+
+@pytest.mark.parametrize(("harder_from", "factor"), [(90, 3.0), (20, 30.0)], ids=["late", "early"])
+def test_a_needless_rollback_is_undone_with_its_marks(host, run_dir, harder_from, factor):
+    states, harder = States(), BadLoss(list(range(harder_from, 200)), factor)
+    rollback, saver = sw.Rollback(20, lr_factor=0.5), sw.CheckpointSaver(save_interval=18)
+    host.run(
+        SteadyJob(steps=harder_from + 24), run_dir, callbacks=[harder, rollback, saver, states]
+    )
+
+    ((step, _),) = restored(run_dir)
+    (undone,) = (each for each in incidents(run_dir) if each["action"] == "rebase")
+    assert (undone["step"], undone["evidence"]["returned_to_step"]) == (step + 8, step)
+    steps_taken = [each[0] for each in states.after[step + 9] if len(each) == 1][-1]
+    assert steps_taken == step + 1  # Adam's own count: only the trial's eight steps are lost.
+    assert toy.series(run_dir, "lr/group0")[step + 9] == pytest.approx(1e-3 * 0.999 ** (step + 8))
+    assert incidents(run_dir, "rollback")[0]["evidence"]["suspect_checkpoints"] or harder_from < 40
+    assert not list(run_dir.glob("checkpoints/*/suspect.txt"))
+
+
+def test_a_trial_is_decided_before_the_run_ends(run_dir):
+    def run(folder, steps, *callbacks):
+        harder = BadLoss(list(range(90, 200)), 3.0)
+        return loop.run(SteadyJob(steps=steps), folder, callbacks=[harder, *callbacks]).model
+
+    model = run(run_dir, 103, sw.Rollback(20))
+    ((step, _),) = restored(run_dir)
+    assert 103 - 8 < step < 103
+    assert toy.same_weights(model, run("unguarded", step))
+
+
+def test_a_streak_of_bad_batches_costs_no_earlier_step(run_dir):
+    def run(folder, steps, *callbacks):
+        return loop.run(SteadyJob(steps=steps), folder, callbacks=callbacks).model
+
+    model = run(run_dir, 52, BadLoss(list(range(41, 53))), sw.Rollback())
+    assert restored(run_dir) == [(50, 0)]
+    assert toy.same_weights(model, run("clean", 40))
+
+
+def test_a_restart_during_a_trial_says_what_it_lost(run_dir):
+    for steps in (103, 120):
+        callbacks = [BadLoss(list(range(90, 200)), 3.0), sw.Rollback(20), sw.CheckpointSaver()]
+        loop.run(SteadyJob(steps=120), run_dir, callbacks=[*callbacks, Ask("stop", steps)])
+    (incident,) = incidents(run_dir, "resume")
+    assert incident["evidence"]["exact"] is False
+    assert toy.values(run_dir, "guard/rollbacks")[-1] == 0
+
+
+@pytest.mark.parametrize("warmup_steps", [0, 4])
+def test_each_further_rollback_climbs_twice_as_long(run_dir, warmup_steps):
+    asks = [Ask("rollback", 2), Ask("rollback", 8)]
+    toy.train(run_dir, 18, callbacks=[sw.Rollback(warmup_steps=warmup_steps), *asks])
+    shares = [1, 1, 1 / 4, 2 / 4, 3 / 4, 1, 1, 1, *(n / 8 for n in range(1, 9)), 1, 1]
+    expected = [0.01 * (share if warmup_steps else 1) for share in shares]
+    assert toy.values(run_dir, "lr/group0") == pytest.approx(expected)
 
 
 def test_state_objects_and_weights_outside_the_optimizer_go_back_too(run_dir):

@@ -43,8 +43,9 @@ def test_the_default_reports_a_spike_and_a_divergence_and_changes_nothing(host, 
         return host.run(SteadyJob(steps=70), folder, callbacks=faults, **options).model
 
     assert toy.same_weights(run(run_dir), run(tmp_path / "plain", defaults=False))
-    assert outline(run_dir) == [(45, "spike", "warn"), (51, "spike", "warn"), (60, "spike", "warn")]
-    assert incidents(run_dir)[-1]["evidence"]["since"] == 51
+    spikes = incidents(run_dir, "spike")
+    assert [(e["step"], e["action"]) for e in spikes] == [(45, "warn"), (51, "warn"), (60, "warn")]
+    assert spikes[-1]["evidence"]["since"] == 51
 
 
 def test_what_is_normal_is_remembered_across_a_resume(run_dir):

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 
@@ -53,7 +54,8 @@ def test_a_training_metric_stops_the_run_a_few_steps_late(run_dir):
     assert toy.manifest(run_dir)["starts"][0]["end_step"] == 6
 
 
-def test_a_key_that_never_appears_is_an_error_that_lists_the_others(host, run_dir, said):
-    with pytest.raises(sw.ConfigError, match=r"did you mean 'eval/loss'.*logged: .*train/loss"):
-        last_step(host, run_dir, sw.EarlyStopper("eval/los"), steps=2)
+def test_a_key_that_never_appears_is_an_incident_that_lists_the_others(host, run_dir, said):
+    assert last_step(host, run_dir, sw.EarlyStopper("eval/los"), steps=2) == 2
+    (incident,) = sw.read_incidents(run_dir)
+    assert re.search(r"did you mean 'eval/loss'.*logged: .*train/loss", incident["message"])
     assert len(said("never appeared")) == 1

@@ -32,7 +32,7 @@ def test_rss_follows_an_allocation(run_dir, monkeypatch, has_proc):
 def test_nothing_is_read_on_steps_that_are_not_due(run_dir, monkeypatch):
     reads = []
     monkeypatch.setattr(TorchDevice, "memory", lambda self: reads.append(1) or {})
-    toy.train(run_dir, 10, callbacks=[sw.MemoryMonitor(every=5)])
+    toy.train(run_dir, 10, callbacks=[sw.MemoryMonitor(every=5)], defaults=False)
     assert (len(reads), list(toy.series(run_dir, "memory/rss_bytes"))) == (2, [5, 10])
 
 

@@ -7,9 +7,9 @@ import random
 import pytest
 
 import stepwatch as sw
-from stepwatch.report import history
 from stepwatch.report.digest import Digest
 from stepwatch.report.page import write_report
+from stepwatch.verdict import history
 from stepwatch.verdict.glance import Glance
 from tests.report.runs import data_of, eventful, made_up
 from tests.support import toy

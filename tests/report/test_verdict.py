@@ -30,7 +30,7 @@ def command(*arguments):
 
 def test_a_healthy_run(run_dir):
     toy.train(run_dir, 50)
-    assert verdict(run_dir) == (
+    assert verdict(run_dir)[:6] == (
         "finished",
         "healthy",
         "Finished at step 50, and healthy.",
@@ -41,17 +41,66 @@ def test_a_healthy_run(run_dir):
 
 
 def test_a_run_that_healed_itself(run_dir):
-    found = verdict(eventful(run_dir))
+    toy.train(run_dir, 60, callbacks=[sw.Rollback(), BadLoss([5]), Ask("rollback", 40)])
+    found = verdict(run_dir)
     assert (found.health, found.next) == ("recovered", [])
-    assert found.went_wrong == [
-        "Loss or gradients not finite, at step 5.",
-        "The resume was not exact, at step 40.",
-    ]
-    assert found.did == [
-        "Skipped 1 non-finite step.",
-        "Rolled back from step 40 to 20.",
-        "Verified the loaded state. No step was done twice, so no step could be compared.",
-    ]
+    assert found.went_wrong == ["Loss or gradients not finite, at step 5."]
+    assert found.did == ["Skipped 1 non-finite step.", "Rolled back from step 40 to 0."]
+
+
+def test_a_resume_that_was_not_exact_needs_attention(run_dir):
+    found = verdict(eventful(run_dir))
+    assert found.health == "attention"
+    assert found.went_wrong[0].startswith("The resume was not exact, at step 40.")
+    assert found.did[-1].startswith("Verified the loaded state. No step was done twice")
+
+
+def test_status_and_the_report_say_what_was_checked_and_why_not(run_dir):
+    toy.train(run_dir, 50, callbacks=[sw.HealthCheck(ignore=["eval_mode"])])
+    status = json.loads(command("status", run_dir, "--json").stdout)
+    assert {"no_gradient", "not_updating", "blow_up", "divergence"} <= set(status["checked"])
+    reasons = {"eval_mode": "it is switched off", "replica_drift": "there is one rank"}
+    assert status["not_checked"].items() >= reasons.items()
+    assert not status["not_checked"].keys() & status["checked"]
+    command("report", run_dir)
+    for text in (command("status", run_dir).stdout, (run_dir / "report.html").read_text()):
+        assert "replica_drift: there is one rank" in text
+    toy.train(run_dir, 50, defaults=False)
+    assert verdict(run_dir)[-2:] == ([], {"HealthCheck": "it did not run"})
+
+
+def test_a_check_of_the_users_own_counts(run_dir):
+    class Mine(sw.Callback):
+        def on_step_end(self, run):
+            run.record_check("labels", sw.Outcome("open" if run.step > 3 else "passed"))
+
+    toy.train(run_dir, 3, callbacks=[Mine()])
+    assert (verdict(run_dir).health, "labels" in verdict(run_dir).checked) == ("healthy", True)
+    toy.train(run_dir, 4, callbacks=[Mine()])
+    assert verdict(run_dir).went_wrong == ["The check labels has found a fault."]
+
+
+@pytest.mark.parametrize(("failures", "health"), [(2, "healthy"), (3, "attention")])
+def test_a_callback_that_keeps_failing_needs_attention_until_a_restart(run_dir, failures, health):
+    class Flaky(sw.Callback):
+        def on_step_end(self, run):
+            assert run.step > failures
+
+    for steps, expected in [(5, health), (9, health.replace("attention", "recovered"))]:
+        toy.train(run_dir, steps, callbacks=[Flaky(), sw.CheckpointSaver()])
+        assert verdict(run_dir).health == expected
+
+
+def test_an_evaluation_that_a_rollback_undid_does_not_count(run_dir):
+    model, watch = toy.watch(run_dir, callbacks=[sw.Rollback(), Ask("rollback", 8)])
+    with watch:
+        for batch in watch.batches(toy.batches(12), steps=10):
+            watch.backward(model(*batch))
+            watch.step()
+            if watch.clock.step == 6:
+                with watch.evaluating():
+                    watch.log({"loss": float("nan")})
+    assert verdict(run_dir).health == "recovered"
 
 
 class Crash(sw.Callback):

@@ -16,7 +16,8 @@ def test_a_log_file_gets_plain_lines_for_the_first_and_last_step(run_dir, capsys
     monkeypatch.setenv("FORCE_COLOR", "1")
     toy.train(run_dir, 12, sinks=[sw.Console(line_interval_s=3600)])
     output = capsys.readouterr().out
-    first, last = output.splitlines()
+    first, last, verdict = output.splitlines()
+    assert verdict.startswith("stepwatch: Finished at step 12, and healthy. ")
     losses = toy.series(run_dir, "train/loss")
     assert first.startswith(f"step 1/12  loss {losses[1]:.4g}  grad norm ")
     assert last.startswith(f"step 12/12  loss {losses[12]:.4g}  grad norm ")
@@ -36,7 +37,9 @@ def test_chosen_keys_evaluations_and_incidents_are_shown(run_dir, capsys):
         watch.step()
         with watch.evaluating():
             watch.log({"accuracy": 0.5})
-    assert set(capsys.readouterr().out.splitlines()) == {
+    progress, verdict = capsys.readouterr().out.split("stepwatch: Finished at step 1, but ")
+    assert "What went wrong\n  - Spike in the loss" in verdict
+    assert set(progress.splitlines()) == {
         "step 1  mine 7",
         "step 1  eval/accuracy 0.5",
         "spike at step 1: [bold]kept as text",
@@ -76,7 +79,7 @@ assert sys.stdout is stdout is logging.root.handlers[0].stream
     assert re.search(r"step 30/30 ━+ 100%  ETA 0 s\s+loss ", text)
     assert b"\x1b[2KWARNING:root:said at 29\r\n" in screen  # On a line of its own.
     assert b"\x1b[1A" not in screen  # No line above the bar is ever erased.
-    assert screen.endswith(b"\x1b[?25h")  # The cursor is back.
+    assert b"\x1b[?25hstepwatch: Finished at step 30" in screen  # The cursor is back.
 
 
 def test_a_duration_just_under_a_second_has_no_exponent():

@@ -34,6 +34,7 @@ _IMPORTABLE_ONLY_IN = {
         "compat/test_neuralops.py",
         "compression/test_company.py",
         "config/test_loading.py",
+        "guards/test_online_learning.py",
         "hosts/huggingface",
         "hosts/lightning",
         "replay",

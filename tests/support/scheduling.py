@@ -11,6 +11,7 @@ SLOW = (
     "test_any_host.py",
     "test_contract.py",
     "test_two_ranks.py",
+    "test_cases.py",
     "test_layouts.py",
     "test_nsys.py",
     "test_cli.py",

@@ -454,6 +454,7 @@ class CheckpointManager:
         for saver in self._savers:
             if saver.monitor and (fault := never_appeared(saver, saver.monitor, saver.seen_keys)):
                 if not engine.run.may_log_later(saver.monitor):
+                    engine.run.warn(fault)
                     report_missing_metric(engine.run, saver.monitor, fault)
                     continue
                 engine.run.warn(

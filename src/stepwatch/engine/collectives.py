@@ -70,6 +70,37 @@ def with_extra_sums(exchange: Exchange[T], numbers: list[float]) -> Exchange[tup
         return done.value, extra
 
 
+class SlowGathers:
+    """Gathers that take one round in each step's collective."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._pending: list[PendingExchange[dict[int, Any]]] = []
+
+    def start(self, message: Any) -> Callable[[bool], dict[int, Any] | None]:
+        if self._ranks.world_size == 1:
+            return lambda waits: self._ranks.gather(message)
+        exchange = PendingExchange(gather(self._ranks, message))
+        self._pending.append(exchange)
+
+        def result(waits: bool) -> dict[int, Any] | None:
+            is_ready = waits or exchange.next_round is None
+            return exchange.finish(self._ranks) if is_ready else None
+
+        return result
+
+    @property
+    def next_round(self) -> list[float]:
+        return [number for each in self._pending for number in each.next_round or ()]
+
+    def receive(self, sums: list[float]) -> None:
+        for each in self._pending:
+            if size := len(each.next_round or ()):
+                each.receive(sums[:size])
+                sums = sums[size:]
+        self._pending = [each for each in self._pending if each.next_round is not None]
+
+
 class Collectives(Ranks):
     """The base of each framework's ranks. It builds the other collectives from `sum`."""
 

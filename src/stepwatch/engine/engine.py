@@ -91,7 +91,9 @@ class Engine:
         self.overhead_s = 0.0
         self._plan = plan
         self._host = host
-        self._sync = StepSync(host, self.requests, self.metrics, reads_vitals=plan.reads_vitals)
+        self._sync = StepSync(
+            host, self.requests, self.metrics, self.run.gathers, reads_vitals=plan.reads_vitals
+        )
         self._interrupt = EvaluationInterrupt(host, self.requests)
         self._buffers = host.snapshots if plan.reads_vitals else None
         self._objective = ObjectiveFinder(

@@ -16,6 +16,7 @@ from stepwatch.api.run import Run
 _FIRST_STEPS = 64
 _MIN_SIGN_CHANGES = _MIN_TURNS = 4
 _MIN_ROLLOUT_CALLS = 16
+_EPISODES = re.compile(r"(.*/)?(episod(e|ic)|ep)_(duration|length|len_mean|score)")
 _PLAYERS = [
     re.compile(rf"(.*/)?({names})[_/]loss|(.*/)?loss[_/]({names})", re.IGNORECASE)
     for names in ("g|gen|generator", "d|disc|discriminator|critic")
@@ -28,7 +29,7 @@ class Clue(NamedTuple):
 
 
 def clue_in_keys(keys: Collection[str]) -> Clue | None:
-    if key := reward_key(keys):
+    if key := reward_key(keys) or next(filter(_EPISODES.fullmatch, keys), None):
         return Clue("reinforcement", f"the run logs {key}")
     found = [next(filter(pattern.fullmatch, keys), None) for pattern in _PLAYERS]
     return Clue("adversarial", f"the run logs {found[0]} and {found[1]}") if all(found) else None
@@ -52,8 +53,8 @@ class FirstLosses:
         if sum(a * b < 0 for a, b in pairs) < _MIN_SIGN_CHANGES:
             return None
         # A likelihood may fall through 0, but it starts far from there.
-        start, noise = statistics.median(losses[:3]), _median_size(a - b for a, b in pairs)
-        is_centred = abs(start) < 2 * noise
+        start, noise = statistics.median(losses[:8]), _median_size(a - b for a, b in pairs)
+        is_centred = abs(start) < noise
         return Clue("reinforcement", "the loss keeps changing its sign") if is_centred else None
 
 
@@ -128,7 +129,8 @@ class ObjectiveFinder:
         busy = [name for name, calls in self._calls.items() if calls >= _MIN_ROLLOUT_CALLS]
         trainable = probe.weights() if busy else {}
         acts = any(weight.startswith(name) for name in busy for weight in trainable)
-        if self._run.ranks.gather(acts or None):
+        # A loop that takes its batches from a loader has only evaluated.
+        if self._run.step_starts_after_forward and self._run.ranks.gather(acts or None):
             return Clue("reinforcement", "the model made rollouts before its first update")
         return None
 

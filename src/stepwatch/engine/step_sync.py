@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stepwatch.api.host import Array, Host, Scalar
 from stepwatch.api.update import Counts, Update, Vitals, is_nonfinite
+from stepwatch.engine.collectives import SlowGathers
 from stepwatch.engine.metrics import MetricsPipeline
 from stepwatch.engine.requests import Requests
 
@@ -24,6 +25,8 @@ class Packet(NamedTuple):
     has_loss: list[float]
     metrics: list[float]
     """The next round of the reduction of earlier steps' metrics."""
+    gathers: list[float]
+    """The next round of the callbacks' `start_gather`."""
     loss: list[float] | Array
     shard_norms: list[float] | Array
 
@@ -41,11 +44,18 @@ class StepSync:
     """Adds up one rank's micro-batches, and combines the totals with those of the other ranks."""
 
     def __init__(
-        self, host: Host, requests: Requests, metrics: MetricsPipeline, *, reads_vitals: bool
+        self,
+        host: Host,
+        requests: Requests,
+        metrics: MetricsPipeline,
+        gathers: SlowGathers,
+        *,
+        reads_vitals: bool,
     ) -> None:
         self._host = host
         self._requests = requests
         self._metrics = metrics
+        self._gathers = gathers
         self._reads_vitals = reads_vitals
         self.reset()
 
@@ -131,6 +141,7 @@ class StepSync:
             elapsed_s=[0.0 if ranks.rank else elapsed_s],
             has_loss=[float(self._loss is not None)],
             metrics=self._metrics.next_round,
+            gathers=self._gathers.next_round,
             loss=[0.0] if self._loss is None else self._loss,
             shard_norms=[] if shard_norms is None else shard_norms,
         )
@@ -141,6 +152,7 @@ class StepSync:
 
         self._requests.receive_votes(sums.votes)
         self._metrics.receive(sums.metrics)
+        self._gathers.receive(sums.gathers)
         replicas = ranks.world_size // ranks.data_parallel_size
         update.samples, update.tokens, update.padded_tokens = (
             None if is_unknown else round(total / replicas)

@@ -125,6 +125,8 @@ class Rollback(Callback):
 
     def on_rollback(self, run: Run) -> None:
         reason, since = run.health.rollback_reason, run.health.doubted_since or run.step + 1
+        if self._kept:  # A metric's collapse may be dated before snapshots that no guard doubted.
+            since = max(since, self._kept[0].step + 1)
         # The slower the loss rose, the longer the rise went undetected.
         onset = since - TRUST_AFTER_STEPS - max(0, run.step - since) // 2
         expected = _choose(self._kept, since, onset)
@@ -271,8 +273,8 @@ class Rollback(Callback):
             self._go_forward(
                 run,
                 trial,
-                "The restored weights are no better, so the data has become harder and the model "
-                "had not diverged.",
+                "The restored weights are no better, so the model had not diverged, and the data "
+                "or the task has probably changed.",
                 "That rollback does not count towards max_rollbacks, and the next divergence must "
                 "be twice as large.",
             )

@@ -59,6 +59,7 @@ class Stopper(Callback):
             if run.may_log_later(self.monitor):
                 run.warn(f"{type(self).__name__} cannot stop the run yet: no evaluation has run")
             else:
+                self._warn_if_missing(run)
                 report_missing_metric(run, self.monitor, fault)
 
     def _missing(self) -> str | None:

@@ -1,7 +1,7 @@
 """`HealthCheck`: runs the checks, and reports each finding once."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stepwatch.api.callback import Callback, read_only
@@ -27,6 +27,7 @@ NAMES = (*(each.name for each in _CHECKS), *curves.NAMES)
 _EVENTS = [name for name, each in vars(Check).items() if callable(each) and name[0] != "_"]
 _STOP_LEARNING = ("no_gradient", "not_optimized", "not_updating", "nonfinite_weights")
 _ROLLBACK_MENDS = ("blow_up", "norm_growth", "nonfinite_weights")
+_ALIKE_ON_ALL_RANKS = (SameData.name, ReplicaDrift.name)
 _FIRST_GATHER = 8
 
 
@@ -56,6 +57,9 @@ class HealthCheck(Callback):
         self._listeners: dict[str, list[Check]] = {}
         self._on_other_ranks: dict[str, tuple[int, Outcome]] = {}
         self._reported: set[str] = set()
+        self._evaluation_key: str | None = None
+        self._shared: dict[str, Outcome] = {}
+        self._arriving: Callable[[bool], dict[int, Any] | None] | None = None
 
     def on_start(self, run: Run) -> None:
         if not run.clock.step:
@@ -95,21 +99,28 @@ class HealthCheck(Callback):
         count, vitals = run.step - self._first_step, run.update.vitals
         assert vitals is not None
         is_look = not steps_until_look(count)
+        has_news = self._compare(run, waits=is_look)
         self._call("measure", count)
         if is_look:
             self._call("look", count)
             if count >= _FIRST_GATHER:
-                self._gather(run)
+                self._share(run)
             clock = run.clock
             left = clock.steps_left
             self._curves.total_steps = None if left is None else clock.step + round(left)
         rate = max([each for each in learning_rates(run) if each is not None], default=None)
-        was_judged = self._curves.add(run.step, vitals.loss, vitals.grad_norm, rate)
-        if is_look or was_judged:
+        has_news |= self._curves.add(run.step, vitals.loss, vitals.grad_norm, rate)
+        if is_look or has_news:
             self._publish(run)
 
     def on_metrics(self, run: Run, step: int, metrics: Mapping[str, float]) -> None:
-        if run.is_training and (key := eval_loss_key(metrics)):
+        if not run.is_training:
+            return
+        key = self._evaluation_key = self._evaluation_key or eval_loss_key(metrics)
+        if key is None and run.stage == "validation":  # Of several sets, follow the first.
+            losses = (each for each in metrics if each.startswith("eval/") and "loss" in each)
+            key = self._evaluation_key = next(losses, None)
+        if key is not None and key in metrics:
             self._curves.add_evaluation(step, metrics[key])
             self._publish(run)
 
@@ -129,8 +140,10 @@ class HealthCheck(Callback):
 
     def on_finish(self, run: Run) -> None:
         if count := run.clock.step - self._first_step:
+            self._compare(run, waits=True)
             self._call("finish", count)
-            self._gather(run)
+            self._share(run)
+            self._compare(run, waits=True)
             self._publish(run, is_final=True)
 
     def on_close(self, run: Run) -> None:
@@ -159,32 +172,39 @@ class HealthCheck(Callback):
                 }
         return results
 
-    def _gather(self, run: Run) -> None:
-        """Share what the checks compare, and the findings that rank 0 may not have."""
-        if run.world_size == 1:
-            return
-        found = {
-            check.name: [check.outcome.text, dict(check.outcome.evidence)]
-            for check in self._checks
-            if run.rank and check.outcome.state == "open"
-            if check.name not in (SameData.name, ReplicaDrift.name)
-        }
-        by_rank = run.ranks.gather([self._call("share"), found])
+    def _share(self, run: Run) -> None:
+        """Send what the checks compare, and the names of this rank's findings."""
+        if run.world_size > 1:
+            own = (each for each in self._checks if each.name not in _ALIKE_ON_ALL_RANKS)
+            self._shared = {e.name: e.outcome for e in own if e.outcome.state == "open"}
+            self._arriving = run.start_gather([self._call("share"), list(self._shared)])
+
+    def _compare(self, run: Run, *, waits: bool) -> bool:
+        """Return whether the ranks' messages have arrived."""
+        by_rank = self._arriving(waits) if self._arriving else None
+        if by_rank is None:
+            return False
+        self._arriving = None
         for check in self._checks:
             shared = {rank: each[0].get(check.name) for rank, each in by_rank.items()}
             check.compare({rank: each for rank, each in shared.items() if each is not None})
-        self._on_other_ranks = {
-            name: (rank, Outcome("open", *finding))
-            for rank, (_, findings) in reversed(by_rank.items())
-            for name, finding in findings.items()
-        }
+        first = {name: rank for rank, (_, names) in reversed(by_rank.items()) for name in names}
+        known = {k: each for k, each in self._on_other_ranks.items() if first.get(k)}
+        if new := [name for name, rank in first.items() if rank and name not in known]:
+            mine = {name: self._shared[name] for name in new if first[name] == run.rank}
+            for rank, findings in run.ranks.gather(mine or None).items():
+                known |= {name: (rank, Outcome(*each)) for name, each in findings.items()}
+        self._on_other_ranks = known
+        return True
 
     def _publish(self, run: Run, *, is_final: bool = False, is_closing: bool = False) -> None:
         outcomes = {check.name: (0, check.outcome) for check in self._checks}
         for name, theirs in self._on_other_ranks.items():
             outcomes[name] = outcomes[name] if outcomes[name][1].state == "open" else theirs
         self._curves.is_explained = any(
-            outcomes[name][1].state == "open" for name in _STOP_LEARNING if name in outcomes
+            outcome.state == "open" and outcome.evidence.get("share", 1) > 0.5
+            for name, (_, outcome) in outcomes.items()
+            if name in _STOP_LEARNING
         )
         if is_final:
             self._curves.judge(is_final=True)

@@ -15,6 +15,7 @@ _EXPLOSION, _RISE, _RECOVERED = 10, 2, 1.25
 _LUCKIEST = 1e4
 """How far below the others a first loss can be by chance."""
 _NORM_GROWTH = 100
+_VANISHED = 1e-9
 _STUCK_STEPS, _MIN_VALUES = 32, 5
 _JUDGE_EVERY, _MAX_EVALUATIONS = 16, 256
 
@@ -48,7 +49,9 @@ class Curves:
         }
         outcomes = {}
         for name in NAMES:
-            reason = missing.get(name, not self._loss.count and "no finite loss is known")
+            reason = missing.get(
+                name, not self._loss.count and "stepwatch got no finite training loss"
+            )
             if name in _NEED_A_FALLING_LOSS:
                 reason = why_loss_is_no_measure or reason
             outcomes[name] = unchecked(reason) if reason else self._found.get(name, TOO_SHORT)
@@ -133,8 +136,8 @@ class Curves:
         if rate > self._highest_rate:
             self._rate_rose_at = 0 if self._rate is None else step
             self._highest_rate = rate
-        self._rate = rate
-        self._zero_rates = _extended(self._zero_rates, step) if rate == 0 else []
+        self._rate, is_zero = rate, rate <= _VANISHED * self._highest_rate
+        self._zero_rates = _extended(self._zero_rates, step) if is_zero else []
 
     def _judge_overfitting(self) -> None:
         start = abs(self._loss.first[0]) if self._loss.first else 0.0
@@ -160,7 +163,8 @@ class Curves:
             "Check `lr=`, and call `scheduler.step()` after every update."
         )
         return fault(
-            f"The learning rate has been 0 since step {since:,}, so nothing is learned. {cause}",
+            f"The learning rate has been {'all but ' * bool(self._rate)}0 since step {since:,}, "
+            f"so nothing is learned. {cause}",
             since=since,
             highest_rate=self._highest_rate,
         )
@@ -199,8 +203,8 @@ class Curves:
             return self._found.get("blow_up", PASSED)
         return fault(
             f"The loss began at {start:.4g} and is now {level:.4g}. Usually the learning rate is "
-            "too high, or the loss has the wrong sign. Lower `lr=` tenfold, add a warm-up, and "
-            "clip the gradients.",
+            "too high, or the loss has the wrong sign. If it rises by design, say so with "
+            "`objective=`. Otherwise lower `lr=` tenfold, add a warm-up, and clip the gradients.",
             first_loss=start,
             loss=level,
         )
@@ -228,7 +232,8 @@ class Curves:
         before = list(map(abs, self._before_zeros))
         if before:
             usual, start = statistics.median(before), abs(self._loss.first[0])
-            if min(before[-8:]) < 0.3 * usual or usual <= 0.01 * start:  # It has descended.
+            is_descending = min(before[-2:]) < 0.3 * usual and before[-1] < 0.2 * start
+            if is_descending or 0 in before or usual <= 0.01 * start:
                 return PASSED
         elif not self._sees_start:
             return unchecked("the first losses are unknown")

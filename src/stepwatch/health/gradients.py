@@ -115,6 +115,7 @@ class NoGradient(Check):
             "`requires_grad_(False)`.",
             parameters=names[:MAX_LISTED],
             count=len(names),
+            share=len(names) / (len(names) + len(self._reached)),
         )
 
     def _excused(self, waiting: Collection[str]) -> set[str]:
@@ -127,10 +128,12 @@ class NoGradient(Check):
         }
         # An expert that is called with no token gets a gradient of 0.
         anywhere = self._alternatives().keys()
+        # A bias cancels out of a difference of two outputs, as in a ranking loss.
         return {
             name
             for name in waiting
             if not (anywhere if name in self._zero else members).isdisjoint(_prefixes(name))
+            or (name in self._zero and f"{name.removesuffix('bias')}weight" in self._reached)
         }
 
 

@@ -10,7 +10,13 @@ from stepwatch.utils.messages import counted, some
 _CONFIRMED_AFTER = 3
 
 
-class EvalMode(Check):
+class _ModeCheck(Check):
+    def why_impossible(self) -> str | None:
+        has_any = any(each.depends_on_mode for each in self.probe.modules().values())
+        return None if has_any else "the model has no dropout or batch norm layer"
+
+
+class EvalMode(_ModeCheck):
     """Finds dropout and batch norm that were training, and were then switched off with their block.
 
     One that is switched off alone, from the start, or with frozen weights, is taken as meant.
@@ -21,17 +27,20 @@ class EvalMode(Check):
     def __init__(self, run: Run, probe: Probe) -> None:
         super().__init__(run, probe)
         self._have_trained: set[str] = set()
+        self._at_start: set[str] = set()
         self._root_is_training: bool | None = None
         self._has_evaluated = False
         self._since: int | None = None
+
+    def training_starts(self) -> None:
+        self._at_start = {k for k, each in self.probe.modules().items() if each.is_training}
 
     def evaluation_ends(self) -> None:
         self._has_evaluated = True
 
     def evaluation_starts(self) -> None:
         # The script may evaluate before its first step.
-        if not self._have_trained:
-            self._have_trained = {k for k, e in self.probe.modules().items() if e.is_training}
+        self._have_trained = self._have_trained or self._at_start
 
     def measure(self, count: int) -> None:
         is_training = self.run.model.training
@@ -76,14 +85,14 @@ def _is_in(name: str, module: str) -> bool:
     return not module or name == module or name.startswith(f"{module}.")
 
 
-class TrainMode(Check):
+class TrainMode(_ModeCheck):
     """Looks at the modes in the first forward pass of an evaluation."""
 
     name = "train_mode"
 
     def __init__(self, run: Run, probe: Probe) -> None:
         super().__init__(run, probe)
-        self.outcome = unchecked("no evaluation has called the model")
+        self.outcome = unchecked("stepwatch saw no evaluation call the model")
         self._evaluations = 0
         self._called: set[str] = set()
         self._stop_watching: Callable[[], None] | None = None

@@ -12,6 +12,8 @@ _MEDIAN_ERROR = 1.25
 """The standard error of a median, over that of a mean."""
 _MIN_VALUES, _MAX_VALUES, _MIN_FINAL_VALUES, _MIN_FINAL_STEPS = 200, 2000, 48, 100
 _STALL_STEPS, _STALL_PROGRESS, _FLAT = 20_000, 0.15, 0.005
+_UNSEEN_PROGRESS = 0.18
+"""If the noise could hide a fall of this share, the run is not accused."""
 _MEND = (
     "Usually the labels do not match the inputs, the learning rate is far too low or too high, or "
     "the network has died. Train on one batch alone, and change `lr=` until its loss falls to 0."
@@ -33,8 +35,15 @@ def judge_progress(
     blocks = loss.blocks
     parts = [blocks[:size], blocks[size : 2 * size], blocks[-2 * size : -size], blocks[-size:]]
     quarters = list(map(statistics.median, parts))
-    start, best = statistics.median(loss.first[:8]), min(quarters)
-    scale, spread = abs(start) or 1.0, noise(list(loss.latest))
+    spread = noise(list(loss.latest))
+    spread = (spread + min(noise(loss.first), 3 * spread)) / 2
+    # Coming down from an explosion is no progress, so only the first loss is the start.
+    first, level = loss.first, quarters[3]
+    if max(first) > first[0] + max(abs(first[0]), 10 * spread):
+        first = first[:1]
+        quarters = [min(each, first[0]) for each in quarters]
+    start, best = statistics.median(first[:8]), min(quarters)
+    scale = abs(start) or 1.0
     # The error of a difference between two quarters.
     error = _MEDIAN_ERROR * spread * math.sqrt(2 * 4 / loss.count)
     is_falling = quarters[1] - quarters[3] > max(_FLAT * scale, 2 * error)
@@ -42,31 +51,38 @@ def judge_progress(
     is_flat = abs(quarters[1] - quarters[3]) + 2 * error < _FLAT * scale
     has_barely_fallen = max(start, loss.first[0]) - best < _STALL_PROGRESS * scale
     if loss.span >= _STALL_STEPS and is_flat and has_barely_fallen:
-        return _no_progress(loss, start, quarters[3])
-    if is_falling or _has_fallen(loss, best, spread, error) or _has_improved(evaluations):
+        return _no_progress(loss, start, level)
+    has_improved = _has_improved(evaluations, start)
+    if is_falling or has_improved or _has_fallen(first, best, spread, error):
         return PASSED
     if not _is_due(loss, total_steps, is_final) or (is_warming_up and not is_final):
         return None
-    if quarters[0] - best + 2 * error > 0.15 * scale:
+    early_gain = statistics.fmean(first[:8]) - statistics.median(quarters)
+    most = max(
+        quarters[0] - best + 2 * error,
+        early_gain + 1.5 * spread / math.sqrt(len(first[:8])),
+    )
+    if most > _UNSEEN_PROGRESS * scale:
         return unchecked("the loss is too noisy to show whether it falls")
-    return _no_progress(loss, start, quarters[3])
+    return _no_progress(loss, start, level)
 
 
-def _has_fallen(loss: Series, best: float, spread: float, error: float) -> bool:
+def _has_fallen(first: Sequence[float], best: float, spread: float, error: float) -> bool:
     """The first few steps may only fit the outputs' scale, so they must show more."""
     for count, share in ((1, 0.1), (2, 0.1), (4, 0.1), (8, 0.05), (16, 0.03), (32, 0.02)):
-        start = statistics.median(loss.first[:count])
-        doubt = math.hypot(_MEDIAN_ERROR * spread / math.sqrt(count), error)
-        if start - best > max(share * abs(start), 2.5 * doubt):
+        start = statistics.fmean(first[:count])
+        doubt = math.hypot(spread / math.sqrt(count), error)
+        if count <= len(first) and start - best > max(share * abs(start), 2.5 * doubt):
             return True
     return False
 
 
-def _has_improved(evaluations: Sequence[Sequence[float]]) -> bool:
-    losses = [each[1] for each in evaluations]
-    return len(losses) > 1 and losses[0] - losses[-1] > max(
-        0.02 * abs(losses[0]), noise(losses[1:])
-    )
+def _has_improved(evaluations: Sequence[Sequence[float]], start: float) -> bool:
+    """An evaluation has less noise. One that was worse than the untrained model does not count."""
+    losses = [each[1] for each in evaluations if len(each) == 2 or each[2] <= start * 1.1]
+    if len(losses) < 2:
+        return False
+    return losses[0] - losses[-1] > max(0.02 * abs(losses[0]), noise(losses[1:]))
 
 
 def _is_due(loss: Series, total_steps: int | None, is_final: bool) -> bool:

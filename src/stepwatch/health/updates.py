@@ -62,6 +62,7 @@ class NotOptimized(Check):
             f": {some(strays)}. {cause}",
             parameters=strays[:MAX_LISTED],
             count=len(strays),
+            share=len(strays) / len(weights),
             foreign_parameters=foreign,
         )
 
@@ -150,7 +151,7 @@ class NotUpdating(Check):
                 f"{what} did not change in {steps} steps: {some(names)}. "
                 + _cause({name: weights[name] for name in names}, rate),
                 parameters=names[:MAX_LISTED],
-                unchanged_share=share,
+                share=share,
                 learning_rate=rate,
             )
 

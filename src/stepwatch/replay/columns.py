@@ -18,7 +18,7 @@ _PATTERNS = {
         "batch(_idx)?",
     ),
     "loss": (
-        f"{_TRAIN}loss_step",
+        f"{_TRAIN}loss_step|loss_train_(step|batch|iter)|{_TRAIN}(step|batch)_loss",
         f"{_TRAIN}loss(_train(ing)?)?",
         f"{_TRAIN}(total_loss|loss_total|lm_loss)|loss_train_total",
         ".*loss.*",
@@ -38,7 +38,10 @@ _NOT_A_VALUE = "scale|min|max|time|per|sec|momentum|decay|weight|coef|skipped|ch
 _EXCLUDED = re.compile(rf"(^|_)({_NOT_A_VALUE})(_|$)")
 _NOT_TRAINING = re.compile(rf"(^|_)({_EVAL}|test|epoch)(_|$)|{_EVAL}loss")
 # These win over other names that match equally well.
-_USUAL = ("step", "train/loss", "loss", "grad/norm", "grad_norm", "eval/loss", "eval_loss")
+_USUAL = (
+    *("step", "iter", "iteration", "train/loss", "loss"),
+    *("grad/norm", "grad_norm", "eval/loss", "eval_loss"),
+)
 _FLAGS = {"rate": "lr"}
 
 

@@ -88,6 +88,7 @@ class _Reader:
         points = series.in_order(
             points, start, repeats_steps=self._log.repeats_steps, notes=self._notes
         )
+        points = series.with_evaluations_by_step(points, self._notes)
         rates = {each.rate for each in points if each.rate}
         if rates and min(rates) == _MMCV_RESOLUTION and all(round(r, 5) == r for r in rates):
             points = [each._replace(rate=each.rate or None) for each in points]  # 0 is rounded.

@@ -1,5 +1,6 @@
 """Reads TensorBoard's event files."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from stepwatch.replay.log import Log, Row, log_of
 from stepwatch.utils.imports import require_extra
 
 PATTERN = "*tfevents*"
+_SPLIT = re.compile(r"(?:.*_)?(train|training|val|valid|validation|eval|test)", re.IGNORECASE)
 
 
 def read_event_files(path: Path) -> Log:
@@ -21,6 +23,9 @@ def _rows(file: Path, root: Path) -> Iterator[Row]:
     from tensorboard.util.tensor_util import make_ndarray
 
     run = {"run": file.parent.relative_to(root).as_posix()} if root.is_dir() else {}
+    # Keras and `add_scalars` give each split of one run a folder.
+    if run and (split := _SPLIT.fullmatch(file.parent.name)):
+        run = {"run": Path(run["run"]).parent.as_posix(), "split": split[1].lower()}
     for event in EventFileLoader(str(file)).Load():
         values = {
             each.tag: float(make_ndarray(each.tensor).item())

@@ -105,6 +105,21 @@ def in_order(
     return _merged(chosen)
 
 
+def with_evaluations_by_step(points: list[Point], notes: list[str]) -> list[Point]:
+    """Spread evaluations over the run if they were logged by epoch, beside a loss by step."""
+    scores = [each for each in points if each.eval_loss is not None]
+    steps, last = [each.step for each in scores], points[-1].step
+    is_counted = steps[:1] in ([0], [1]) and steps == list(range(steps[0], steps[-1] + 1))
+    if not is_counted or len(steps) < 3 or last < 5 * len(steps):
+        return points
+    notes.append("The evaluations seem to be numbered by epoch, so they are spread over the steps.")
+    moved = [
+        Point(round(last * count / len(scores)), None, None, eval_loss=each.eval_loss)
+        for count, each in enumerate(scores, start=1)
+    ]
+    return _merged([[*(each._replace(eval_loss=None) for each in points), *moved]])
+
+
 def _launches(points: Sequence[Point]) -> list[list[Point]]:
     """Split where the step of the loss goes back. Other values may come in blocks of their own."""
     launches: list[list[Point]] = [[]]

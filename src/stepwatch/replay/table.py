@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from stepwatch.replay.columns import Columns, matches, no_column, snake
+from stepwatch.replay.columns import Columns, matches, no_column, snake, split_run
 from stepwatch.replay.log import Log, Row, log_of, long_columns
 from stepwatch.utils.errors import ConfigError, unknown
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 100
+_HAS_VALUE = re.compile(r"""[\s:=]['"]?-?\d*\.\d|[:=]\s*['"]?\d""")
 _Line = tuple[int, list[str]]
 
 
@@ -68,7 +69,7 @@ def _find_header(text: str, chosen: Columns) -> tuple[str, int, list[str]]:
         for number, cells in lines:
             steps, losses = _steps(cells, chosen), matches("loss", cells, chosen.loss)
             # In a line of a text log, the step and the loss come with their values.
-            is_text = all(re.search(r"[\s:=]-?\d*\.\d+\b(?!.* - )", each) for each in losses)
+            is_text = any(map(_HAS_VALUE.search, (split_run(e)[1] for e in steps + losses)))
             if steps and (long_columns(cells) or (losses and steps != losses and not is_text)):
                 headers.append((delimiter, number, cells))
             elif headers and any(re.fullmatch(r"[\d.,]+", cell) for cell in cells):

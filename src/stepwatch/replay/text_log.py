@@ -21,32 +21,52 @@ _PAIR = re.compile(
 _EPOCH_AND_STEP = re.compile(r"(?:\[\s*|(?:epoch|train):?\s*)(\d+)\]?\s*\[\s*(\d+)/\s*\d+", re.I)
 _PROGRESS_BAR = re.compile(r"(\d+)/\d+ \[[\d:]+<")
 _COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+_ITERATION = re.compile(r"iter\(train\)\s*\[\s*(\d+)/", re.IGNORECASE)
 _IS_EVALUATION = re.compile(
-    r"(?:^|[\s(\[*])(?:val|valid|validation|eval|test)(?:\)|\]|:| set)", re.I
+    r"(?:^|[\s(\[*])(?:val|valid|validat(?:ion|ing|e)|eval|evaluat(?:ion|ing|e)|test|testing)"
+    r"(?:[)\]:]| set| loss at| epoch| \d+:)",
+    re.IGNORECASE,
 )
+_RUNNING_AVERAGE = re.compile(rf"loss:?\s*{_NUMBER}\s*\(\s*({_NUMBER})\)", re.IGNORECASE)
 _GROUPS = {"step", "epoch", "loss", "grad_norm", "lr", "eval_loss", "reward"}
 
 
 def read_text_log(text: str, pattern: str | None) -> Log:
-    own = None if pattern is None else _compiled(pattern)
-    rows, has_bars, bar_step = [], False, None
-    for number, raw in enumerate(_COLOURS.sub("", text).split("\n"), start=1):
-        for line in raw.split("\r"):
-            if own:
-                found = own.search(line)
-                values = {k: v for k, v in found.groupdict().items() if v} if found else {}
-            else:
-                values = _values_in(line)
-                if bar := _PROGRESS_BAR.search(line):
-                    has_bars, bar_step = True, bar[1]
-                # Hugging Face prints its log beside the bar, with no step of its own.
-                if bar_step and not matches("step", values, None) and "eval_loss" not in values:
-                    values["step"] = bar_step
-            if values:
-                rows.append(Row(f"line {number}", values))
-    if own and not rows:
+    numbered = enumerate(_COLOURS.sub("", text).split("\n"), start=1)
+    lines = [(f"line {number}", line) for number, raw in numbered for line in raw.split("\r")]
+    if pattern is None:
+        bars = _Bars()
+        rows = [Row(place, bars.values_in(line)) for place, line in lines]
+        return log_of((row for row in rows if row.values), repeats_steps=bars.step is not None)
+    own = _compiled(pattern)
+    rows = [Row(place, found.groupdict()) for place, line in lines if (found := own.search(line))]
+    if not rows:
         raise ConfigError(f"no line matches the pattern {pattern!r}")
-    return log_of(rows, repeats_steps=has_bars)
+    return log_of(rows)
+
+
+class _Bars:
+    """Gives a line without a step that of the progress bar. Each new bar is an epoch."""
+
+    def __init__(self) -> None:
+        self.step: int | None = None
+        self._epoch = 0
+
+    def values_in(self, line: str) -> dict[str, str]:
+        values = _values_in(line)
+        if _IS_EVALUATION.search(line) and not matches("eval_loss", values, None):
+            return _evaluation_in(line, values)
+        has_loss = bool(matches("loss", values, None))
+        if bar := _PROGRESS_BAR.search(line):
+            if has_loss:
+                self._epoch += self.step is not None and int(bar[1]) < self.step
+                values.setdefault("epoch", str(self._epoch))
+            # Hugging Face prints its log beside a bar that has no loss, and has other bars too.
+            if has_loss or (not self._epoch and int(bar[1]) >= (self.step or 0)):
+                self.step = int(bar[1])
+        if self.step is not None and has_loss and not matches("step", values, None):
+            values["step"] = str(self.step)
+        return values
 
 
 def _values_in(line: str) -> dict[str, str]:
@@ -55,9 +75,17 @@ def _values_in(line: str) -> dict[str, str]:
         values.setdefault(pair["name"].lower(), pair["value"])
     if position := _EPOCH_AND_STEP.search(line):
         values |= {"epoch": position[1], "step": position[2]}
-    if "loss" in values and _IS_EVALUATION.search(line):
-        return {"val loss": values["loss"]}
+    elif position := _ITERATION.search(line):
+        values["step"] = position[1]
     return values
+
+
+def _evaluation_in(line: str, values: dict[str, str]) -> dict[str, str]:
+    """The lines of one evaluation all join the latest step, so its last one counts."""
+    if average := _RUNNING_AVERAGE.search(line):
+        return {"val loss": average[1]}
+    names = matches("loss", values, None)
+    return {"val loss": values[names[0]]} if names else {}
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -1,6 +1,7 @@
 """Monkey patches on third-party objects, which are undone at the end of the run."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -61,3 +62,21 @@ class Transient:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Transient, ()
+
+
+def hide_transients(hooks: dict[int, Any]) -> Callable[[], object]:
+    """Make copies and pickles of a module's table of hooks lack its `Transient` ones.
+
+    A copy could not be scripted with them, and a pickle would need stepwatch. Returns the undo.
+    """
+
+    def reduce(protocol: int) -> tuple[Any, ...]:
+        kept = [item for item in hooks.items() if not isinstance(item[1], Transient)]
+        return OrderedDict, (), None, None, iter(kept)
+
+    def undo() -> None:
+        if not any(isinstance(hook, Transient) for hook in hooks.values()):
+            vars(hooks).pop("__reduce_ex__", None)
+
+    vars(hooks)["__reduce_ex__"] = reduce
+    return undo

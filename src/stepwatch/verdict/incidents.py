@@ -18,7 +18,7 @@ FINDING = "Finding: "
 _TITLES = {
     "nonfinite": "Loss or gradients not finite",
     "spike": "Spike in the loss or gradient norm",
-    "divergence": "The loss diverged",
+    "divergence": "The run diverged",
     "shift": "A rollback did not help",
     "rollback": "Rollback",
     "hang": "A rank hung",

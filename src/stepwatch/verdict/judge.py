@@ -263,7 +263,9 @@ class _Judge:
         if type(returned := group.latest.evidence.get("returned_to_step")) is int:
             self._did.append(f"Undid a rollback, and returned to the state of step {returned:,}.")
         elif group.action in _ACTION_TEXT and group.cause != "resume":
-            self._did.append(f"{_ACTION_TEXT[group.action]} at step {group.latest.step:,}.")
+            steps = group.latest.evidence.get("steps")  # An episode is dated by its first step.
+            step = steps[-1] if isinstance(steps, list) and steps else group.latest.step
+            self._did.append(f"{_ACTION_TEXT[group.action]} at step {step:,}.")
 
     def _judge_restarts(self) -> None:
         if (earlier := self._run.folder / layout.EARLIER).is_dir() and any(earlier.iterdir()):

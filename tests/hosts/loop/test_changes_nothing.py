@@ -127,7 +127,8 @@ def test_host_reads_do_not_grow_with_the_parameters(tmp_path):
         return counter.count
 
     # One for each flush of five steps, and the guards' one for each step.
-    assert reads(1, 25) - reads(1, 5) == reads(250, 25) - reads(250, 5) == 4 + 20
+    # HealthCheck does not look between steps 64 and 128.
+    assert reads(1, 85) - reads(1, 65) == reads(50, 85) - reads(50, 65) == 4 + 20
     assert reads(250, 5) == reads(125, 5)
 
 

@@ -182,7 +182,7 @@ class RunningStatistics:
             self._slots = [
                 (module._buffers, name)
                 for module in self._parameters.model.modules()
-                for name in module._buffers
+                for name in module._buffers.keys()  # noqa: SIM118 (TorchScript's is no dict)
                 if name not in module._non_persistent_buffers_set
             ]
         if self._slots:
@@ -201,7 +201,8 @@ class RunningStatistics:
         self._kept = [
             (buffers, name, buffer)
             for buffers, name in self._slots
-            if (buffer := buffers.get(name)) is not None
+            if name in buffers
+            and (buffer := buffers[name]) is not None
             and not nn.parameter.is_lazy(buffer)
             and buffer.layout is torch.strided
         ]

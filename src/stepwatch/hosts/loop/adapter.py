@@ -20,7 +20,7 @@ from stepwatch.hosts.loop.steps import Steps
 from stepwatch.hosts.loop.support import NAME, Setup, lacks
 from stepwatch.utils.errors import OtherRunError
 from stepwatch.utils.messages import INEXACT
-from stepwatch.utils.patches import Patches, Transient
+from stepwatch.utils.patches import Patches, Transient, hide_transients
 
 _INTERRUPTED = "an evaluation was interrupted, so the code after it did not run for that step"
 _SAVED_AT_TOTAL = "it was saved as batches() ended, before any code that follows that loop had run"
@@ -193,9 +193,12 @@ class LoopRun:
     @contextmanager
     def evaluating(self, stage: Stage) -> Iterator[None]:
         with self.engine.stage(stage), ExitStack() as hooks:
+            hooks.callback(hide_transients(self._setup.model._forward_hooks))
             is_alone = self.engine.run.world_size == 1
             if is_alone and self._manager and self._manager.interrupts_evaluation:
-                hooks.enter_context(self._setup.model.register_forward_hook(self._after_forward))
+                hooks.enter_context(
+                    self._setup.model.register_forward_hook(Transient(self._after_forward))
+                )
             if self.saving.follows_evaluations:
                 look = self.saving.look_for_scored_weights
                 hooks.enter_context(self._setup.model.register_forward_hook(Transient(look)))

@@ -16,7 +16,7 @@ from stepwatch.api.probe import Module, Weight, WeightSample
 from stepwatch.backends.torch import weights, wrappers
 from stepwatch.backends.torch.state import digests
 from stepwatch.engine.counting import has_enough_values
-from stepwatch.utils.patches import Transient
+from stepwatch.utils.patches import Transient, hide_transients
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _SENTINELS = 4
@@ -31,6 +31,7 @@ class TorchProbe:
         self._optimizers = optimizers
         self._is_known = is_known
         self._hooks: list[ExitStack] = []
+        self._graphs_at_start = _compiled_graphs()
 
     def release(self) -> None:
         while self._hooks:
@@ -80,8 +81,12 @@ class TorchProbe:
 
     @torch.no_grad()
     def nonfinite_weights(self) -> list[str]:
-        checks = {k: weights.is_finite(weights.local(v)) for k, v in self._readable().items()}
-        return [name for name, is_finite in checks.items() if not is_finite]
+        readable = self._readable()
+        checks = [weights.is_finite(weights.local(each)) for each in readable.values()]
+        read = (
+            torch.stack([each.to(checks[0].device) for each in checks]).tolist() if checks else []
+        )
+        return [name for name, is_finite in zip(readable, read, strict=True) if not is_finite]
 
     @torch.no_grad()
     def replica_checksums(self) -> dict[str, tuple[str, str]]:
@@ -127,18 +132,21 @@ class TorchProbe:
             modules = {}
         else:
             modules = {k: v for k, v in wrappers.named_modules(self._model) if k in names}
+        # A compiled function may call the model, and every change of a hook would recompile it.
+        if _compiled_graphs() != self._graphs_at_start:
+            modules = {name: each for name, each in modules.items() if _is_outside_graph(each)}
         hooks, graphs = ExitStack(), _compiled_graphs()
         self._hooks.append(hooks)
         for name, module in modules.items():
             if not isinstance(module, torch.jit.ScriptModule):
+                hooks.callback(hide_transients(module._forward_pre_hooks))
                 handle = module.register_forward_pre_hook(Transient(partial(hook, name)))
                 hooks.enter_context(handle)
 
         def stop() -> None:
             nonlocal listener
             listener = _ignore
-            # A graph that was compiled with a hook would be compiled again without it.
-            if _compiled_graphs() == graphs or any(map(_is_compiled, modules.values())):
+            if _compiled_graphs() == graphs or all(map(_is_outside_graph, modules.values())):
                 self._remove(hooks)
 
         return stop
@@ -217,13 +225,22 @@ def _depends_on_mode(module: nn.Module) -> bool:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return "_orig_mod" in module._modules or _is_compiled_in_place(module)
+
+
+def _is_compiled_in_place(module: nn.Module) -> bool:
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
+def _is_outside_graph(module: nn.Module) -> bool:
+    """Whether this is the wrapper that `torch.compile` returns, or a wrapper around that."""
+    return any(map(_is_compiled, wrappers.layers(module)))
 
 
 def _outermost(model: nn.Module, name: str = "", depth: int = 1) -> Iterator[tuple[str, nn.Module]]:
     """Yield the model and its children, which a loop may call directly. Stop at compiled code."""
-    if any(map(_is_compiled, wrappers.layers(model))):
-        if model._compiled_call_impl is None:
+    if _is_outside_graph(model):
+        if not _is_compiled_in_place(model):
             yield name, model
         return
     model = wrappers.unwrap(model)
