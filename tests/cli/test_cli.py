@@ -78,7 +78,7 @@ def test_check_finds_a_users_module_beside_the_file():
     Path("project").mkdir()
     Path("project/mine.py").write_text("import stepwatch as sw\nclass Mine(sw.Callback): pass\n")
     Path("project/good.yaml").write_text("callbacks:\n  - mine:Mine\n")
-    assert "SpikeGuard, Mine" in stepwatch("check", "project/good.yaml").stdout
+    assert "HealthCheck, Mine" in stepwatch("check", "project/good.yaml").stdout
 
 
 def test_list_shows_every_class_with_its_documented_arguments():

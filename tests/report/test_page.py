@@ -52,7 +52,7 @@ def show(browser):
 @pytest.mark.parametrize("width", [1280, 380])
 def test_the_verdict_comes_first_and_the_charts_are_drawn(show, run_dir, width):
     page = show(eventful(run_dir), width=width)
-    assert page.inner_text("h1") == "Finished at step 60, and healthy after some trouble."
+    assert page.inner_text("h1") == "Finished at step 60, but it needs attention."
     answers = page.locator(".answers").bounding_box()
     assert answers["y"] + answers["height"] < 800
     assert page.evaluate("document.documentElement.scrollWidth") == width

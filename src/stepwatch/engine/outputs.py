@@ -5,6 +5,7 @@ import functools
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
@@ -24,6 +25,8 @@ from stepwatch.run_folder.writer import FolderWriter
 from stepwatch.utils.imports import versions
 from stepwatch.utils.messages import warn
 from stepwatch.utils.secrets import scrubbed
+
+_CHECKS_EVERY_S = 10.0
 
 
 class RunArtifacts(Artifacts):
@@ -95,7 +98,7 @@ class Outputs:
             verdict=functools.partial(plan.describe_verdict, plan.folder),
         )
         self._checks: dict[str, dict[str, str]] = {}
-        self._has_new_checks = False
+        self._has_new_checks, self._checks_due_at = False, 0.0
         self._sinks = [sink for sink in plan.sinks if not sink.fed_by_host]
         self._workers: list[SinkWorker] = []
         self._starting = threading.Lock()
@@ -117,13 +120,15 @@ class Outputs:
         entry: dict[str, str] = {"state": outcome.state}
         if outcome.state == "unchecked":
             entry["reason"] = outcome.text
-        self._has_new_checks |= entry != self._checks.get(name)
-        self._checks[name] = entry
+        before, self._checks[name] = self._checks.get(name, {}), entry
+        self._has_new_checks |= entry != before
+        if (outcome.state == "open") != (before.get("state") == "open"):
+            self._checks_due_at = 0.0
 
     def write_checks(self) -> None:
-        """Write run.json once for all checks that have changed."""
-        if self._has_new_checks:
-            self._has_new_checks = False
+        """A write waits for the disk, so only a fault that opens or closes is written at once."""
+        if self._has_new_checks and time.monotonic() >= self._checks_due_at:
+            self._has_new_checks, self._checks_due_at = False, time.monotonic() + _CHECKS_EVERY_S
             self.record_launch({"checks": self._checks})
 
     def withdraw_launch(self) -> None:

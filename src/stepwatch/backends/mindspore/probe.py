@@ -92,5 +92,6 @@ class MindSporeProbe:
 
 
 def _sampled(tensor: Any) -> Any:
-    flat = tensor.asnumpy().reshape(-1)
-    return flat[:: (len(flat) // _SAMPLED_VALUES + 1) | 1].astype(np.float64)
+    """Only the sample leaves the device."""
+    sample = tensor.reshape(-1)[:: (tensor.size // _SAMPLED_VALUES + 1) | 1]
+    return sample.astype(ms.float32).asnumpy().astype(np.float64)

@@ -168,6 +168,8 @@ class TorchProbe:
         self._hooks.append(hooks)
         for index in range(0, len(sentinels), len(sentinels) // _SENTINELS + 1):
             hook = torch.utils.hooks.unserializable_hook(partial(look, index))
+            if sentinels[index]._backward_hooks is None:
+                hooks.callback(_drop_empty_hook_table, sentinels[index])
             hooks.enter_context(sentinels[index].register_hook(hook))
 
         def was_cleared() -> bool | None:
@@ -197,6 +199,12 @@ class TorchProbe:
 
 def _ignore(name: str, has_gradients: bool) -> None:
     pass
+
+
+def _drop_empty_hook_table(parameter: Tensor) -> None:
+    """Autograd would enter Python for it in every backward pass."""
+    if not parameter._backward_hooks:
+        parameter._backward_hooks = None
 
 
 def _is_readable(tensor: Tensor) -> bool:
