@@ -80,7 +80,7 @@ def times_bare(case, names, steps):
 def defaults():
     head("", "Bare step", "stepwatch", "Standard error", "Bare again", "Background")
     for host in options.hosts:
-        result = measure("defaults", host, 3000)
+        result = measure("defaults", host, 2000)
         seconds = result["seconds"]
         bare, ours, again = map(statistics.fmean, seconds.values())
         differences = list(map(operator.sub, seconds["stepwatch"], seconds["bare"]))

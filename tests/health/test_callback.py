@@ -220,7 +220,7 @@ def test_device_memory_that_will_run_out_is_found_in_the_first_epoch(run_dir, mo
 
 
 def test_a_check_that_fails_is_listed_as_not_made(run_dir, monkeypatch, said):
-    monkeypatch.setattr(TorchProbe, "sample_weights", lambda _: 1 / 0)
+    monkeypatch.setattr(TorchProbe, "sample_weights", lambda *_: 1 / 0)
     toy.train(run_dir, 40)
     assert "ZeroDivisionError" in verdict(run_dir).not_checked["not_updating"]
     assert "no_gradient" in verdict(run_dir).checked

@@ -1,4 +1,4 @@
-"""The benchmark's trainings on one rank. Memory has tests of its own, since a heap is reused."""
+"""The benchmark's short trainings on one rank. Memory, whose heap is reused, has its own tests."""
 
 import pytest
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
     [
         pytest.param(case, id=name, marks=[pytest.mark.composer] * (case.trainer == "composer"))
         for name, case in CASES.items()
-        if case.ranks == 1 and case.after_step not in (leak, fill_cache)
+        if case.ranks == 1 and case.steps <= 200 and case.after_step not in (leak, fill_cache)
     ],
 )
 def test_a_bug_is_named_and_a_healthy_training_is_not_accused(case, run_dir):

@@ -64,8 +64,12 @@ class Probe(Protocol):
     def count_foreign_parameters(self) -> int:
         """Return how many of the optimizers' parameters are not in the model."""
 
-    def sample_weights(self) -> dict[str, WeightSample]:
-        """Return a sample of each trainable parameter. Call it in `on_before_update`."""
+    def sample_weights(self, names: Collection[str]) -> dict[str, WeightSample]:
+        """Return a sample of some trainable parameters. Call it in `on_before_update`.
+
+        Args:
+            names: The parameters. Those that cannot be read, such as quantized ones, are ignored.
+        """
 
     def nonfinite_weights(self) -> list[str]:
         """Return the trainable parameters that contain a NaN or an Inf."""

@@ -93,7 +93,8 @@ class SpikeGuard(Callback):
             self._keys.update(metrics)
 
     def on_step_end(self, run: Run) -> None:
-        self._report_divergence(run, can_roll_back=run.health.can_roll_back)
+        if self._divergence:
+            self._report_divergence(run, can_roll_back=run.health.can_roll_back)
 
     def on_finish(self, run: Run) -> None:
         self._report_divergence(run, can_roll_back=False)

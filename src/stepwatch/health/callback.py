@@ -8,8 +8,9 @@ from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.health import Outcome
 from stepwatch.api.metrics import eval_loss_key
 from stepwatch.api.run import Run
+from stepwatch.api.update import is_nonfinite
 from stepwatch.health import curves
-from stepwatch.health.check import Check, steps_until_look, unchecked
+from stepwatch.health.check import Check, is_sampled, steps_until_look, unchecked
 from stepwatch.health.data import RepeatedData, SameData
 from stepwatch.health.gradients import NoGradient, StaleGradients, learning_rates
 from stepwatch.health.memory import MemoryGrowth
@@ -52,7 +53,7 @@ class HealthCheck(Callback):
         self._forget_launch()
 
     def _forget_launch(self) -> None:
-        self._first_step = 0
+        self._first_step, self._is_sampled = 0, False
         self._checks: list[Check] = []
         self._listeners: dict[str, list[Check]] = {}
         self._on_other_ranks: dict[str, tuple[int, Outcome]] = {}
@@ -88,19 +89,22 @@ class HealthCheck(Callback):
         self._call("training_starts" if run.stage == "train" else "evaluation_starts")
 
     def on_step_start(self, run: Run) -> None:
-        self._call("step_starts", run.step - self._first_step)
+        self._is_sampled = is_sampled(run.step - self._first_step)
+        if self._is_sampled:
+            self._call("step_starts", run.step - self._first_step)
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
-        if run.stage == "train":
+        if self._is_sampled and run.stage == "train":
             self._call("batch_starts", run.step - self._first_step, batch)
 
     @read_only
     def on_before_update(self, run: Run) -> None:
         count, vitals = run.step - self._first_step, run.update.vitals
         assert vitals is not None
-        is_look = not steps_until_look(count)
-        has_news = self._compare(run, waits=is_look)
-        self._call("measure", count)
+        is_look = self._is_sampled and not steps_until_look(count)
+        has_news = self._arriving is not None and self._compare(run, waits=is_look)
+        if self._is_sampled or is_nonfinite(vitals.loss):
+            self._call("measure", count)
         if is_look:
             self._call("look", count)
             if count >= _FIRST_GATHER:
@@ -149,6 +153,8 @@ class HealthCheck(Callback):
     def on_close(self, run: Run) -> None:
         if run.clock.step > self._first_step and self._listeners:
             self._publish(run, is_closing=True)
+        for check in self._checks:
+            check.close()
         self._forget_launch()
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from stepwatch.api.run import Run
 
 PASSED = Outcome("passed")
 TOO_SHORT = Outcome("unchecked", "the run has too few steps")
-LOOK_EVERY = 128
+FIRST_STEPS, LOOK_EVERY, STEPS_BEFORE_LOOK = 64, 128, 8
 MAX_LISTED = 100
 
 
@@ -25,6 +25,17 @@ def fault(text: str, **evidence: Any) -> Outcome:
 def steps_until_look(count: int) -> int:
     """A launch is looked at in its steps 1, 2, 4 and so on, and then at a fixed interval."""
     return -count % LOOK_EVERY if count > LOOK_EVERY else (1 << (count - 1).bit_length()) - count
+
+
+def is_rare_look(count: int) -> bool:
+    """For checks whose fault seldom begins in mid-run: the first looks, and then every fourth."""
+    return count <= LOOK_EVERY or count % (4 * LOOK_EVERY) == 0
+
+
+def is_sampled(count: int) -> bool:
+    """The first steps, those just before a look, and ever fewer of the others."""
+    interval = 1 if count <= FIRST_STEPS else 4 if count <= 8 * LOOK_EVERY else 16
+    return count % interval == 0 or steps_until_look(count) < STEPS_BEFORE_LOOK
 
 
 class Check:
@@ -54,7 +65,7 @@ class Check:
         pass
 
     def measure(self, count: int) -> None:
-        """Called before every update, so it must be cheap."""
+        """Called before an update. Like the two above, only in steps that `is_sampled` selects."""
 
     def look(self, count: int) -> None:
         """Called before a few updates."""
@@ -70,6 +81,9 @@ class Check:
 
     def finish(self, count: int) -> None:
         """The run has ended, so say what can be said."""
+
+    def close(self) -> None:
+        pass
 
     def share(self) -> Any:
         """Return a JSON value for `compare`, after a look."""

@@ -72,7 +72,8 @@ class Curves:
             self._loss.add(step, loss)
         if norm is not None and 0 < norm < math.inf:
             self._norm.add(step, norm)
-        is_due = self._count <= 2 * WINDOW or self._count % _JUDGE_EVERY == 0
+        every = _JUDGE_EVERY if self._count <= 1024 else 4 * _JUDGE_EVERY
+        is_due = self._count <= 2 * WINDOW or self._count % every == 0
         if is_due:
             self.judge()
         return is_due

@@ -8,10 +8,18 @@ from typing import Any
 
 from stepwatch.api.probe import Probe
 from stepwatch.api.run import Run
-from stepwatch.health.check import PASSED, Check, fault, steps_until_look, unchecked
+from stepwatch.health.check import (
+    FIRST_STEPS,
+    PASSED,
+    STEPS_BEFORE_LOOK,
+    Check,
+    fault,
+    is_rare_look,
+    steps_until_look,
+    unchecked,
+)
 from stepwatch.utils.messages import some
 
-_FIRST_STEPS, _STEPS_BEFORE_LOOK = 32, 8
 _MIN_BATCHES, _MAX_BATCHES, _MAX_REMEMBERED = 8, 64, 4096
 
 
@@ -23,7 +31,7 @@ class _BatchCheck(Check):
         self._pending: list[tuple[int, Any]] = []
 
     def batch_starts(self, count: int, batch: Any) -> None:
-        is_due = len(self._pending) < _MAX_BATCHES and _is_sampled(count)
+        is_due = len(self._pending) < _MAX_BATCHES and _is_compared(count)
         if is_due and (checksum := self.probe.batch_checksum(batch)) is not None:
             self._pending.append((self.run.clock.epoch, checksum))
 
@@ -35,8 +43,9 @@ class _BatchCheck(Check):
         return [(epoch, next(read) if arrays.is_array(each) else each) for epoch, each in pending]
 
 
-def _is_sampled(count: int) -> bool:
-    return count <= _FIRST_STEPS or steps_until_look(count) < _STEPS_BEFORE_LOOK
+def _is_compared(count: int) -> bool:
+    left = steps_until_look(count)
+    return count <= FIRST_STEPS // 2 or (left < STEPS_BEFORE_LOOK and is_rare_look(count + left))
 
 
 class SameData(_BatchCheck):
@@ -53,7 +62,7 @@ class SameData(_BatchCheck):
 
     def measure(self, count: int) -> None:
         vitals = self.run.update.vitals
-        if vitals and _is_sampled(count) and (loss := vitals.losses[self.run.rank]) is not None:
+        if vitals and _is_compared(count) and (loss := vitals.losses[self.run.rank]) is not None:
             self._losses.append(loss)
 
     def share(self) -> Any:

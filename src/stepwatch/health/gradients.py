@@ -4,10 +4,18 @@ from collections.abc import Callable, Collection
 
 from stepwatch.api.probe import Probe
 from stepwatch.api.run import Run
-from stepwatch.health.check import MAX_LISTED, PASSED, Check, fault, unchecked
+from stepwatch.health.check import (
+    FIRST_STEPS,
+    MAX_LISTED,
+    PASSED,
+    Check,
+    fault,
+    is_rare_look,
+    unchecked,
+)
 from stepwatch.utils.messages import counted, some
 
-_JUDGED_AFTER, _FINAL_AFTER, _FOLLOWED_STEPS = 32, 8, 64
+_JUDGED_AFTER, _FINAL_AFTER = 32, 8
 _STALE_STEPS = 8
 
 
@@ -41,11 +49,11 @@ class NoGradient(Check):
         return self.run.host.lacks.get("statistics")
 
     def measure(self, count: int) -> None:
-        if self._waiting and count <= _FOLLOWED_STEPS:
+        if self._waiting and count <= FIRST_STEPS:
             self._sample()
 
     def look(self, count: int) -> None:
-        if count == 1 or count > _FOLLOWED_STEPS:
+        if count == 1 or (count > FIRST_STEPS and (self._waiting or is_rare_look(count))):
             weights = self.probe.weights().items()
             optimized = [name for name, each in weights if each.group is not None]
             self._waiting = [name for name in optimized if name not in self._reached]
@@ -156,7 +164,7 @@ class StaleGradients(Check):
         watched, self._was_cleared = self._was_cleared, None
         if watched:
             self._judge(watched())
-        is_due = count <= 2 + _STALE_STEPS or count % _FOLLOWED_STEPS == 0
+        is_due = count <= 2 + _STALE_STEPS or count % FIRST_STEPS == 0
         if is_due and count > 1 and self.outcome.state != "passed":
             self._was_cleared = self.probe.watch_clearing()
 

@@ -13,9 +13,10 @@ from stepwatch.api.health import Outcome
 from stepwatch.api.probe import Probe
 from stepwatch.api.run import Run
 from stepwatch.health.check import PASSED, Check, fault
+from stepwatch.utils.process_memory import ProcessMemory
 
 _FIRST_STEP, _FIRST_STRIDE = 8, 2
-_MIN_SAMPLES, _MAX_SAMPLES, _PARTS = 24, 192, 6
+_MIN_SAMPLES, _MAX_SAMPLES, _PARTS = 24, 96, 6
 _MIN_BYTES, _MIN_SHARE = 50e6, 0.05
 _LONG_STEPS = 1000
 _CGROUP_FILES = [
@@ -42,7 +43,7 @@ class MemoryGrowth(Check):
 
     def __init__(self, run: Run, probe: Probe) -> None:
         super().__init__(run, probe)
-        self._process = psutil.Process()
+        self._process = ProcessMemory()
         self._samples: list[tuple[int, float, float]] = []
         """The step, and the bytes of the process and of the device."""
         self._stride = _FIRST_STRIDE
@@ -54,11 +55,11 @@ class MemoryGrowth(Check):
     def measure(self, count: int) -> None:
         if count % self._stride or count < _FIRST_STEP:
             return
-        run, memory = self.run, self._process.memory_info()
+        run, (resident, shared) = self.run, self._process.read()
         if self._filled_at is None and run.clock.epoch > self._first_epoch:
             self._filled_at = run.step
         # Pages of mapped files, as of a data set, are given back when memory is needed.
-        own = memory.rss - getattr(memory, "shared", 0)
+        own = resident - shared
         self._samples.append((run.step, own, run.host.device.memory().get("allocated_bytes", 0)))
         if len(self._samples) == _MAX_SAMPLES:
             self._samples, self._stride = self._samples[1::2], 2 * self._stride
@@ -67,6 +68,9 @@ class MemoryGrowth(Check):
 
     def finish(self, count: int) -> None:
         self._judge(is_final=True)
+
+    def close(self) -> None:
+        self._process.close()
 
     def share(self) -> Any:
         return self.run.local_rank

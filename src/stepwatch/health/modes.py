@@ -44,7 +44,7 @@ class EvalMode(_ModeCheck):
 
     def measure(self, count: int) -> None:
         is_training = self.run.model.training
-        is_due = self._since is not None and self.run.step == self._since + _CONFIRMED_AFTER
+        is_due = self._since is not None and self.outcome.state != "open"
         if is_due or self._has_evaluated or is_training != self._root_is_training:
             self._root_is_training, self._has_evaluated = is_training, False
             if steps_until_look(count):

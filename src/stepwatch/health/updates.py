@@ -9,11 +9,19 @@ import numpy as np
 from stepwatch.api.probe import Probe, Weight, WeightSample
 from stepwatch.api.run import Run
 from stepwatch.api.update import Update
-from stepwatch.health.check import MAX_LISTED, PASSED, Check, fault, unchecked
+from stepwatch.health.check import (
+    LOOK_EVERY,
+    MAX_LISTED,
+    PASSED,
+    Check,
+    fault,
+    is_rare_look,
+    unchecked,
+)
 from stepwatch.health.gradients import gradient_norms, learning_rates
 from stepwatch.utils.messages import counted, some
 
-_MIN_STEPS = 4
+_MIN_STEPS, _FEW_PARAMETERS = 4, 16
 _NEGLIGIBLE = 1e-3
 _HALF_PRECISION = ("float16", "bfloat16")
 
@@ -38,7 +46,7 @@ class NotOptimized(Check):
         if not strays:
             self.outcome, self._before = PASSED, {}
             return
-        before, now = self._before, self.probe.sample_weights()
+        before, now = self._before, self.probe.sample_weights(strays)
         self._before = {name: now[name] for name in strays if name in now}
         compared = [name for name in self._before if name in before]
         if count < 2 * _MIN_STEPS or not compared:
@@ -100,11 +108,15 @@ class NotUpdating(Check):
 
     def look(self, count: int) -> None:
         before, self._before = self._before, None
-        if count < _MIN_STEPS:
+        is_due = is_rare_look(count) or is_rare_look(count + LOOK_EVERY) or count == 2 * LOOK_EVERY
+        if count < _MIN_STEPS or not (is_due or self.outcome.state != "passed"):
             return
         run = self.run
-        samples = self.probe.sample_weights()
-        now = _Look(count, run.update, samples, gradient_norms(run), learning_rates(run))
+        norms = gradient_norms(run)
+        # After a pass, a few parameters stand for all, except once in sixteen looks.
+        is_thorough = self.outcome.state != "passed" or -count % (16 * LOOK_EVERY) <= LOOK_EVERY
+        names = list(norms)[:: 1 if is_thorough else len(norms) // _FEW_PARAMETERS + 1]
+        now = _Look(count, run.update, self.probe.sample_weights(names), norms, learning_rates(run))
         norm, rate = math.hypot(*now.norms.values()), _highest(now.rates)
         self._highest_rate = max(self._highest_rate, rate)
         if math.isfinite(norm):

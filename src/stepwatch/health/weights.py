@@ -22,14 +22,16 @@ class NonFiniteWeights(Check):
 
     def __init__(self, run: Run, probe: Probe) -> None:
         super().__init__(run, probe)
-        self._bad_steps = 0
+        self._bad_steps = self._latest_bad = 0
         self._masks: set[str] | None = None
         """Parameters that were not finite in a sound first step, as one with -inf for a mask."""
 
     def measure(self, count: int) -> None:
         vitals = self.run.update.vitals
         is_bad = vitals is not None and is_nonfinite(vitals.loss)
-        self._bad_steps = self._bad_steps + 1 if is_bad else 0
+        follows = self._bad_steps and count == self._latest_bad + 1
+        self._bad_steps = (self._bad_steps + 1 if follows else 1) if is_bad else 0
+        self._latest_bad = count
         if self._bad_steps == 2:
             self.finish(count)
 

@@ -190,7 +190,8 @@ def test_only_scalars_leave_the_device(run_dir, monkeypatch):
         return to_numpy(tensor)
 
     shapes, to_numpy, model = [], ms.Tensor.asnumpy, model_for()
-    sw.attach(model, run_dir=run_dir, callbacks=monitors())
+    sampling = sw.HealthCheck(ignore=["not_updating", "repeated_data"])  # These take samples.
+    sw.attach(model, run_dir=run_dir, callbacks=[*monitors(), sampling])
     monkeypatch.setattr(ms.Tensor, "asnumpy", note)
     model.train(1, dataset())
     logged = sum(len(row) for row in sw.read_metrics(run_dir))

@@ -37,10 +37,11 @@ class MindSporeProbe:
         own = set(map(id, self._network.get_parameters()))
         return sum(id(each) not in own for each in getattr(self._optimizer, "parameters", ()))
 
-    def sample_weights(self) -> dict[str, WeightSample]:
+    def sample_weights(self, names: Collection[str]) -> dict[str, WeightSample]:
         return {
             each.name: WeightSample(_sampled(each), None)
             for each in self._network.trainable_params()
+            if each.name in names
         }
 
     def nonfinite_weights(self) -> list[str]:

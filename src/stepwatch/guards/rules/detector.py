@@ -118,7 +118,8 @@ class Detector:
                 self._new_loss_level()  # It has learned from diverged losses.
             if self._early.raised_since is None:
                 divergence = self.loss.observe(step, loss, rate)
-            self._follow_divergence(divergence)
+            if divergence or self.recovers_below is not None:
+                self._follow_divergence(divergence)
         if norm is not None and math.isfinite(norm):
             spike = _spike("grad_norm", norm, self._norm.spike_limit()) or spike
             self._norm.observe(norm)

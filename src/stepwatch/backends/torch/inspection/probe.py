@@ -1,5 +1,6 @@
 """The `Probe` of a torch model."""
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 
 from stepwatch.api.probe import Module, Weight, WeightSample
 from stepwatch.backends.torch import weights, wrappers
+from stepwatch.backends.torch.gradients import mixed_norms
 from stepwatch.backends.torch.state import digests
 from stepwatch.engine.counting import has_enough_values
 from stepwatch.utils.patches import Transient, hide_transients
@@ -60,9 +62,9 @@ class TorchProbe:
         return sum(each not in own for group in self._groups() for each in group)
 
     @torch.no_grad()
-    def sample_weights(self) -> dict[str, WeightSample]:
+    def sample_weights(self, names: Collection[str]) -> dict[str, WeightSample]:
         by_device: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
-        for name, each in self._readable().items():
+        for name, each in self._readable(set(names)).items():
             values, grad = digests.sampled(weights.local(each)), weights.local(each.grad)
             if grad is not None and grad.shape == weights.local(each).shape and _is_readable(grad):
                 pair = [values, digests.sampled(grad).to(values)]
@@ -82,11 +84,14 @@ class TorchProbe:
     @torch.no_grad()
     def nonfinite_weights(self) -> list[str]:
         readable = self._readable()
-        checks = [weights.is_finite(weights.local(each)) for each in readable.values()]
-        read = (
-            torch.stack([each.to(checks[0].device) for each in checks]).tolist() if checks else []
-        )
-        return [name for name, is_finite in zip(readable, read, strict=True) if not is_finite]
+        pieces = [weights.local(each) for each in readable.values()]
+        # A norm is quick to take, but it can overflow although every element is finite.
+        norms = mixed_norms(pieces).tolist() if pieces else []
+        return [
+            name
+            for name, piece, norm in zip(readable, pieces, norms, strict=True)
+            if not (math.isfinite(norm) or weights.is_finite(piece))
+        ]
 
     @torch.no_grad()
     def replica_checksums(self) -> dict[str, tuple[str, str]]:
@@ -193,8 +198,9 @@ class TorchProbe:
                 first_names.setdefault(each, name)
         return {name: each for each, name in first_names.items()}
 
-    def _readable(self) -> dict[str, Tensor]:
-        return {name: each for name, each in self._trainable().items() if _is_readable(each)}
+    def _readable(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
+        chosen = {k: each for k, each in self._trainable().items() if names is None or k in names}
+        return {name: each for name, each in chosen.items() if _is_readable(each)}
 
 
 def _ignore(name: str, has_gradients: bool) -> None:
