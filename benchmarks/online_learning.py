@@ -203,8 +203,9 @@ HEALTHY = {
     "PPO, return not logged": (ppo, {"logs_return": False}),
     "GAN": (gan, {}),
 }
+# With a KL penalty, a wrecked GRPO policy often finds its way back by itself.
 WRECKED = {
-    "GRPO, wrecked at step 230": (grpo, {"wrecked_at": 230, "steps": 320}),
+    "GRPO without KL, wrecked at step 230": (grpo, {"wrecked_at": 230, "steps": 320, "beta": 0.0}),
     "PPO, wrecked at step 640": (ppo, {"wrecked_at": 640, "steps": 1008}),
 }
 

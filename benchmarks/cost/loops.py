@@ -12,13 +12,18 @@ CLIP = 0.01
 """So low that every step is clipped. stepwatch saves time on those that are not."""
 
 
+def monitors_and_guards():
+    """Without `HealthCheck`, whose rare looks only a mean shows. The case `defaults` has it."""
+    return [each for each in sw.defaults() if not isinstance(each, sw.HealthCheck)]
+
+
 def watching(monitors):
     """The defaults, with each parameter's norm on every step; or only the first so many of them."""
     # The loops step in turn, which would pass for a GAN and switch the rules for the loss off.
     options = {"run_dir": tempfile.mkdtemp(), "objective": "supervised"}
     if monitors == "defaults":
         return options
-    callbacks = [sw.GradMonitor(log_layer_grad_norms=True), *sw.defaults()[1:]]
+    callbacks = [sw.GradMonitor(log_layer_grad_norms=True), *monitors_and_guards()[1:]]
     kept = callbacks if monitors == "ours" else callbacks[:monitors]
     return {"callbacks": kept, "defaults": False, **options}
 
@@ -35,7 +40,10 @@ def contenders(train, peers):
 
 def one_more_each(bare):
     """What the host takes to call any callback; then the engine, and one more default each time."""
-    names = ["stepwatch's engine", *(f"and `{type(each).__name__}`" for each in sw.defaults())]
+    names = [
+        "stepwatch's engine",
+        *(f"and `{type(each).__name__}`" for each in monitors_and_guards()),
+    ]
     watched = {name: functools.partial(bare, monitors=count) for count, name in enumerate(names)}
     empty = functools.partial(bare, monitors="empty")
     return {"bare": bare, "An empty callback of the host's own": empty, **watched}

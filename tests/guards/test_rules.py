@@ -168,3 +168,9 @@ def test_the_verdicts_survive_a_resume_at_any_step(chance):
         rate = 1 - point.step % 150 / 200
         assert resumed.observe(*point[:3], rate) == unbroken.observe(*point[:3], rate)
         assert resumed.raised_since == unbroken.raised_since
+
+
+@pytest.mark.parametrize(("later", "diverges"), [(0.01, False), (0.5, True)])
+def test_a_loss_that_has_reached_0_may_leave_it_a_little(later, diverges):
+    loss = np.where(STEPS[:400] < 300, np.maximum(0, 1 - STEPS[:400] / 10), later)
+    assert any(each.kind == "divergence" for each in find_alarms(points(loss))) == diverges

@@ -15,7 +15,7 @@ from tests.support import toy
 @pytest.mark.parametrize("has_proc", [True, False])
 def test_rss_follows_an_allocation(run_dir, monkeypatch, has_proc):
     if not has_proc:
-        monkeypatch.setattr(sw.MemoryMonitor, "on_start", lambda self, run: None)
+        monkeypatch.setattr("stepwatch.utils.process_memory._STATM", "/absent")
     model, watch = toy.watch(run_dir)
     with watch:
         for step, batch in enumerate(watch.batches(toy.batches(3))):

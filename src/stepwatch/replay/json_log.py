@@ -6,6 +6,7 @@ from typing import Any
 
 from stepwatch.replay.log import Log, Row, log_of
 from stepwatch.utils.errors import ConfigError
+from stepwatch.utils.messages import counted, warn
 
 
 def read_json(text: str) -> Log:
@@ -33,14 +34,17 @@ def read_json(text: str) -> Log:
 
 def _read_lines(text: str) -> list[Row]:
     """Skip lines that are no records, such as one that a kill has cut off."""
-    rows = []
+    rows, damaged = [], []
     for number, line in enumerate(text.splitlines(), start=1):
         try:
             record = json.loads(line) if line.startswith("{") else None
         except ValueError:
+            damaged.append(number)
             continue
         if record:
             rows.append(Row(f"line {number}", dict(_flat(record))))
+    if rows and damaged:
+        warn(f"skipped {counted(len(damaged), 'damaged line')}, the first at line {damaged[0]}")
     return rows
 
 

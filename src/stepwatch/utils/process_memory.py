@@ -6,13 +6,15 @@ import os
 
 import psutil
 
+_STATM = "/proc/self/statm"
+
 
 class ProcessMemory:
     def __init__(self) -> None:
         self._statm: int | None = None
         # psutil reopens this file for each reading, which would be a fifth of our overhead.
         with contextlib.suppress(OSError):
-            self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+            self._statm = os.open(_STATM, os.O_RDONLY)
 
     def read(self) -> tuple[int, int]:
         """Return the resident bytes, and how many of them belong to files or are shared."""

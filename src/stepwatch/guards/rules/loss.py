@@ -55,6 +55,7 @@ class LossLevel:
         """How far the loss was above the baseline in earlier rises that proved harmless."""
         self._open_swings: deque[float] = deque(maxlen=_MARKS)
         self._count = 0
+        self._first = 0.0
         self._highest: float | None = None
         self._diverged_for: int | None = None
         self._after_rollback: list[float] | None = None
@@ -153,6 +154,8 @@ class LossLevel:
         self._short.add(loss)
         self._long.add(loss)
         self._count += 1
+        if self._count == 1:
+            self._first = loss
         self._follow_learning_rate(rate)
         if self._after_rollback is not None:
             self._after_rollback.append(loss)
@@ -208,6 +211,8 @@ class LossLevel:
         descent = 0.0 if self._highest is None else self._highest - self._baseline
         scale, noise = max(abs(self._baseline), 0.05 * descent), self._noise
         least = max(self._min_rise * scale, 4 * statistics.median(self._swings or [0.0]))
+        if self._baseline == 0:  # A hinge loss leaves 0 whenever one sample crosses the margin.
+            least = max(least, self._min_rise * self._first)
         if is_signed:  # Its zero is arbitrary, so measure the rise against the noise.
             least = max(least, 6 * noise)
         patience = 2**self.needless_rollbacks
@@ -224,6 +229,7 @@ class LossLevel:
             "swings": list(self._swings),
             "open_swings": list(self._open_swings),
             "count": self._count,
+            "first": self._first,
             "highest": self._highest,
             "diverged_for": self._diverged_for,
             "after_rollback": self._after_rollback,
@@ -243,6 +249,7 @@ class LossLevel:
         self._swings = deque(state["swings"], _MARKS)
         self._open_swings = deque(state["open_swings"], _MARKS)
         self._count, self._highest = state["count"], state["highest"]
+        self._first = state.get("first", 0.0)
         self._diverged_for, self.raised_since = state["diverged_for"], state["raised_since"]
         self._after_rollback = state["after_rollback"]
         self._blames_data_above = state["blames_data_above"]
