@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from stepwatch.gpu.xid.callback import Xid as Xid
     from stepwatch.guards.hang.watchdog import HangWatchdog as HangWatchdog
     from stepwatch.guards.nonfinite import NonFiniteGuard as NonFiniteGuard
+    from stepwatch.guards.rerun import RerunGuard as RerunGuard
     from stepwatch.guards.rollback import Rollback as Rollback
     from stepwatch.guards.spike import SpikeGuard as SpikeGuard
     from stepwatch.guards.stoppers import EarlyStopper as EarlyStopper
@@ -146,6 +147,7 @@ _EXPORTS = {
     "gpu.xid.callback": ("Xid",),
     "guards.hang.watchdog": ("HangWatchdog",),
     "guards.nonfinite": ("NonFiniteGuard",),
+    "guards.rerun": ("RerunGuard",),
     "guards.rollback": ("Rollback",),
     "guards.spike": ("SpikeGuard",),
     "guards.stoppers": ("EarlyStopper", "ThresholdStopper"),

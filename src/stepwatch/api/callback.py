@@ -107,6 +107,16 @@ class Callback(Configurable):
             run: The run.
         """
 
+    def on_attempt(self, run: Run) -> None:
+        """`run.update.vitals` are known, and `run.host.reruns` can still have the step run again.
+
+        A rerun calls `on_gradients` and this hook again. It calls the batch hooks again only in
+        callbacks that override `on_loss`. Do not change the gradients here.
+
+        Args:
+            run: The run.
+        """
+
     def on_before_update(self, run: Run) -> None:
         """The step is measured: `run.loss`, `run.grad_norm` and `run.statistic()` are available.
 
@@ -281,7 +291,7 @@ HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
 # A callback written for the first release may have a field or an attribute with one of these names.
 _LATER_HOOKS = {
     *("on_before_start", "on_before_optimizer", "on_row", "on_after_rollback", "on_checkpoint"),
-    *("on_preempted", "on_finish", "on_phase", "on_mark", "on_model_change"),
+    *("on_preempted", "on_finish", "on_phase", "on_mark", "on_model_change", "on_attempt"),
 }
 
 

@@ -34,6 +34,18 @@ class Outcome(NamedTuple):
     evidence: Mapping[str, Any] = {}
 
 
+class Drift(NamedTuple):
+    """A difference between the ranks' weights.
+
+    Attributes:
+        agreed_at: The last step at which they were known to agree.
+        ranks: The ranks that left the majority. Empty if there is no majority.
+    """
+
+    agreed_at: int
+    ranks: list[int]
+
+
 class Health:
     """The shared state of the guards. A callback must change it in the same way on every rank.
 
@@ -53,6 +65,10 @@ class Health:
             `Rollback` returns to the state that it replaced.
         has_reached_goal: Set by a callback that stops the run because it is done, as a stopper
             does. A script with other settings then starts a new run instead of resuming this one.
+        resumed_with: The settings that this launch has changed, as `{setting: [old, new]}`. Only
+            rank 0 has them.
+        resume_differs: What was found to differ from the saved run without such a change.
+        drift: Set by `HealthCheck` when it finds that the ranks' weights differ.
     """
 
     objective: Objective = "supervised"
@@ -65,8 +81,11 @@ class Health:
     is_judging_rollback: bool = False
     needless_rollbacks: int = 0
     has_reached_goal: bool = False
+    drift: Drift | None = None
 
     def __init__(self) -> None:
+        self.resumed_with: Mapping[str, Any] = {}
+        self.resume_differs: list[str] = []
         self._doubts: dict[int, int] = {}
 
     def doubt(self, guard: object, since: int | None) -> None:

@@ -9,6 +9,8 @@ from stepwatch.api.clock import Phase
 from stepwatch.api.health import Objective
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.probe import Probe
+from stepwatch.api.reruns import Reruns
+from stepwatch.api.samples import Samples
 
 T = TypeVar("T")
 
@@ -29,6 +31,7 @@ Capability: TypeAlias = Literal[
     "layers",
     "activations",
     "own_time",
+    "reruns",
     "torch",
     "vitals",
 ]
@@ -479,12 +482,16 @@ class Activations(NamedTuple):
         largest: The largest absolute value in each module's outputs.
         calls: The module's name for each call, in the order in which the calls returned.
         largest_by_call: A tensor with the largest absolute value of each of those calls.
+        attention: The largest attention logit of each module that computes attention, or `None`.
+        head: The last linear or convolutional layer that was called, or `None`.
     """
 
     rms: Statistic
     largest: Statistic
     calls: Sequence[str]
     largest_by_call: Array
+    attention: Statistic | None = None
+    head: str | None = None
 
 
 class Inspector(Protocol):
@@ -570,6 +577,12 @@ class ActivationProbe(Protocol):
     def module_names(self) -> list[str]:
         """Return the names of the model's submodules, without the prefixes of wrappers."""
 
+    def compiled_blocks(self) -> list[str]:
+        """Return the outermost compiled modules, which hooks cannot enter. The root has no name."""
+
+    def may_recompile(self) -> bool:
+        """Return whether the model or a function is compiled, so that a hook may recompile it."""
+
     def watch(self, owner: object, names: Collection[str]) -> None:
         """Install forward hooks for one step. Call it before the step's first forward pass.
 
@@ -592,9 +605,7 @@ class ActivationProbe(Protocol):
             owner: The callback that called `watch`.
 
         Returns:
-            `rms` and `largest` (the largest absolute value) by module, the modules' names as
-            `calls` in the order in which they returned, and `largest_by_call`. `None` if no output
-            was measured.
+            The measurements, or `None` if no output was measured.
         """
 
 
@@ -694,6 +705,7 @@ class Host:
     - `"layers"`: the model's modules and weights, through `run.host.layers`.
     - `"activations"`: the outputs of modules, through `run.host.activations`.
     - `"own_time"`: this rank's time without its waits for others, through `run.host.own_time`.
+    - `"reruns"`: running a step again before its update, through `run.host.reruns`.
     - `"torch"`: the run trains with torch, so torch's allocator, profiler and devices apply.
     - `"vitals"`: stepwatch reads the loss and the gradient norm on every step, into
       `run.update.vitals`, and restores BatchNorm buffers after a skipped step. It costs one wait
@@ -722,6 +734,8 @@ class Host:
         flops: Counts FLOPs.
         layers: Gives access to the model's modules and weights.
         probe: Samples weights, modes and batches. Every built-in trainer has it.
+        samples: Tells which samples are in the step. Every torch trainer has it.
+        reruns: Runs a step again.
         objective: The objective that the trainer's class implies, if any.
         lacks: The reason why each missing capability is missing, by its name in `needs`.
         packages: The Python distributions whose versions are recorded in `run.json`.
@@ -754,6 +768,8 @@ class Host:
     flops: Flops | None = None
     layers: Layers | None = None
     probe: Probe | None = None
+    samples: Samples | None = None
+    reruns: Reruns | None = None
     objective: Objective | None = None
     lacks: Mapping[Capability, str] = field(default_factory=dict)
     packages: Sequence[str] = ()

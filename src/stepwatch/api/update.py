@@ -47,6 +47,7 @@ class Update:
 
     Attributes:
         micro_batches: How many micro-batches have started.
+        attempt: 1, or more while `run.host.reruns` has the step run again.
         data_wait_s: How many seconds this rank waited for them.
         loss: The mean loss over ranks, as a number or a tensor. This and the counts below are set
             from `on_before_update` on.
@@ -73,6 +74,7 @@ class Update:
     vitals: Vitals | None = None
     skipped: bool = False
     duration_s: float = 0.0
+    attempt: int = 1
 
     @property
     def spares_loss_scale(self) -> bool:

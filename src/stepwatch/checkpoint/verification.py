@@ -145,7 +145,7 @@ class ResumeCheck(StepRecorder):
         step = self._run.clock.step
         if changed:
             self._outcome["changed"] = self.changed
-            shown = settings.without(self.changed, settings.HINTS)
+            shown = self._run.health.resumed_with = settings.without(self.changed, settings.HINTS)
             self._report(
                 f"Resumed at step {step} with other settings: {settings.listed(shown)}. "
                 "Training continues with the new settings.",
@@ -212,6 +212,7 @@ class ResumeCheck(StepRecorder):
 
     def _report(self, message: str, evidence: dict[str, Any], step: int | None = None) -> None:
         run = self._run
+        run.health.resume_differs += evidence["differs"]
         if run.rank == 0:
             at = run.clock.step if step is None else step
             run.report("resume", message, action="continue", evidence=evidence, step=at)

@@ -92,6 +92,20 @@ def status(
 
 
 @app.command()
+def explain(
+    run: Annotated[Path, typer.Argument(help="The run folder.")],
+    step: Annotated[
+        int | None, typer.Option(metavar="N", help="Only the incidents that concern this step.")
+    ] = None,
+) -> None:
+    """Tell each incident: what happened first, the cause, the samples and what to change."""
+    from stepwatch.cli import explaining
+
+    with _plain_errors():
+        typer.echo(explaining.explain(run, step))
+
+
+@app.command()
 def replay(
     file: Annotated[
         Path,

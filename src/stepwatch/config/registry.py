@@ -23,6 +23,7 @@ from stepwatch.gpu.profiler import Profiler
 from stepwatch.gpu.xid.callback import Xid
 from stepwatch.guards.hang.watchdog import HangWatchdog
 from stepwatch.guards.nonfinite import NonFiniteGuard
+from stepwatch.guards.rerun import RerunGuard
 from stepwatch.guards.rollback import Rollback
 from stepwatch.guards.spike import SpikeGuard
 from stepwatch.guards.stoppers import EarlyStopper, ThresholdStopper
@@ -116,6 +117,7 @@ CALLBACKS = Registry(
         "spike_guard": SpikeGuard,
         "health_check": HealthCheck,
         "rollback": Rollback,
+        "rerun_guard": RerunGuard,
         "hang_watchdog": HangWatchdog,
         "straggler_detector": StragglerDetector,
         "early_stopper": EarlyStopper,

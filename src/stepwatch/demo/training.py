@@ -71,6 +71,8 @@ def run_demo(corpus: Corpus, run_dir: Path, steps: int, *, guards: bool) -> None
                 with watch.evaluating(), torch.no_grad():
                     watch.log({"loss": model(*held_out)})
     print(f"\n{summary(run_dir)}")
+    if guards:
+        print(f"\nFor the story of each incident, run: stepwatch explain {run_dir}")
     print(f"\nOpen {write_report([run_dir])} in a browser.")
 
 
@@ -138,9 +140,9 @@ def summary(run_dir: Path) -> str:
     finite = [row for row in rows if math.isfinite(row["grad/norm"])]
     norms, layers = [row["grad/norm"] for row in finite], finite[-1]
     largest = max((key for key in layers if key.startswith("grad_norm/")), key=layers.__getitem__)
-    incidents = [
-        f"{e['kind']} at step {e['step']} ({e['action']})" for e in read_incidents(run_dir)
-    ]
+    found = read_incidents(run_dir)
+    incidents = [f"{e['kind']} at step {e['step']} ({e['action']})" for e in found]
+    causes = {e["step"]: e["evidence"]["because"] for e in found if "because" in e["evidence"]}
     lines = {
         "steps": f"{last['step']} in {duration(last['time/elapsed_s'])}",
         "training loss": first_and_last("train/loss"),
@@ -158,6 +160,7 @@ def summary(run_dir: Path) -> str:
         "stepwatch itself": share("stepwatch/overhead_s"),
         "memory": f"{size(max(series('memory/rss_bytes')))} resident at most",
         "incidents": ", ".join(incidents) or "none",
+        **{f"why, at step {step}": because for step, because in causes.items()},
         "outcome": "ok: the weights are finite"
         if math.isfinite(series("eval/loss")[-1])
         else "ruined: the weights are NaN",

@@ -62,6 +62,13 @@ class Dispatcher:
         for entry, method in self._table[hook]:
             self.call_one(entry, hook, method, self._run, *args)
 
+    def call_in_rerun(self, hook: str, *args: Any) -> None:
+        """Call a batch hook again, only where the loss may depend on it."""
+        shaping = [entry for entry, _ in self._table["on_loss"]]
+        for entry, method in self._table[hook]:
+            if any(entry is each for each in shaping):
+                self.call_one(entry, hook, method, self._run, *args)
+
     def start(self) -> None:
         """Call `on_start`. A callback that fails in it receives no other hook but `on_close`."""
         self.call("on_start")

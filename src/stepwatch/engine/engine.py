@@ -96,12 +96,17 @@ class Engine:
         )
         self._interrupt = EvaluationInterrupt(host, self.requests)
         self._buffers = host.snapshots if plan.reads_vitals else None
+        self._samples = host.samples if plan.reads_vitals else None
+        self._synced_elapsed_s: float | None = None
+        """Set once this attempt at the step is measured."""
         self._objective = ObjectiveFinder(
             self.run, plan.objective, state and state.get("objective"), self.outputs.record_launch
         )
         self._stages: list[Stage] = []
         self._data_wait_s: float | None = None
-        self._epoch_counted = self._changes_weights = self._is_preemption_reported = False
+        self.has_changed_weights = False
+        """Whether the latest step that got as far as its update has applied it."""
+        self._epoch_counted = self._is_preemption_reported = False
         if self.hooks.listens("on_phase"):
             self.stopwatch.listener = functools.partial(self.hooks.call, "on_phase")
         atexit.register(self._close_at_exit)
@@ -122,6 +127,10 @@ class Engine:
     @property
     def is_evaluating(self) -> bool:
         return self.run.stage != "train"
+
+    @property
+    def is_rerunning(self) -> bool:
+        return self.run.update.attempt > 1 and self.in_step and not self.is_evaluating
 
     def log(self, metrics: Mapping[str, Scalar], reduce: Reduce = "mean") -> None:
         """Log the user's metrics. In an evaluation, a key without a `/` goes under `eval/`."""
@@ -220,12 +229,19 @@ class Engine:
     @_counts_as_overhead
     def start_batch(self, batch: Any, *, after_forward: bool = False) -> None:
         self.in_evaluation_batch = self.is_evaluating
+        if self.is_rerunning:
+            self.stopwatch.enter("forward")
+            self.hooks.call_in_rerun("on_batch_start", batch)
+            return
         if not self.is_evaluating:
             self.run.step_starts_after_forward = after_forward
             self._ensure_step()
+            counts = self.run.count(batch)
+            self._sync.add_counts(counts)
+            if self._samples:
+                self._samples.add(batch, self.clock.batch_in_epoch, counts.samples)
             self.clock.batch_in_epoch += 1
             self.run.update.micro_batches += 1
-            self._sync.add_counts(self.run.count(batch))
         self.stopwatch.enter("forward")
         self.hooks.call("on_batch_start", batch)
 
@@ -244,6 +260,9 @@ class Engine:
     def end_batch(self, *, was_trained_on: bool = True) -> None:
         self.in_evaluation_batch = False
         self.stopwatch.enter("between")
+        if self.is_rerunning:
+            self.hooks.call_in_rerun("on_batch_end")
+            return
         if not was_trained_on:
             self._sync.drop_last_counts()
         self.hooks.call("on_batch_end")
@@ -255,12 +274,28 @@ class Engine:
         if self.in_step:
             self._sync.reset()
             self.run.update.micro_batches = 0
+            if self._samples:
+                self._samples.start_step(was_sound=False)
 
     def cancel_empty_step(self) -> None:
         """Cancel the step in progress if the loop has not trained on any of its batches."""
         if self.in_step and self._sync.is_empty:
             self.in_step = False
             self.run.step = self.clock.step
+            if self._samples:
+                self._samples.start_step(was_sound=False)
+
+    @_counts_as_overhead
+    def measure(self, loss_divisor: int) -> None:
+        """The first half of `gradients_ready`, after which `begin_rerun` is still possible."""
+        self._measure(loss_divisor)
+
+    def begin_rerun(self) -> None:
+        self.run.update.attempt += 1
+        self._synced_elapsed_s = None
+        self._sync.forget_loss()
+        if self._buffers:
+            self._buffers.put_back_running_statistics()
 
     @_counts_as_overhead
     def gradients_ready(self, *, loss_divisor: int = 1, ends_epoch: bool = False) -> bool:
@@ -271,14 +306,9 @@ class Engine:
         """
         if self.applies is not None:
             return self.applies
-        self._ensure_step()
-        update = self.run.update
+        elapsed_s = self._measure(loss_divisor)
+        update, self._synced_elapsed_s = self.run.update, None
         update.data_wait_s, self._data_wait_s = self._data_wait_s, None
-        self.hooks.call("on_gradients")
-        self.stopwatch.enter("sync")
-        elapsed_s = self._sync.sync(update, loss_divisor, self.stopwatch.elapsed_s)
-        self.overhead_s -= self._sync.unavoidable_s
-        self.stopwatch.enter("optimizer")
         if ends_epoch:
             self.clock.finish_epoch()
             self._epoch_counted = True
@@ -287,14 +317,14 @@ class Engine:
         self.hooks.call("on_before_update")
         update.skipped = self.requests.take("skip") is not None
         self.applies = not update.skipped
-        self._changes_weights = self.applies and not self._is_known_to_overflow()
-        if self._changes_weights:
+        self.has_changed_weights = self.applies and not self._is_known_to_overflow()
+        if self.has_changed_weights:
             self.hooks.call("on_before_optimizer")
         return self.applies
 
     @_counts_as_overhead
     def updated(self) -> None:
-        if self._changes_weights:
+        if self.applies and self.has_changed_weights:
             self.hooks.call("on_after_update")
 
     def end_step(self) -> None:
@@ -378,6 +408,18 @@ class Engine:
         self.run.stage = stage
         self.run.step = self.clock.step + (self.in_step and stage == "train")
 
+    def _measure(self, loss_divisor: int) -> float:
+        if self._synced_elapsed_s is None:
+            self._ensure_step()
+            self.hooks.call("on_gradients")
+            self.stopwatch.enter("sync")
+            update, elapsed_s = self.run.update, self.stopwatch.elapsed_s
+            self._synced_elapsed_s = self._sync.sync(update, loss_divisor, elapsed_s)
+            self.overhead_s -= self._sync.unavoidable_s
+            self.stopwatch.enter("optimizer")
+            self.hooks.call("on_attempt")
+        return self._synced_elapsed_s
+
     def _ensure_step(self) -> None:
         if self.in_step:
             return
@@ -416,7 +458,7 @@ class Engine:
         run, update = self.run, self.run.update
         update.duration_s = self.stopwatch.lap()
         self.clock.step += 1
-        self.in_step = self._changes_weights = False
+        self.in_step = False
         self.applies = None
         self.stopwatch.enter("between")
         if update.skipped and self._buffers:
@@ -429,6 +471,8 @@ class Engine:
             run.log({"train/loss": update.loss}, reduce="none")
         run.log({"guard/skipped": float(update.skipped)}, reduce="none")
         self.hooks.call("on_step_end")
+        if self._samples:
+            self._samples.start_step(was_sound=not update.skipped)
         self._deliver(self.metrics.end_step(run.step))
         self.outputs.write_checks()
         run.log({"stepwatch/overhead_s": self.overhead_s + time.perf_counter() - started})

@@ -162,7 +162,9 @@ class Outputs:
             evidence=scrubbed(strict_json.plain(incident.evidence), self._secrets),
         )
         self._writer.write_incident(incident)
-        self.send_incident(incident)
+        # The user's data stays in the run folder, and does not go to a tracker.
+        shared = {key: each for key, each in incident.evidence.items() if key != "sample_text"}
+        self.send_incident(incident._replace(evidence=shared))
         if self._rank:
             warn(f"{incident.kind} on rank {self._rank}, step {incident.step}: {incident.message}")
 

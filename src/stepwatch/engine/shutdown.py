@@ -10,6 +10,7 @@ from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.run import EngineRun
 from stepwatch.utils.errors import GuardError, OtherRunError, describe
 from stepwatch.utils.messages import warn
+from stepwatch.utils.tracebacks import origin_of
 
 
 def close_run(
@@ -88,16 +89,21 @@ def report_crash(run: Run) -> None:
     error = run.error
     if error is None or not is_crash(error) or isinstance(error, GuardError):
         return
-    frames = traceback.extract_tb(error.__traceback__)
-    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    summary = describe(error)[:_MAX_SUMMARY]
+    origin = origin_of(error)
+    line = origin.users_line or origin.raised_at
+    where = f" at {line}" * bool(line) + f", in {origin.worker}" * bool(origin.worker)
     run.report(
         "crash",
-        f"The run crashed in step {run.step} with {summary}{where}. "
+        f"The run crashed in step {run.step} with {origin.error[:_MAX_SUMMARY]}{where}. "
         "The metrics so far are saved; the full traceback is in this incident's evidence.",
         action="raise",
         evidence={
             "exception": type(error).__name__,
+            "error": origin.error[:_MAX_SUMMARY],
+            "line": line and str(line),
+            "code": line and line.code,
+            "raised_at": origin.raised_at and str(origin.raised_at),
+            "worker": origin.worker,
             "traceback": "".join(traceback.format_exception(error)),
         },
     )

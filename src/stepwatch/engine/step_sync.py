@@ -79,6 +79,9 @@ class StepSync:
         for column in self._counts:
             column.pop()
 
+    def forget_loss(self) -> None:
+        self._loss = None
+
     def add_loss(self, loss: Array) -> None:
         held = self._host.arrays.hold(loss)
         self._loss = held if self._loss is None else self._loss + held
@@ -86,6 +89,7 @@ class StepSync:
     def sync(self, update: Update, loss_divisor: int, elapsed_s: float) -> float:
         """Measure the gradients and fill in `update`. Returns rank 0's `elapsed_s`."""
         statistics, started = self._host.statistics, time.perf_counter()
+        self.unavoidable_s = 0.0
         shard_norms = statistics.begin() if statistics else None
         if statistics and statistics.pays_for_clipping:
             self.unavoidable_s += time.perf_counter() - started

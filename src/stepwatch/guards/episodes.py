@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stepwatch.api.run import Run
+from stepwatch.diagnosis.recorder import Diagnosis
 from stepwatch.utils.messages import some
 
 _MAX_LENGTH = 20
@@ -14,12 +15,13 @@ _MAX_STEPS_LISTED = 100
 
 
 class Finding(NamedTuple):
-    """What was wrong with a step, and what the user can do."""
+    """What was wrong with a step. `diagnose` takes the last step of its episode."""
 
     problem: str
-    advice: str
+    diagnose: Callable[[int], Diagnosis]
     evidence: Mapping[str, Any]
     rank: int = 0
+    note: str = ""
 
 
 @dataclass
@@ -27,6 +29,12 @@ class _Episode:
     first: int
     last: int
     finding: Finding
+    diagnosis: Diagnosis | None = None
+
+    def diagnosed(self) -> Diagnosis:
+        """Call it as the episode ends, while its steps are still in the record."""
+        self.diagnosis = self.diagnosis or self.finding.diagnose(self.last)
+        return self.diagnosis
 
 
 class Episodes:
@@ -65,22 +73,23 @@ class Episodes:
         if self._count < self._next_reported:
             self._count_as_repeat()
             self._unreported = episode
+            episode.diagnosed()
         else:
             is_early = self._count < _ALWAYS_REPORTED
             self._next_reported = self._count + 1 if is_early else 4 * self._count
-            self._report(run, episode, self._action, episode.finding.advice)
+            self._report(run, episode, self._action)
 
-    def escalate(self, run: Run, action: str, advice: str) -> str:
+    def escalate(self, run: Run, action: str, consequence: str) -> str:
         """Report the open episode with a stronger action, and return the incident's message."""
         episode, self._open = self._open, None
         assert episode is not None
-        return self._report(run, episode, action, advice)
+        return self._report(run, episode, action, consequence)
 
     def close(self, run: Run) -> None:
         self.end(run)
         episode, self._unreported = self._unreported, None
         if episode:
-            self._report(run, episode, self._action, episode.finding.advice)
+            self._report(run, episode, self._action)
 
     def _count_as_repeat(self) -> None:
         episode, self._unreported = self._unreported, None
@@ -89,7 +98,7 @@ class Episodes:
             self._repeated_steps += range(episode.first, episode.last + 1)
             del self._repeated_steps[_MAX_STEPS_LISTED:]
 
-    def _report(self, run: Run, episode: _Episode, action: str, advice: str) -> str:
+    def _report(self, run: Run, episode: _Episode, action: str, consequence: str = "") -> str:
         self._count_as_repeat()
         first, last, finding = episode.first, episode.last, episode.finding
         steps = f"step {first}" if first == last else f"steps {first} to {last}"
@@ -97,17 +106,18 @@ class Episodes:
         message = (
             f"{outcome}: {'' if first == last else 'in the first of them, '}{finding.problem}."
         )
-        evidence = {**finding.evidence, "steps": list(range(first, last + 1))}
+        diagnosis, bad_steps = episode.diagnosed(), list(range(first, last + 1))
+        evidence = {**diagnosis.evidence(), **finding.evidence, "steps": bad_steps}
         if self._repeats:
             since = self._repeated_steps[0]
             message += f" It happened in {self._repeats} other steps since step {since}."
             evidence |= {"repeats": self._repeats, "repeated_steps": self._repeated_steps}
             self._repeats, self._repeated_steps = 0, []
-        message += f" {advice}"
+        parts = diagnosis.sentence(), finding.note, consequence, diagnosis.advice
+        message = " ".join([message, *filter(None, parts)])
+        rank = diagnosis.blame.suspects[0].rank if evidence.get("culprits") else finding.rank
         if run.rank == 0:
-            run.report(
-                self._kind, message, action=action, evidence=evidence, step=first, rank=finding.rank
-            )
+            run.report(self._kind, message, action=action, evidence=evidence, step=first, rank=rank)
         return message
 
 
@@ -116,11 +126,13 @@ class FoldedDivergences:
 
     def __init__(self) -> None:
         self._count = self._reported = 0
-        self._latest: tuple[int, str, Mapping[str, Any]] | None = None
+        self._latest: tuple[int, str, Diagnosis, Mapping[str, Any]] | None = None
 
-    def add(self, run: Run, problem: str, evidence: Mapping[str, Any]) -> None:
+    def add(
+        self, run: Run, problem: str, diagnosis: Diagnosis, evidence: Mapping[str, Any]
+    ) -> None:
         self._count += 1
-        self._latest = run.step, problem, evidence
+        self._latest = run.step, problem, diagnosis, evidence
         if self._count >= 4 * self._reported:
             self.close(run)
 
@@ -128,11 +140,10 @@ class FoldedDivergences:
         latest, self._latest = self._latest, None
         if latest is None:
             return
-        step, problem, evidence = latest
+        step, problem, diagnosis, evidence = latest
         repeats, self._reported = self._count - self._reported - 1, self._count
         advice = (
-            "Unless the data has changed, resume from an earlier checkpoint with a lower learning "
-            "rate, or add Rollback() to recover automatically."
+            f"With Rollback(), the run would have gone back to sound weights. {diagnosis.advice}"
         )
         if self._count > 1:
             evidence = {**evidence, "repeats": repeats}
@@ -141,7 +152,7 @@ class FoldedDivergences:
                 f"reinforcement learning or a GAN, say so with objective=. {advice}"
             )
         if run.rank == 0:
-            message = f"Divergence: {problem}. {advice}"
+            message = f"Divergence: {problem}. {diagnosis.sentence()} {advice}"
             run.report("spike", message, action="warn", evidence=evidence, step=step)
 
 

@@ -3,21 +3,23 @@
 import math
 from typing import Any, Literal
 
-from stepwatch.api.callback import Callback, read_only
+from stepwatch.api.callback import read_only
 from stepwatch.api.health import Outcome
 from stepwatch.api.host import Capability
 from stepwatch.api.run import Run
 from stepwatch.api.update import Vitals, is_nonfinite
+from stepwatch.guards.diagnosing import DiagnosingGuard
 from stepwatch.guards.episodes import Episodes, Finding, marked_suspect, on_ranks
 from stepwatch.utils.configurable import Count
-from stepwatch.utils.errors import GuardError, describe
+from stepwatch.utils.errors import GuardError
 from stepwatch.utils.messages import some
 
-_MAX_BATCHES_KEPT = 10
 _MAX_PARAMETERS_LISTED = 100
+_MAX_SUSPECTS = 10
+"""The last ones, since a NaN spreads backwards from where it arose."""
 
 
-class NonFiniteGuard(Callback):
+class NonFiniteGuard(DiagnosingGuard):
     """Skips an update whose loss or gradients are NaN or Inf on any rank.
 
     An ordinary fp16 overflow is left to the `GradScaler`, and counted in `guard/overflows`.
@@ -35,6 +37,9 @@ class NonFiniteGuard(Callback):
     keep_batch: bool = False
     """If true, save the batch that starts each of the first ten streaks of non-finite steps to
     `artifacts/nonfinite/`. `torch.load` returns a list of the step's micro-batches."""
+    show_text: bool = True
+    """If true, and if the trainer has a tokenizer, an incident in the run folder quotes the start
+    of its three most suspect samples. Sinks never get that text."""
 
     _in_a_row: int = 0
     _overflows: int = 0
@@ -43,22 +48,19 @@ class NonFiniteGuard(Callback):
         if not run.clock.step:
             self._in_a_row = self._overflows = 0
         self._episodes = Episodes("nonfinite", "warn" if self.action == "warn" else "skip")
-        self._batches: list[Any] = []
-        self._batches_kept = 0
+        self._begin(run, keeps_batch=self.keep_batch, shows_text=self.show_text)
         if run.is_training:
             run.record_check("nonfinite", Outcome("passed"))
         self._update_health(run)
-
-    def on_batch_start(self, run: Run, batch: Any) -> None:
-        if self.keep_batch and run.stage == "train":
-            self._batches.append(batch)
 
     @read_only
     def on_before_update(self, run: Run) -> None:
         vitals = run.update.vitals
         assert vitals is not None
+        self._recorder.step_is_measured(run)
         if self._is_bad(run, vitals):
             self._in_a_row += 1
+            self._recorder.doubt(run, run.step)
             self._episodes.add(run, lambda: self._examine(run, vitals))
             if self.action != "warn":
                 run.request_skip("the step is not finite", unanimous=True)
@@ -69,6 +71,7 @@ class NonFiniteGuard(Callback):
         self._update_health(run)
 
     def on_step_end(self, run: Run) -> None:
+        self._recorder.step_ends(run)
         if run.host.precision and run.host.precision.scales_loss:
             run.log({"guard/overflows": self._overflows}, reduce="none")
         if self._in_a_row < (1 if self.action == "stop" else self.max_consecutive):
@@ -85,8 +88,8 @@ class NonFiniteGuard(Callback):
 
     def on_close(self, run: Run) -> None:
         if hasattr(self, "_episodes"):
-            self._batches.clear()
             self._episodes.close(run)
+        self._end()
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_a_row": self._in_a_row, "overflows": self._overflows}
@@ -98,6 +101,7 @@ class NonFiniteGuard(Callback):
         return (*(("statistics",) if self.action == "warn" else self.needs), "vitals")
 
     def on_after_rollback(self, run: Run) -> None:
+        self._recorder.rolled_back(run)
         self._in_a_row = 0
 
     def _update_health(self, run: Run) -> None:
@@ -129,10 +133,8 @@ class NonFiniteGuard(Callback):
         parameters = _nonfinite_parameters(run, bad_norms)
         if is_nonfinite(vitals.loss):
             problem = f"the loss was {vitals.loss}{on_ranks(ranks, run.world_size)}"
-            advice = "Look for a bad sample, a fully masked batch or an overflow in the model."
         else:
             problem = "the loss was finite"
-            advice = "Look for a square root, logarithm or division at zero in those layers."
         if parameters:
             where = on_ranks(bad_norms, run.world_size) * (len(bad_norms) < run.world_size)
             problem += f", and the gradients of {some(parameters)} were not finite{where}"
@@ -142,30 +144,13 @@ class NonFiniteGuard(Callback):
             "ranks": ranks,
             "parameters": parameters[:_MAX_PARAMETERS_LISTED],
         }
-        if not self.keep_batch:
-            advice += " To save the batch next time, use NonFiniteGuard(keep_batch=True)."
-        elif files := self._keep_batches(run, ranks):
-            advice += f" The batch is in {some(files)}."
-            evidence["batches"] = files
-        return Finding(problem, advice, evidence, ranks[0])
-
-    def _keep_batches(self, run: Run, ranks: list[int]) -> list[str]:
-        self._batches_kept += 1
-        if self._batches_kept > _MAX_BATCHES_KEPT:
-            return []
-        name = f"nonfinite/step{run.step}-rank{run.rank}.pt"
-        path = run.artifacts.folder / name
-        written = None
-        if all(batch is None for batch in self._batches):
-            run.warn("keep_batch cannot save the batch: pass the batch to watch.backward()")
-        elif run.rank in ranks:
-            try:
-                with run.artifacts.creating(name) as staged:
-                    run.host.arrays.save(self._batches, staged)
-                written = str(path)
-            except Exception as error:
-                run.warn(f"could not keep a batch in {path.parent} ({describe(error)})")
-        return list(run.ranks.gather(written).values())
+        if parameters:
+            evidence["suspect_parameters"] = parameters[::-1][:_MAX_SUSPECTS]
+        diagnose = self._recorder.examine(run)
+        note = "" if self.keep_batch else "NonFiniteGuard(keep_batch=True) would save the batch."
+        if files := self._keep_batches(run, "nonfinite", ranks):
+            note, evidence["batches"] = f"The batch is in {some(files)}.", files
+        return Finding(problem, diagnose, evidence, ranks[0], note)
 
     def _stop(self, run: Run, reason: str) -> None:
         checkpoints, since = run.host.checkpoints, run.step - self._in_a_row + 1
@@ -173,8 +158,8 @@ class NonFiniteGuard(Callback):
         message = self._episodes.escalate(
             run,
             "stop",
-            f"The run stops, because {reason}.{marked_suspect(marked)} Check the data and the "
-            "learning rate, or add Rollback() to recover automatically.",
+            f"The run stops, because {reason}.{marked_suspect(marked)} With Rollback(), it would "
+            "have gone back to sound weights.",
         )
         run.ranks.barrier()  # Or the launcher may kill rank 0 before it writes the incident.
         raise GuardError(message)

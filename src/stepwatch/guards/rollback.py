@@ -12,6 +12,7 @@ from stepwatch.api.host import NativeCheckpoints, Snapshots
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.api.update import is_nonfinite
+from stepwatch.diagnosis.recorder import Recorder
 from stepwatch.guards.episodes import marked_suspect
 from stepwatch.utils.configurable import WHOLE, Positive
 from stepwatch.utils.errors import GuardError
@@ -125,6 +126,7 @@ class Rollback(Callback):
 
     def on_rollback(self, run: Run) -> None:
         reason, since = run.health.rollback_reason, run.health.doubted_since or run.step + 1
+        diagnosis = Recorder.of(run).diagnose(run, run.health.doubted_since)
         if self._kept:  # A metric's collapse may be dated before snapshots that no guard doubted.
             since = max(since, self._kept[0].step + 1)
         # The slower the loss rose, the longer the rise went undetected.
@@ -141,10 +143,12 @@ class Rollback(Callback):
         suspect_from = max(onset, self._good_until(snapshot, newest) + 1)
         marked = checkpoints.distrust(suspect_from, reason) if checkpoints else []
         evidence = {"reason": reason, "trouble_since": since, "suspect_checkpoints": marked}
+        evidence |= diagnosis.evidence()
         if snapshot is None:
             message = (
                 f"Cannot roll back: {reason}, and there is neither a snapshot nor a checkpoint "
                 f"that can be restored from before step {since}.{marked_suspect(marked)} "
+                f"{diagnosis.sentence()} "
                 "Restart the job to resume from an earlier checkpoint, or train anew."
             )
             _report(run, message, "stop", evidence)
@@ -163,14 +167,17 @@ class Rollback(Callback):
             self._trial = _Trial(
                 replaced, run.health.needless_rollbacks, marked, _is_nonfinite(run)
             )
-        advice = self._give_up(run) if is_exhausted else self._count_attempt(run)
+        outcome = self._give_up(run) if is_exhausted else self._count_attempt(run)
         if not self._has_trained:
-            advice += " Every step since the last rollback was skipped, so check the data."
+            outcome += " Every step since the last rollback was skipped, so check the data."
+        advice = diagnosis.advice
+        if is_exhausted:
+            advice = f"{advice.removesuffix('.')}, and then {_how_to_resume(run)}."
         self._has_trained = False
         _report(
             run,
             f"Restored the model and optimizer of step {snapshot.step}, because {reason}."
-            f"{marked_suspect(marked)} {advice}",
+            f" {diagnosis.sentence()}{marked_suspect(marked)} {outcome} {advice}",
             "stop" if is_exhausted else "rollback",
             {
                 **evidence,
@@ -264,7 +271,7 @@ class Rollback(Callback):
         if self._factor != 1 or self._warmup:
             self._scale_lr(run)
         if self.lr_factor == 1:
-            return f"{advice.rstrip(',')}. If it happens again, give Rollback an lr_factor below 1."
+            return f"{advice.rstrip(',')}."
         return f"{advice} at {self._factor:.3g} times the scheduled learning rate."
 
     def _judge(self, run: Run, trial: _Trial) -> None:
@@ -295,7 +302,13 @@ class Rollback(Callback):
         self._trial, self._warmup = None, []
         self._factor /= self.lr_factor
         self._scale_lr(run)
-        evidence = {"rule": "shift", "attempts_used": self._count}
+        evidence: dict[str, Any] = {
+            "rule": "shift",
+            "attempts_used": self._count,
+            "cause": "unknown" if trial.is_for_nonfinite else "data",
+            "suspect_samples": [],
+            "suspect_parameters": [],
+        }
         # Weights that were finite may be ruined all the same, so those marks stay.
         if checkpoints and not trial.is_for_nonfinite:
             checkpoints.trust(trial.marked)
@@ -316,12 +329,8 @@ class Rollback(Callback):
     def _give_up(self, run: Run) -> str:
         run.request_save("the last good state", unanimous=True)
         run.request_stop(f"the run still diverges after {self._count} rollbacks", unanimous=True)
-        resume = "run the same command again"
-        if isinstance(run.host.checkpoints, NativeCheckpoints):
-            resume = f"resume from the trainer's checkpoint of step {run.step}"
         return (
-            f"All {self.max_rollbacks} rollbacks are used, so the run saves this state and stops. "
-            f"Lower the learning rate or check the data, and {resume}."
+            f"All {self.max_rollbacks} rollbacks are used, so the run saves this state and stops."
         )
 
     def _scale_lr(self, run: Run) -> None:
@@ -340,6 +349,12 @@ class Rollback(Callback):
             f"Rollback's {_MAX_SNAPSHOTS} snapshots take {size / 1e6:,.1f} MB of CPU memory"
             f"{' on each rank' * (run.world_size > 1)}; {free / 1e6:,.0f} MB are free"
         )
+
+
+def _how_to_resume(run: Run) -> str:
+    if isinstance(run.host.checkpoints, NativeCheckpoints):
+        return f"resume from the trainer's checkpoint of step {run.step}"
+    return "run the same command again"
 
 
 def _trial_from(state: dict[str, Any]) -> _Trial | None:

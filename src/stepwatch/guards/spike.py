@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from stepwatch.api.callback import Callback, read_only
+from stepwatch.api.callback import read_only
 from stepwatch.api.host import Capability
 from stepwatch.api.metrics import never_appeared, reward_key
 from stepwatch.api.run import Run, report_missing_metric
 from stepwatch.api.update import Vitals
+from stepwatch.guards.diagnosing import DiagnosingGuard
 from stepwatch.guards.episodes import Episodes, Finding, FoldedDivergences, on_ranks
 from stepwatch.guards.rules.detector import LOSS_RISE, NORM_RATIO, Detector, Spike, guard_outcomes
 from stepwatch.guards.rules.loss import Divergence
@@ -18,7 +19,7 @@ from stepwatch.utils.configurable import Positive
 from stepwatch.utils.messages import some
 
 
-class SpikeGuard(Callback):
+class SpikeGuard(DiagnosingGuard):
     """Skips a step whose gradient norm or loss spikes, and detects a diverging loss.
 
     A divergence is always reported, and triggers a rollback if the run has a `Rollback`. The
@@ -43,6 +44,12 @@ class SpikeGuard(Callback):
     learning, the default is a metric with a usual name, such as `reward` or `episode_return`."""
     mode: Literal["min", "max"] = "max"
     """`max` if higher values of `monitor` are better, or `min` if lower ones are."""
+    keep_batch: bool = False
+    """If true, save the batch that starts each of the first ten streaks of spikes to
+    `artifacts/spike/`. `torch.load` returns a list of the step's micro-batches."""
+    show_text: bool = True
+    """If true, and if the trainer has a tokenizer, an incident in the run folder quotes the start
+    of its three most suspect samples. Sinks never get that text."""
 
     def __post_init__(self) -> None:
         self._metric: MetricLevel | None
@@ -58,25 +65,31 @@ class SpikeGuard(Callback):
         self._warnings = FoldedDivergences()
         self._keys: set[str] = set()
         self._checked: object = None
+        self._begin(run, keeps_batch=self.keep_batch, shows_text=self.show_text)
 
     def on_stage_start(self, run: Run) -> None:
+        super().on_stage_start(run)
         self._update_health(run)
 
     @read_only
     def on_before_update(self, run: Run) -> None:
         vitals, detector = run.update.vitals, self._detector
         assert vitals is not None
+        self._recorder.step_is_measured(run)
         if run.health.objective == "supervised":
             found = detector.observe(run.step, vitals.loss, vitals.grad_norm, _learning_rate(run))
             spike, self._divergence = found.spike, found.divergence or self._divergence
         else:
             spike = detector.observe_norm_alone(vitals.grad_norm)
+        if since := detector.raised_since or (spike and run.step):
+            self._recorder.doubt(run, since)
         if spike:
             self._episodes.add(run, lambda: self._examine(run, vitals, spike))
             if self.action == "skip":
                 run.request_skip(str(spike), unanimous=True)
         else:
             self._episodes.end(run)
+        self._batches.clear()
         if run.clock.progress == 1:
             detector.loss.judge_rollback()
         self._update_health(run)
@@ -93,6 +106,7 @@ class SpikeGuard(Callback):
             self._keys.update(metrics)
 
     def on_step_end(self, run: Run) -> None:
+        self._recorder.step_ends(run)
         if self._divergence:
             self._report_divergence(run, can_roll_back=run.health.can_roll_back)
 
@@ -107,6 +121,7 @@ class SpikeGuard(Callback):
     def on_close(self, run: Run) -> None:
         self._episodes.close(run)
         self._warnings.close(run)
+        self._end()
 
     def state_dict(self) -> dict[str, Any]:
         return {**self._detector.state_dict(), "metric": self._metric and self._metric.state_dict()}
@@ -122,6 +137,7 @@ class SpikeGuard(Callback):
 
     def on_after_rollback(self, run: Run) -> None:
         self._divergence = None
+        self._recorder.rolled_back(run)
         self._detector.rolled_back(run.health.restored_loss_level)
         if self._metric:
             self._metric.rolled_back(run.step)
@@ -142,14 +158,18 @@ class SpikeGuard(Callback):
         if divergence is None:
             return
         self._episodes.end(run)
-        evidence = {"rule": "divergence", **divergence._asdict()}
+        diagnosis = self._recorder.diagnose(run, divergence.since)
+        evidence = {**diagnosis.evidence(), "rule": "divergence", **divergence._asdict()}
         if can_roll_back:
             run.request_rollback(str(divergence), unanimous=True)
             if run.rank == 0:
-                message = f"Divergence: {divergence}. The run rolls back."
+                message = (
+                    f"Divergence: {divergence}. {diagnosis.sentence()} The run rolls back. "
+                    f"{diagnosis.advice}"
+                )
                 run.report("spike", message, action="rollback", evidence=evidence)
         else:
-            self._warnings.add(run, str(divergence), evidence)
+            self._warnings.add(run, str(divergence), diagnosis, evidence)
 
     def _update_health(self, run: Run) -> None:
         detector, metric, health = self._detector, self._metric, run.health
@@ -180,15 +200,16 @@ class SpikeGuard(Callback):
             values = run.host.arrays.fetch([run.host.arrays.hold(norm.values)])()
             largest = sorted(zip(values, norm.names, strict=True), reverse=True)[:3]
             evidence["largest_gradients"] = {name: value for value, name in largest}
-            problem += f"; the largest gradients were in {some([name for _, name in largest])}"
         losses = {rank: loss for rank, loss in enumerate(vitals.losses) if loss is not None}
         rank = max(losses, key=losses.__getitem__, default=0)
         if len(losses) > 1:
             problem += f", and the loss was highest{on_ranks([rank], run.world_size)}"
-        advice = "If spikes recur, look at the data of those steps, or lower the learning rate."
-        if self.action == "warn":
-            advice += ' SpikeGuard(action="skip") skips such steps.'
-        return Finding(problem, advice, evidence, rank)
+        diagnose = self._recorder.examine(run)
+        notes = ['SpikeGuard(action="skip") skips such steps.'] * (self.action == "warn")
+        if files := self._keep_batches(run, "spike", self._recorder.suspect_ranks(run)):
+            evidence["batches"] = files
+            notes.append(f"The batch is in {some(files)}.")
+        return Finding(problem, diagnose, evidence, rank, " ".join(notes))
 
 
 def _learning_rate(run: Run) -> float | None:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from stepwatch.api.health import Outcome
+from stepwatch.api.health import Drift, Outcome
 from stepwatch.api.probe import Probe
 from stepwatch.api.run import Run
 from stepwatch.api.update import is_nonfinite
@@ -73,6 +73,7 @@ class ReplicaDrift(Check):
         self._checksums: dict[str, tuple[str, str]] | None = None
         self._at_start: dict[str, tuple[str, str]] = {}
         self._is_wrapped = probe.reduces_gradients
+        self._agreed_at = self._read_at = run.clock.step
 
     def why_impossible(self) -> str | None:
         run = self.run
@@ -91,7 +92,10 @@ class ReplicaDrift(Check):
             self.finish(count)
 
     def finish(self, count: int) -> None:
-        self._checksums = self.probe.replica_checksums()
+        self._checksums, self._read_at = self.probe.replica_checksums(), self.run.clock.step
+
+    def weights_restored(self) -> None:
+        self._checksums = None
 
     def share(self) -> Any:
         if self._checksums is None:
@@ -109,7 +113,7 @@ class ReplicaDrift(Check):
         if not any(count for count, _, _ in copies):
             self.outcome = unchecked("no weight is known to have a replica")
         elif len(copies) == len({labels for _, labels, _ in copies}):
-            self.outcome = PASSED
+            self.outcome, self._agreed_at = PASSED, self._read_at
         else:
             # One rank speaks for all that have the same weights.
             ranks_of = {ranks[0]: ranks for ranks in copies.values()}
@@ -142,6 +146,7 @@ class ReplicaDrift(Check):
             if len(majority) > len(others[0]):
                 odd.update(rank for group in others for rank in group)
         ranks = [rank for rank, _ in odd.most_common()]
+        self.run.health.drift = Drift(self._agreed_at, ranks)
         who = f" Rank{'s' * (len(ranks) > 1)} {some(ranks)} left the majority." if ranks else ""
         cause = (
             "Usually the loop calls the module inside the DDP wrapper, some ranks change weights "

@@ -10,13 +10,15 @@ from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.monitors.forward_watcher import ForwardWatcher
 from stepwatch.monitors.targets import ALL, Patterns, select_names
+from stepwatch.utils.messages import some
 
 
 class ActivationMonitor(ForwardWatcher):
     """Logs the size of modules' outputs, and reports the first one that is not finite.
 
     It logs `activation_rms/<module>` and `activation_max/<module>`, the largest absolute value,
-    over all micro-batches and ranks of a step.
+    over all micro-batches and ranks of a step. For a module that computes attention, it logs the
+    largest logit as `attention_logit_max/<module>`.
     """
 
     needs = ("statistics", "activations")
@@ -37,6 +39,11 @@ class ActivationMonitor(ForwardWatcher):
         self._names = select_names("module", names, self.target, self.invert)
         self._is_attached = False
         self._reported: set[str] = set()
+        compiled = _probe(run).compiled_blocks()
+        hidden = [b for b in compiled if any(n.startswith(f"{b}.") or not b for n in self._names)]
+        if hidden and run.is_training:
+            blocks = some(hidden, 8) if all(hidden) else "the whole model"
+            run.warn(f"ActivationMonitor cannot see into these compiled blocks: {blocks}")
 
     def on_stage_start(self, run: Run) -> None:
         if run.stage != "train" and self._is_attached:
@@ -66,6 +73,8 @@ class ActivationMonitor(ForwardWatcher):
         rms = found.rms._replace(values=found.rms.values / math.sqrt(run.world_size))
         run.log_each("activation_rms", rms, reduce="norm")
         run.log_each("activation_max", found.largest, reduce="max")
+        if found.attention:
+            run.log_each("attention_logit_max", found.attention, reduce="max")
         arrays = run.host.arrays
         self._pending = run.step, found.calls, arrays.fetch([arrays.hold(found.largest_by_call)])
 
@@ -94,7 +103,13 @@ class ActivationMonitor(ForwardWatcher):
             "nonfinite",
             f"The first module whose output was not finite is {name}{before}. "
             "Check that module's input and weights, and whether it overflows in this precision.",
-            evidence={"module": name, "largest": sizes[index]},
+            evidence={
+                "module": name,
+                "largest": sizes[index],
+                "cause": "unknown",
+                "suspect_samples": [],
+                "suspect_parameters": [],
+            },
             step=step,
         )
 

@@ -15,12 +15,17 @@ _MOST_MESSAGE = 2000
 
 FINDING = "Finding: "
 """What the cause of a finding starts with. The name of its check follows."""
+DIAGNOSED = ("spike", "nonfinite", "rollback")
+"""The kinds of incident whose evidence has a `cause`."""
+_RULES = ("divergence", "shift", "corruption", "majority")
 _TITLES = {
     "nonfinite": "Loss or gradients not finite",
     "spike": "Spike in the loss or gradient norm",
     "divergence": "The run diverged",
     "shift": "A rollback did not help",
     "rollback": "Rollback",
+    "corruption": "A device gave a corrupt result",
+    "majority": "The ranks' weights were made equal again",
     "hang": "A rank hung",
     "straggler": "A slow rank",
     "starvation": "Starved of data",
@@ -57,6 +62,16 @@ class Group:
     def latest(self) -> Incident:
         return max(self.kept, key=lambda each: each.time)
 
+    @property
+    def diagnosed(self) -> list[Incident]:
+        """For each cause that a guard has found, the latest incident."""
+        by_cause = {
+            str(each.evidence.get("cause")): each
+            for each in self.kept
+            if isinstance(each.evidence.get("because"), str)
+        }
+        return [each for cause, each in by_cause.items() if cause != "unknown"]
+
 
 class Incidents:
     def __init__(self, folder: Path, latest_start: float) -> None:
@@ -66,7 +81,7 @@ class Incidents:
         """For each rollback, the restored step, the step of the rollback, and its time."""
         for path in incident_files(folder):
             for line in read_lines(path):
-                incident = _as_incident(line)
+                incident = as_incident(line)
                 key = cause_of(incident), incident.action
                 if key not in groups and len(groups) >= _MOST_GROUPS:
                     key = "other", "none"
@@ -116,7 +131,8 @@ def cause_of(incident: Incident) -> str:
     if incident.kind == "resume" and incident.evidence.get("exact"):
         return "settings"
     rule = incident.evidence.get("rule")
-    return rule if incident.kind == "spike" and rule in ("divergence", "shift") else incident.kind
+    is_guards = incident.kind in DIAGNOSED
+    return rule if is_guards and rule in _RULES else incident.kind
 
 
 def title_of(cause: str) -> str:
@@ -128,7 +144,7 @@ def sentences(incident: Incident) -> list[str]:
     return re.split(r"(?<=\.)\s+(?=[A-Z`])", incident.message.strip())
 
 
-def _as_incident(line: dict[str, Any]) -> Incident:
+def as_incident(line: dict[str, Any]) -> Incident:
     evidence = line.get("evidence")
     return Incident(
         line["step"],

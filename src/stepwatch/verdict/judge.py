@@ -8,6 +8,7 @@ from stepwatch.api.health import Outcome
 from stepwatch.api.metrics import EVAL_LOSS
 from stepwatch.api.records import ENDING_ACTIONS
 from stepwatch.api.update import is_nonfinite
+from stepwatch.diagnosis.causes import cause_sentence
 from stepwatch.run_folder import layout
 from stepwatch.sinks.formatting import duration
 from stepwatch.utils.messages import counted
@@ -16,12 +17,13 @@ from stepwatch.verdict.incidents import FINDING, Group, sentences, title_of
 
 Health = Literal["healthy", "recovered", "attention", "failed"]
 
-_RECOVERY_ACTIONS = ("skip", "rollback", "rebase", "fallback")
+_RECOVERY_ACTIONS = ("skip", "rollback", "rebase", "fallback", "repair")
 # A later launch resolves these causes.
 _RESOLVED_BY_RESTART = ("preemption", "hang", "crash", "oom", "callback")
 _ACTION_TEXT = {
     "rebase": "Found the rollback needless",
     "fallback": "Resumed from an earlier checkpoint",
+    "repair": "Gave all ranks the weights of the majority",
     "stop": "Stopped the run",
     "abort": "Ended the job",
     "requeue": "Requeued the job",
@@ -80,6 +82,7 @@ class _Judge:
         self._wrong: list[str] = []
         self._did: list[str] = []
         self._next: list[str] = []
+        self._reasons: set[str] = set()
 
     def verdict(self) -> Verdict:
         run = self._run
@@ -192,7 +195,7 @@ class _Judge:
 
     def _is_open(self, group: Group) -> bool:
         """Return whether these incidents still need the user's attention."""
-        if group.cause == "resume":
+        if group.cause in ("resume", "corruption"):
             return True
         if group.action == "warn" and (group.cause == "divergence" or FINDING in group.cause):
             check = self._run.checks.get(group.cause.removeprefix(FINDING))
@@ -234,15 +237,26 @@ class _Judge:
             parts = sentences(latest)
             self._wrong.append(f"{title_of(group.cause)}, at {where}. {parts[0]}")
             if group.cause == "crash":
-                self._next.append("Fix the cause. The traceback is in the incident's evidence.")
+                self._next.append("Fix the cause. `stepwatch explain` shows the traceback.")
             elif len(parts) > 1 and group.cause != "preemption":
                 self._next.append(parts[-1])
         else:
             self._worsen("recovered")
-            if group.cause != "rollback":  # A rollback's cause has an incident of its own.
+            if group.cause not in ("rollback", "majority"):  # Another incident tells the cause.
                 has_ended = " It has ended." * (group.action == "warn" and group.cause != "spike")
                 self._wrong.append(f"{title_of(group.cause)}, at {where}.{has_ended}")
+        self._note_causes(group)
         self._note_action(group)
+
+    def _note_causes(self, group: Group) -> None:
+        for incident in group.diagnosed:
+            cause, because = (str(incident.evidence[key])[:500] for key in ("cause", "because"))
+            if because not in self._reasons:
+                self._reasons.add(because)
+                self._wrong.append(f"Step {incident.step:,}: {cause_sentence(cause, because)}")
+            advice = str(incident.evidence.get("advice", ""))[:500]
+            if not any(advice.removesuffix(".") in each for each in self._next) and advice:
+                self._next.append(advice)
 
     def _judge_checks(self) -> None:
         """A callback may record an open check without reporting an incident."""
@@ -257,6 +271,8 @@ class _Judge:
         if group.action == "skip":
             kind = {"nonfinite": "non-finite ", "spike": "spiking "}.get(group.cause, "")
             self._did.append(f"Skipped {counted(group.steps_affected, f'{kind}step')}.")
+        elif group.action == "rerun":
+            self._did.append(f"Replaced {counted(group.count, 'corrupt result')} with a rerun's.")
         elif group.cause == "rollback" and type(restored) is int:
             times = f" {group.count} times, last" if group.count > 1 else ""
             self._did.append(f"Rolled back{times} from step {group.latest.step:,} to {restored:,}.")

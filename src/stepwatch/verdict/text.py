@@ -23,15 +23,15 @@ def describe_verdict(folder: Path) -> str:
 
 def answer_lines(verdict: Verdict) -> list[str]:
     return [
-        *_section("What went wrong", verdict.went_wrong),
-        *_section("What stepwatch did", verdict.did),
-        *_section("What to do next", verdict.next),
+        *section("What went wrong", verdict.went_wrong),
+        *section("What stepwatch did", verdict.did),
+        *section("What to do next", verdict.next),
     ]
 
 
 def check_lines(checked: Sequence[str], not_checked: Mapping[str, str]) -> list[str]:
     made = [", ".join(checked)] if checked else []
-    return [*_section("Checked", made), *_section("Not checked", by_reason(not_checked))]
+    return [*section("Checked", made), *section("Not checked", by_reason(not_checked))]
 
 
 def by_reason(not_checked: Mapping[str, str]) -> list[str]:
@@ -46,5 +46,5 @@ def printable(lines: Iterable[str]) -> str:
     return "\n".join(_CONTROL.sub(" ", line) for line in lines if line)
 
 
-def _section(title: str, items: Sequence[str]) -> list[str]:
+def section(title: str, items: Sequence[str]) -> list[str]:
     return [title, *(f"  - {item}" for item in items)] if items else []

@@ -17,11 +17,13 @@ from stepwatch.backends.torch.gradients import Gradients
 from stepwatch.backends.torch.inspection.activations import TorchActivationProbe
 from stepwatch.backends.torch.inspection.inspector import TorchInspector
 from stepwatch.backends.torch.inspection.probe import TorchProbe
+from stepwatch.backends.torch.inspection.samples import TorchSamples
 from stepwatch.backends.torch.layers import TorchLayers
 from stepwatch.backends.torch.own_time import TorchOwnTime
 from stepwatch.backends.torch.parameters import Cover, Parameters
 from stepwatch.backends.torch.precision import TorchPrecision
 from stepwatch.backends.torch.ranks import TorchRanks
+from stepwatch.backends.torch.reruns import TorchReruns
 from stepwatch.backends.torch.snapshots import TorchSnapshots
 from stepwatch.backends.torch.update import TorchLearningRates, TorchUpdate
 from stepwatch.engine.engine import Engine
@@ -67,6 +69,10 @@ class TorchBackend:
         self._inspector = TorchInspector(
             wrapped, optimizers, self.ranks, self.precision, accumulates=accumulates
         )
+        self.samples = TorchSamples()
+        self.reruns = TorchReruns(
+            wrapped, self.parameters, optimizers, self.device, self.ranks.world_size
+        )
 
     def host(
         self,
@@ -103,6 +109,8 @@ class TorchBackend:
             flops=None if "flops" in lacks else self.flops,
             layers=None if "layers" in lacks else self.layers,
             probe=self._probe,
+            samples=self.samples,
+            reruns=None if "reruns" in lacks else self.reruns,
             lacks=lacks,
             packages=("torch", *packages),
             release=self._release,
@@ -113,7 +121,16 @@ class TorchBackend:
         """Return the object that controls updates, or `None` if stepwatch can only observe them."""
         if "updates" in engine.run.host.lacks:
             return None
-        return TorchUpdate(engine, self._gradients, self._rates, self.optimizers, self._scaler)
+        return TorchUpdate(
+            engine, self._gradients, self._rates, self.optimizers, self._scaler, self.reruns
+        )
+
+    def before_backward(self, engine: Engine, loss: torch.Tensor) -> None:
+        """The trainer's adapter calls this with each loss whose backward pass is about to run."""
+        if engine.is_rerunning:
+            self.samples.rerun(self.reruns.current, loss)
+        else:
+            self.samples.watch_backward(loss)
 
     def _release(self) -> None:
         self._rates.remove_factor()
@@ -123,6 +140,8 @@ class TorchBackend:
         self._inspector.release()
         self._activations.release()
         self._probe.release()
+        self.reruns.release()
+        self.samples.start_step(was_sound=False)
 
     def _check_same_model(self) -> None:
         digest = zlib.crc32("\n".join(self.parameters.names).encode())

@@ -179,6 +179,11 @@ def will_skip_step(scaler: Any, optimizer: Optimizer) -> Any:
     return torch.stack([each.to(flags[0].device) for each in flags]).max() if flags else 0.0
 
 
+def forget_unscaling(scaler: Any, optimizer: Optimizer) -> None:
+    """Make the scaler expect new, scaled gradients in this same step."""
+    scaler._per_optimizer_states.pop(id(optimizer), None)
+
+
 def forget_overflow(scaler: Any, optimizer: Optimizer) -> None:
     """Keep the scaler's next `update` from lowering the scale. Do not apply the gradients."""
     state = scaler._per_optimizer_states.get(id(optimizer), {}) if is_active(scaler) else {}

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from stepwatch.backends.torch import precision, weights, wrappers
 from stepwatch.backends.torch.gradients import Gradients, elements
+from stepwatch.backends.torch.reruns import TorchReruns
 from stepwatch.engine.engine import Engine
 from stepwatch.utils.errors import ConfigError
 
@@ -68,8 +69,10 @@ class TorchUpdate:
         rates: TorchLearningRates,
         optimizers: Sequence[Optimizer],
         scaler: Any,
+        reruns: TorchReruns,
     ) -> None:
         self._engine = engine
+        self._reruns = reruns
         self._gradients = gradients
         self._rates = rates
         self._optimizers = optimizers
@@ -86,6 +89,7 @@ class TorchUpdate:
         unscale: Callable[[], object] | None = None,
         loss_divisor: int = 1,
         ends_epoch: bool = False,
+        train_again: Callable[[Any, Any], object] | None = None,
     ) -> None:
         """Unscale and measure the reduced gradients, and have the ranks agree to apply or skip.
 
@@ -98,16 +102,35 @@ class TorchUpdate:
             unscale: The trainer's way to unscale. By default the scaler's own.
             loss_divisor: As in `Engine.gradients_ready`.
             ends_epoch: As in `Engine.gradients_ready`.
+            train_again: Runs the forward and backward pass of a micro-batch that `reruns.keep` was
+                given. Without it, a requested rerun leaves `Engine.applies` at `None`: the caller
+                then goes through `reruns.batches()`, and calls this method again.
         """
-        if self._engine.applies is not None:
-            return
-        self._scaled = self._scaled_optimizers()
-        scale = self._loss_scale()
-        if scale is not None:
-            (unscale or self.unscale)()
+        engine, reruns = self._engine, self._reruns
+        while engine.applies is None:
+            reruns.refill_gradients()
+            self._scaled = self._scaled_optimizers()
             scale = self._loss_scale()
-        self._gradients.expect(clip_norm=clip_norm, loss_scale=scale, is_shared=shares_norm)
-        self._engine.gradients_ready(loss_divisor=loss_divisor, ends_epoch=ends_epoch)
+            trainer_unscales = scale is None
+            if scale is not None:
+                (unscale or self.unscale)()
+                scale = self._loss_scale()
+            self._gradients.expect(clip_norm=clip_norm, loss_scale=scale, is_shared=shares_norm)
+            if reruns.is_on:
+                engine.measure(loss_divisor)
+            if not reruns.is_requested:
+                reruns.end_step()
+                engine.gradients_ready(loss_divisor=loss_divisor, ends_epoch=ends_epoch)
+                return
+            reruns.clear_gradients()
+            for optimizer in self._scaled:
+                precision.forget_unscaling(self._scaler, optimizer)
+            engine.begin_rerun()
+            if train_again is None:
+                return
+            reruns.replay(train_again)
+            if trainer_unscales:
+                self.unscale()
 
     def expect_edits(self) -> None:
         """Say that the trainer has hooks of its own between `prepare` and `clip`."""

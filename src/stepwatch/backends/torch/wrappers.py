@@ -1,5 +1,6 @@
 """Recognises torch's model wrappers without importing the heavy modules that define them."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -96,8 +97,8 @@ def data_parallel_size(model: nn.Module, world_size: int) -> int:
         if is_fsdp1(module):
             replicas = getattr(module, "_inter_node_pg", None)
             return int(module.world_size * (1 if replicas is None else replicas.size()))
-        for mesh in _fsdp2_meshes(module):
-            return int(mesh.size())
+        for group in _fsdp2_groups(module):
+            return int(group.mesh_info.mesh.size())
     parameters: list[Any] = list(filter(is_dtensor, model.parameters()))
     return int(world_size // max((each.device_mesh.size() for each in parameters), default=1))
 
@@ -119,13 +120,38 @@ def fsdp2_compute_dtypes(model: nn.Module) -> set[Any]:
     return {each._get_fsdp_state()._mp_policy.param_dtype for each in modules}
 
 
-def _fsdp2_meshes(module: Any) -> Iterator[Any]:
-    if is_fsdp2(module):
-        state = module._get_fsdp_state()
-        groups = getattr(state, "_fsdp_param_groups", None)
-        for group in [state._fsdp_param_group] if groups is None else groups:
-            if group is not None:
-                yield group.mesh_info.mesh
+def reduction_switches(model: nn.Module) -> list[tuple[Any, str, bool]]:
+    """Return the attributes that say whether the next backward pass reduces the gradients."""
+    owners: list[tuple[Any, str]] = []
+    if dist.is_available() and dist.is_initialized():
+        for module in model.modules():
+            if is_ddp(module):
+                owners.append((module, "require_backward_grad_sync"))
+            for group in _fsdp2_groups(module):
+                owners += [(group, "reduce_grads"), (group, "all_reduce_grads")]
+    return [(owner, name, getattr(owner, name)) for owner, name in owners]
+
+
+def _fsdp2_groups(module: Any) -> list[Any]:
+    if not is_fsdp2(module):
+        return []
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or is_compiled_in_place(module)
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
+def compiled_graphs() -> int:
+    """Return how many graphs this process has compiled."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
 
 
 def is_in_backward() -> bool:

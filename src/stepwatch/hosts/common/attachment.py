@@ -34,6 +34,7 @@ INSIDE_THE_UPDATE: tuple[Capability, ...] = (
     "updates",
     "snapshots",
     "flops",
+    "reruns",
 )
 """The capabilities that are missing when stepwatch cannot see inside the trainer's updates."""
 

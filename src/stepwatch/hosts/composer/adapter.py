@@ -20,6 +20,7 @@ from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.adapter import Adapter, adapter_for, calling_trainer, check_once
 from stepwatch.hosts.common.attachment import Attachment, State
 from stepwatch.hosts.common.relay import Relay
+from stepwatch.hosts.common.samples import note_indices, tokenizer_of
 from stepwatch.hosts.composer import checkpoint, internals, support
 from stepwatch.hosts.composer.checkpoint import FitCalls, Saving, load_newest
 from stepwatch.hosts.composer.steps import Evaluations, Events, Steps, is_after_last_batch
@@ -76,6 +77,10 @@ class ComposerRun:
         engine = attachment.start_training(host, clock, self.trainer_step, restored)
         relay = self._watch_logs_and_evaluation(engine)
         steps = Steps(trainer, engine, backend, events, self._patches)
+        loader = self._state.dataloader
+        backend.samples.loader = lambda: loader
+        backend.samples.tokenizer = lambda: tokenizer_of(host.model)
+        note_indices(attachment.plan, loader, self._patches)
         events.after(Event.FIT_START, lambda: engine.start_stage("train"))
         events.after(Event.BATCH_END, relay.flush)
         events.before(Event.BATCH_CHECKPOINT, self._stop_with_a_save)

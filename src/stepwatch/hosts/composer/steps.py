@@ -100,6 +100,7 @@ class Steps:
         engine = self._engine
         set_totals(engine, self._state, self._data)
         self._seek_clock(self._most_microbatches)
+        self._backend.samples.split_from = self._state.timestamp.batch_in_epoch.value
         if not self._in_epoch:
             # Not at `EPOCH_START`, which a run resumed mid-epoch does not get.
             self._in_epoch = True
@@ -148,6 +149,7 @@ class Steps:
         update.abandon_attempt()
         if self._engine.applies is None:
             self._engine.forget_batches()
+            self._backend.reruns.end_step()
             self._seek_clock(len(microbatches))
             self._share = 0.0
         return train(microbatches, *args, **kwargs)
@@ -159,6 +161,7 @@ class Steps:
         if engine.applies is not None:
             return train(scales, mean_size, is_last)
         engine.start_batch(batch)
+        self._backend.reruns.keep(batch, partial(train, scales, mean_size, is_last))
         if engine.run.update.micro_batches == 1:
             engine.mark("zero_grad")
         if engine.run.world_size > 1:
@@ -168,6 +171,17 @@ class Steps:
         engine.add_loss(losses["total"])
         engine.end_batch()
         return losses
+
+    def _train_again(self, batch: Any, train: Callable[[], Mapping[str, Any]]) -> None:
+        state, engine = self._state, self._engine
+        whole, metrics = state.batch, state.train_metrics
+        state.batch, state.train_metrics = batch, None
+        engine.start_batch(batch)
+        try:
+            engine.add_loss(train()["total"])
+        finally:
+            state.batch, state.train_metrics = whole, metrics
+        engine.end_batch()
 
     def _size_of(self, batch: Any) -> Any:
         if self._trainer.accumulate_train_batch_on_tokens:
@@ -181,6 +195,9 @@ class Steps:
             if (adjusted := self._engine.adjust_loss(total)) is not total:
                 # A copy, since Composer weights the total in place.
                 self._state.loss = {**losses, "total": adjusted.clone()}
+        loss = self._state.loss
+        first = loss.get("total", next(iter(loss.values()))) if isinstance(loss, dict) else loss
+        self._backend.before_backward(self._engine, ensure_tuple(first)[0])
         self._engine.stopwatch.enter("backward")
 
     def _before_algorithms(
@@ -194,6 +211,7 @@ class Steps:
                 clip_norm=algorithms[0].clipping_threshold if self._only_clips else limit,
                 shares_norm=self._only_clips and self._backend.parameters.are_the_models,
                 ends_epoch=self._ends_epoch,
+                train_again=self._train_again,
             )
         return algorithms
 

@@ -18,6 +18,7 @@ from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.parameters import Parameters
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.attachment import Attachment
+from stepwatch.hosts.common.samples import note_indices, tokenizer_of
 from stepwatch.hosts.huggingface import checkpoint, internals, links, support
 from stepwatch.hosts.huggingface.checkpoint import Progress, Saving, save_quantized
 from stepwatch.hosts.huggingface.loggers import Loggers, is_integration, prints
@@ -92,6 +93,7 @@ class StepwatchCallback(TrainerCallback):
             engine.seek(epoch=clock.epoch, batch_in_epoch=progress.place.done)
 
         self._steps = Steps(self._trainer, engine, backend, self._running)
+        self._follow(loader, backend)
         self._watch_logs_and_evaluation()
         self._running.wrap(self._trainer.callback_handler, "on_step_end", self._around_step_end)
         if manager:
@@ -303,6 +305,12 @@ class StepwatchCallback(TrainerCallback):
             draws_progress=any(map(prints, trainer.callback_handler.callbacks)),
         )
         return backend, host
+
+    def _follow(self, loader: Any, backend: TorchBackend) -> None:
+        trainer, source = self._trainer, internals.source_of(loader)
+        backend.samples.loader = lambda: source
+        backend.samples.tokenizer = lambda: tokenizer_of(trainer, trainer.data_collator)
+        note_indices(self._attachment.plan, source, self._running)
 
     def _watch_logs_and_evaluation(self) -> None:
         loggers = Loggers(self._trainer, self._attachment)

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from stepwatch.utils.imports import is_instance
+
 CLIP = "_clip_grad_norm"
 """Unscales and clips the gradients. No hook runs between the last backward pass and this method."""
 
@@ -52,6 +54,12 @@ def model_of(trainer: Any) -> nn.Module:
 
 def unwrapped(loader: Any) -> Any:
     return getattr(loader, "base_dataloader", loader)
+
+
+def source_of(loader: Any) -> Any:
+    """Return the loader whose batches this rank gets as they are. A dispatcher splits them."""
+    is_split = is_instance(loader, "accelerate.data_loader", "DataLoaderDispatcher")
+    return None if is_split else unwrapped(loader)
 
 
 def data_parallel_size(trainer: Any) -> int:

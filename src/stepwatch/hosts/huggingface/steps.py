@@ -91,6 +91,9 @@ class Steps:
         engine = self._engine
         self._losses, self._was_replaced = [], False
         engine.start_batch(inputs)
+        if self._backend.reruns.is_on and not engine.is_rerunning:
+            syncs = self._trainer.accelerator.sync_gradients
+            self._backend.reruns.keep(inputs, (training_step, model, args, kwargs, syncs))
         engine.weigh_loss(self._local_weight)
         returned = training_step(model, inputs, *args, **kwargs)
         if self._update and not self._losses and engine.hooks.listens("on_loss"):
@@ -99,6 +102,11 @@ class Steps:
             engine.add_loss(loss)
         engine.end_batch()
         return sum(self._losses) if self._was_replaced else returned
+
+    def _train_again(self, inputs: Any, details: Any) -> None:
+        training_step, model, args, kwargs, syncs = details
+        self._trainer.accelerator.sync_gradients = syncs
+        self._around_training_step(training_step, model, inputs, *args, **kwargs)
 
     def _around_backward(self, backward: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
         """Capture the loss here, where it is always the micro-batch's share of the update."""
@@ -109,6 +117,7 @@ class Steps:
             if replacement is not whole:
                 loss, self._was_replaced = replacement * (divisor / self._micro_batches), True
         self._losses.append(loss.detach() if divisor == 1 else loss.detach() / divisor)
+        self._backend.before_backward(self._engine, loss)
         self._engine.stopwatch.enter("backward")
         return backward(loss, **kwargs)
 
@@ -145,6 +154,7 @@ class Steps:
             shares_norm=self._has_stock_clipping and self._backend.parameters.are_the_models,
             unscale=self._trainer.accelerator.unscale_gradients,
             ends_epoch=ends_epoch,
+            train_again=self._train_again,
         )
 
 

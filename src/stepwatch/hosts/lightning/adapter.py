@@ -13,6 +13,7 @@ from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.adapter import Adapter, adapter_for, check_once
 from stepwatch.hosts.common.attachment import Attachment
+from stepwatch.hosts.common.samples import note_indices
 from stepwatch.hosts.lightning import internals, support
 from stepwatch.hosts.lightning.checkpoint import LightningState, Saving, save_natively
 from stepwatch.hosts.lightning.children import adopt_children
@@ -57,6 +58,9 @@ class Hooks(Adapter):
         _keep_rehearsal_apart(trainer, self._attachment)
         if stage == "fit":
             self._resuming = Resuming(trainer, self._attachment)
+            # Now, since `configure_optimizers` may start the loaders.
+            loop, patches = trainer.fit_loop, self._attachment.patches
+            patches.wrap(loop, internals.BEFORE_FIRST_ITER, self._around_new_loaders)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._attachment.engine and self._resuming:
@@ -188,6 +192,11 @@ class Hooks(Adapter):
         attachment.patches.wrap(trainer, "save_checkpoint", attachment.around_save)
         if manager:
             Saving(trainer, attachment, manager, own, self._forward_stop)
+
+    def _around_new_loaders(self, original: Callable[[], None]) -> None:
+        loader = internals.only_train_loader(self._trainer)
+        note_indices(self._attachment.plan, loader, self._attachment.patches)
+        original()
 
     def _around_run(self, run: Callable[[], Any]) -> Any:
         try:

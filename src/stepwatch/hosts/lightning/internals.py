@@ -16,6 +16,9 @@ AFTER_CLOSURE = "_after_closure"
 The hooks may clip too.
 """
 
+MAKE_CLOSURE = "_make_closure"
+"""The method that returns a function for one micro-batch's forward and backward pass."""
+
 BEFORE_FETCH, AFTER_FETCH = "_on_before_fetch", "_on_after_fetch"
 """The epoch loop's methods that run before and after the wait for a batch."""
 
@@ -137,6 +140,11 @@ def trains_in_workers(trainer: Any) -> bool:
 
 def train_loaders(trainer: Any) -> list[Any]:
     return list(trainer.fit_loop._combined_loader.flattened)
+
+
+def only_train_loader(trainer: Any) -> Any:
+    loaders = train_loaders(trainer)
+    return loaders[0] if len(loaders) == 1 else None
 
 
 def forget_restart(trainer: Any, *, starts_epoch: bool) -> None:

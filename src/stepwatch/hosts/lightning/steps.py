@@ -12,6 +12,7 @@ import torch
 from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.update import TorchUpdate
 from stepwatch.engine.engine import Engine
+from stepwatch.hosts.common.samples import tokenizer_of
 from stepwatch.hosts.lightning import internals
 from stepwatch.utils.patches import Patches
 
@@ -24,6 +25,7 @@ class Steps:
     ) -> None:
         self._trainer = trainer
         self._engine = engine
+        self._backend = backend
         self._update = backend.control_updates(engine)
         self._losses = 0
         self._in_epoch = self._in_batch = self._ends_epoch = False
@@ -51,6 +53,11 @@ class Steps:
         self._can_share_norm = self._has_stock_clipping and not any(
             _overrides(plugin, name, "Precision") for name in ("clip_grad_by_norm", "main_params")
         )
+        backend.samples.loader = lambda: internals.only_train_loader(trainer)
+        backend.samples.tokenizer = lambda: tokenizer_of(module, trainer.datamodule)
+        if backend.reruns.is_on:
+            loop = trainer.fit_loop.epoch_loop.automatic_optimization
+            patches.wrap(loop, internals.MAKE_CLOSURE, self._around_make_closure)
         if update := self._update:
             hooked = [module, *trainer.callbacks]
             if any(_overrides(each, "on_before_optimizer_step") for each in hooked):
@@ -124,10 +131,25 @@ class Steps:
             return output
         adjusted = self._engine.adjust_loss(loss)
         self._engine.add_loss(adjusted)
-        self._losses += 1
+        self._backend.before_backward(self._engine, adjusted)
+        self._losses += not self._engine.is_rerunning
         if adjusted is loss:
             return output
         return {**output, "loss": adjusted} if isinstance(output, Mapping) else adjusted
+
+    def _around_make_closure(self, make: Callable[..., Any], kwargs: Any, *args: Any) -> Any:
+        self._backend.reruns.keep(kwargs, (make, args))
+        return make(kwargs, *args)
+
+    def _train_again(self, kwargs: Any, details: Any) -> None:
+        (make, args), silence = details, Patches()
+        silence.wrap(self._trainer.lightning_module, "log", lambda *_, **__: None)
+        self._engine.start_batch(kwargs.get("batch"))
+        try:
+            make(kwargs, *args)()
+        finally:
+            silence.undo()
+        self._engine.end_batch()
 
     def _around_hooks_and_clipping(
         self, update: TorchUpdate, original: Callable[..., None], module: Any, optimizer: Any
@@ -142,6 +164,7 @@ class Steps:
             unscale=None if self._engine.hooks.listens("on_gradients") else lambda: None,
             loss_divisor=self._losses or 1,
             ends_epoch=self._ends_epoch,
+            train_again=self._train_again,
         )
         original(module, optimizer)
         update.before_optimizer()

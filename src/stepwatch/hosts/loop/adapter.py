@@ -14,6 +14,7 @@ from stepwatch.checkpoint.manager import CheckpointManager, is_wanted
 from stepwatch.checkpoint.resume import Resume
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
+from stepwatch.hosts.common.samples import note_indices
 from stepwatch.hosts.loop.checkpoint import LoopSaving, LoopState
 from stepwatch.hosts.loop.resuming import Resuming
 from stepwatch.hosts.loop.steps import Steps
@@ -129,6 +130,10 @@ class LoopRun:
         self.engine.outputs.record_launch({})
         return True
 
+    def follow(self, loader: Any) -> None:
+        self._backend.samples.loader = lambda: loader
+        note_indices(self.plan, loader, self.patches)
+
     def note_total(self, epochs: int | None) -> None:
         """Recognize `for e in range(watch.clock.epoch, n): watch.batches(loader, epochs=e + 1)`.
 
@@ -170,11 +175,13 @@ class LoopRun:
         values = (value for each in states if isinstance(each, Mapping) for value in each.values())
         return any(type(value) is int and value in near for value in values)
 
-    def step(self) -> None:
+    def step(self) -> bool:
         self.steps.step()
-        manager = self._manager
-        if manager is None or self.engine.in_step:
-            return
+        if self._manager and not self.engine.in_step:
+            self._after_update(self._manager)
+        return not self.engine.in_step and self.engine.has_changed_weights
+
+    def _after_update(self, manager: CheckpointManager) -> None:
         if not self.saves_in_batches:
             total = self.engine.clock.total_steps
             self.save_point(final=total is not None and self.engine.clock.step >= total)

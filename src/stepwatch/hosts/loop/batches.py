@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.checkpoint import find_place
 from stepwatch.hosts.loop.adapter import LoopRun
 from stepwatch.utils.errors import StepwatchError
+from stepwatch.utils.imports import is_instance
 
 T = TypeVar("T")
 _END: Any = object()
@@ -42,6 +44,8 @@ class TrainingBatches:
         self._position = DataPosition([loader], running.doubt)
         if is_wanted(running.plan):
             self._position.note_samples(running.patches)
+        # A progress bar passes its loader's batches on as they are.
+        running.follow(loader.iterable if is_instance(loader, "tqdm", "tqdm") else loader)  # type: ignore[attr-defined]
 
     def passes(self, epochs: int | None, total_steps: int | None) -> Iterator[Any]:
         engine, running, clock = self._engine, self._running, self._engine.clock
@@ -98,13 +102,10 @@ class TrainingBatches:
             is_last = position == self._length or any(each is _END for each in ahead)
             self._running.training_begins()
             steps.start_batch(batch, ends_epoch=is_last)
-            try:
+            with self._noticing_break():
                 yield batch
-            except GeneratorExit:
-                steps.has_left_loop = True
-                engine.stopwatch.enter("idle")
-                raise
-            steps.end_batch()
+                steps.end_batch()
+                yield from steps.reruns()
             if is_last:
                 self._position.hold_states()
             else:
@@ -113,10 +114,20 @@ class TrainingBatches:
                 if self._is_done():
                     return True
             batch = ahead[0] if ahead else self._fetch(batches)
-        steps.finish_epoch()
+        with self._noticing_break():
+            yield from steps.finish_epoch()
         engine.set_epoch_length(position)
         engine.end_epoch()
         return True
+
+    @contextmanager
+    def _noticing_break(self) -> Iterator[None]:
+        try:
+            yield
+        except GeneratorExit:
+            self._steps.has_left_loop = True
+            self._engine.stopwatch.enter("idle")
+            raise
 
     def _begin_pass(self) -> tuple[Iterator[Any], int]:
         """Return the epoch's iterator, and the number of batches already consumed from it."""

@@ -30,7 +30,7 @@ class Steps:
         """The number of `step` calls since the last update."""
         self.in_batch = self._was_trained_on = self.has_left_loop = False
         self._ends_epoch = False
-        self._has_unreduced_gradients = False
+        self._has_unreduced_gradients = self._is_to_rerun = self._rerun_ends_epoch = False
         self._prepare_next()
 
     @property
@@ -40,10 +40,31 @@ class Steps:
     def start_batch(self, batch: Any, *, ends_epoch: bool = False, is_late: bool = False) -> None:
         """Start a micro-batch. `is_late` means that its forward pass has already run."""
         self.end_batch()
+        reruns = self._backend.reruns
+        if is_late:
+            reruns.refuse("the loop does not take one batch from watch.batches() for each step()")
+            if self._is_to_rerun:
+                self._abandon_rerun()
+        if reruns.is_on and not self._engine.in_step:
+            reruns.end_step()  # A `break` may have left a batch that no step was trained on.
         self.in_batch, self._was_trained_on = True, False
         self._ends_epoch = ends_epoch
         self._prepare_next()
         self._engine.start_batch(batch, after_forward=is_late)
+        if not self._engine.is_rerunning:
+            reruns.keep(batch, ends_epoch)
+
+    def reruns(self) -> Iterator[Any]:
+        """While the step is to be run again, start and yield each of its micro-batches."""
+        while self._is_to_rerun:
+            self._is_to_rerun, self.accumulated = False, 0
+            for batch, ends_epoch in self._backend.reruns.batches():
+                self.start_batch(batch, ends_epoch=ends_epoch)
+                yield batch
+                self.end_batch()
+            if self._engine.is_rerunning and not self._is_to_rerun:
+                self._ends_epoch = self._rerun_ends_epoch
+                self.update()
 
     def end_batch(self) -> None:
         if self.in_batch:
@@ -58,6 +79,9 @@ class Steps:
         """
         if self.has_left_loop:
             self.has_left_loop = False
+            if self._engine.is_rerunning:
+                self.end_batch()
+                self._abandon_rerun()
             if self.in_batch and not self._was_trained_on:
                 clock = self._engine.clock
                 self._engine.seek(epoch=clock.epoch, batch_in_epoch=clock.batch_in_epoch - 1)
@@ -68,6 +92,7 @@ class Steps:
         self._was_trained_on = True
         loss = self._engine.adjust_loss(loss)
         self._engine.add_loss(loss)
+        self._backend.before_backward(self._engine, loss)
         if self._setup.accumulate > 1:
             loss = loss / self._setup.accumulate
         self._engine.stopwatch.enter("backward")
@@ -84,12 +109,13 @@ class Steps:
             self.update()
         self._prepare_next()
 
-    def finish_epoch(self) -> None:
+    def finish_epoch(self) -> Iterator[Any]:
         """Apply any gradients that are still accumulated, if the epoch's end came unannounced."""
         self.end_batch()
         if self.accumulated:
             self._ends_epoch = True
             self.update()
+            yield from self.reruns()
         self._engine.cancel_empty_step()
         self._ends_epoch = False
         self._prepare_next()
@@ -104,9 +130,12 @@ class Steps:
         self._update.prepare(
             clip_norm=setup.clip_norm or math.inf,
             shares_norm=setup.clip_norm is not None,
-            loss_divisor=self.accumulated,
+            loss_divisor=self.accumulated or 1,
             ends_epoch=self._ends_epoch,
         )
+        if engine.applies is None:
+            self._is_to_rerun, self._rerun_ends_epoch = True, self._ends_epoch
+            return
         if engine.applies and setup.clip_norm is not None:
             self._update.clip(setup.clip_norm)
         self._update.step_optimizers()
@@ -129,6 +158,14 @@ class Steps:
         self.accumulated = 0
         self._ends_epoch = False
         engine.end_step()
+
+    def _abandon_rerun(self) -> None:
+        """The loop has gone on with part of the step's gradients, or with none."""
+        self._engine.run.warn("the loop did not complete a rerun, so that step is skipped")
+        self._engine.run.request_skip("its rerun was not completed", unanimous=True)
+        self._backend.reruns.refuse("the loop did not complete a rerun")
+        self._is_to_rerun = self._has_unreduced_gradients = False
+        self.update()
 
     def _prepare_next(self) -> None:
         self.sync.defer(not self.next_step_updates)

@@ -130,5 +130,6 @@ def lacks(setup: Setup) -> dict[Capability, str]:
         return {
             "checkpoints": "stepwatch cannot save a model under FSDP1; use fully_shard",
             "layers": "FSDP1 flattens the layers' weights; use fully_shard",
+            "reruns": "stepwatch is not tested with reruns under FSDP1; use fully_shard",
         }
     return {}

@@ -210,12 +210,16 @@ class Watch:
         if starts_batch:
             steps.end_batch()
 
-    def step(self) -> None:
+    def step(self) -> bool:
         """Unscale and clip the gradients, step the optimizers and schedulers, and clear gradients.
 
         With `accumulate=N`, this happens on every Nth call, and on the last call of an epoch.
+
+        Returns:
+            Whether the weights were updated. It is false while gradients accumulate, for a skipped
+            step, and if `RerunGuard` has the step run again.
         """
-        self._training("step").step()
+        return self._training("step").step()
 
     def log(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
         """Log your own metrics to the step in progress, or else to the last one completed.

@@ -12,6 +12,7 @@ NAME = "MindSpore"
 _ONE_CALL = "MindSpore computes a whole step in one call"
 _ALWAYS: dict[Capability, str] = {
     "updates": f"{_ONE_CALL}, which stepwatch can neither skip nor clip",
+    "reruns": f"{_ONE_CALL}, which includes the update",
     "own_time": f"{_ONE_CALL}, including the waits for other ranks",
     "activations": f"{_ONE_CALL}, which may be a compiled graph",
     "snapshots": "stepwatch cannot take snapshots of a MindSpore model",

@@ -1,7 +1,6 @@
 """The `Probe` of a torch model."""
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
@@ -33,7 +32,7 @@ class TorchProbe:
         self._optimizers = optimizers
         self._is_known = is_known
         self._hooks: list[ExitStack] = []
-        self._graphs_at_start = _compiled_graphs()
+        self._graphs_at_start = wrappers.compiled_graphs()
 
     def release(self) -> None:
         while self._hooks:
@@ -133,14 +132,14 @@ class TorchProbe:
 
         if names is None:
             modules = dict(_outermost(self._model))
-        elif any(map(_is_compiled, self._model.modules())):
+        elif any(map(wrappers.is_compiled, self._model.modules())):
             modules = {}
         else:
             modules = {k: v for k, v in wrappers.named_modules(self._model) if k in names}
         # A compiled function may call the model, and every change of a hook would recompile it.
-        if _compiled_graphs() != self._graphs_at_start:
+        if wrappers.compiled_graphs() != self._graphs_at_start:
             modules = {name: each for name, each in modules.items() if _is_outside_graph(each)}
-        hooks, graphs = ExitStack(), _compiled_graphs()
+        hooks, graphs = ExitStack(), wrappers.compiled_graphs()
         self._hooks.append(hooks)
         for name, module in modules.items():
             if not isinstance(module, torch.jit.ScriptModule):
@@ -151,7 +150,9 @@ class TorchProbe:
         def stop() -> None:
             nonlocal listener
             listener = _ignore
-            if _compiled_graphs() == graphs or all(map(_is_outside_graph, modules.values())):
+            if wrappers.compiled_graphs() == graphs or all(
+                map(_is_outside_graph, modules.values())
+            ):
                 self._remove(hooks)
 
         return stop
@@ -238,23 +239,15 @@ def _depends_on_mode(module: nn.Module) -> bool:
     return isinstance(module, nn.MultiheadAttention | nn.RNNBase) and module.dropout > 0
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or _is_compiled_in_place(module)
-
-
-def _is_compiled_in_place(module: nn.Module) -> bool:
-    return getattr(module, "_compiled_call_impl", None) is not None
-
-
 def _is_outside_graph(module: nn.Module) -> bool:
     """Whether this is the wrapper that `torch.compile` returns, or a wrapper around that."""
-    return any(map(_is_compiled, wrappers.layers(module)))
+    return any(map(wrappers.is_compiled, wrappers.layers(module)))
 
 
 def _outermost(model: nn.Module, name: str = "", depth: int = 1) -> Iterator[tuple[str, nn.Module]]:
     """Yield the model and its children, which a loop may call directly. Stop at compiled code."""
     if _is_outside_graph(model):
-        if not _is_compiled_in_place(model):
+        if not wrappers.is_compiled_in_place(model):
             yield name, model
         return
     model = wrappers.unwrap(model)
@@ -265,8 +258,3 @@ def _outermost(model: nn.Module, name: str = "", depth: int = 1) -> Iterator[tup
         for key, child in model.named_children():
             if not isinstance(child, nn.TransformerEncoderLayer):
                 yield from _outermost(child, f"{name}.{key}" if name else key, 0)
-
-
-def _compiled_graphs() -> int:
-    utils = sys.modules.get("torch._dynamo.utils")
-    return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0

@@ -1,7 +1,9 @@
-"""Notes which samples an epoch has used, so that a resume with other batches can use the rest."""
+"""Notes which samples a loader draws, to name them and to resume with other batches."""
 
 import itertools
 import math
+import operator
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,11 +14,39 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from stepwatch.api.host import Ranks
+from stepwatch.backends.torch.state.data_settings import batch_size_of
 from stepwatch.utils.patches import Patches
 
 _MOST_SAMPLES = 1 << 28
 """One bit for each sample goes into every checkpoint."""
 _MOST_PREFETCHED = 2048
+_RECENT_SAMPLES, _RECENT_BATCHES = 1 << 15, 64
+_OWN = ("_sampler", "_bytes", "_pass", "_expects_pass", "_rest", "_iterators", "_kept")
+
+
+class _Draws:
+    """One pass over a batch sampler. It remembers its latest batches."""
+
+    def __init__(self, batches: Iterator[Any], first: int, kept: int) -> None:
+        self._batches = batches
+        self._next = first
+        self._recent: deque[Any] = deque(maxlen=kept)
+        self.is_exhausted = False
+
+    def __iter__(self) -> "_Draws":
+        return self
+
+    def __next__(self) -> Any:
+        self.is_exhausted = True
+        batch = next(self._batches)
+        self.is_exhausted = False
+        self._recent.append(batch[:] if type(batch) is list else batch)
+        self._next += 1
+        return batch
+
+    def batch(self, number: int) -> Any:
+        age = self._next - number
+        return self._recent[-age] if 0 < age <= len(self._recent) else None
 
 
 class _Pass:
@@ -55,6 +85,9 @@ class SeenSamples:
         self._pass: _Pass | None = None
         self._expects_pass = False
         self._rest: tuple[list[list[int]], np.ndarray, int] | None = None
+        self._iterators: weakref.WeakSet[_Draws] = weakref.WeakSet()
+        ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        self._kept = ahead + max(_RECENT_BATCHES, _RECENT_SAMPLES // (batch_size_of(loader) or 64))
 
     @classmethod
     def install(cls, loader: Any, patches: Patches) -> "SeenSamples | None":
@@ -82,7 +115,7 @@ class SeenSamples:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A script may change the sampler's `batch_size` between epochs."""
-        is_own = name in ("_sampler", "_bytes", "_pass", "_expects_pass", "_rest")
+        is_own = name in _OWN
         object.__setattr__(self, name, value) if is_own else setattr(self._sampler, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -93,8 +126,21 @@ class SeenSamples:
 
     def __iter__(self) -> Iterator[Any]:
         if self._rest and self._expects_pass:
-            return self._noted(self._rest[0])
-        return self._noted(iter(self._sampler))  # Now, since a sampler may draw its seed here.
+            draws = _Draws(self._noted(self._rest[0]), self._rest[2], self._kept)
+        else:  # `iter` now, since a sampler may draw its seed in it.
+            draws = _Draws(self._noted(iter(self._sampler)), 0, self._kept)
+        self._iterators.add(draws)
+        return draws
+
+    def indices_of(self, number: int) -> list[int] | None:
+        """Return a recent batch of the epoch. `None` if several open passes could be the epoch."""
+        passes = [each for each in self._iterators if each.batch(number) is not None]
+        if len(passes) > 1:
+            passes = [each for each in passes if not each.is_exhausted]
+        try:
+            return list(map(operator.index, passes[0].batch(number))) if len(passes) == 1 else None
+        except TypeError:  # The keys need not be positions.
+            return None
 
     def _noted(self, batches: Iterable[Any]) -> Iterator[Any]:
         if not self._expects_pass:  # The script iterates for a purpose of its own.

@@ -1,0 +1,1 @@
+"""Finds out why a step went wrong, for the guards' incidents."""

@@ -1,0 +1,19 @@
+"""Lets the guards name a step's samples."""
+
+from typing import Any
+
+from stepwatch.backends.torch.state.seen_samples import SeenSamples
+from stepwatch.engine.plan import Plan
+from stepwatch.utils.patches import Patches
+
+
+def note_indices(plan: Plan, loader: Any, patches: Patches) -> None:
+    """Record the indices that a training loader draws. Call it before the loader is iterated."""
+    if plan.reads_vitals:
+        SeenSamples.install(loader, patches)
+
+
+def tokenizer_of(*owners: Any) -> Any:
+    names = ("processing_class", "tokenizer", "processor")
+    found = (getattr(owner, name, None) for owner in owners for name in names)
+    return next((each for each in found if each is not None), None)
