@@ -8,7 +8,7 @@ PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 
 DEVICE ?= cpu
 ON_A_DEVICE := cost endurance save_pause fault_drill kill_drill
-BENCHMARKS := startup $(ON_A_DEVICE) report_scale health online_learning
+BENCHMARKS := startup $(ON_A_DEVICE) report_scale health online_learning causes instabilities flipped_bits
 
 NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin
@@ -46,6 +46,13 @@ bench: .venv/.dev .venv/composer/.done
 
 bench-%: .venv/.dev
 	$(BIN)/python -m benchmarks.$* $(if $(filter $*,$(ON_A_DEVICE)),--device $(DEVICE))
+
+bench-instabilities: .venv/.dev
+	$(BIN)/python -m benchmarks.causes.instabilities
+
+bench-flipped_bits: .venv/.dev
+	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc-per-node=2 --master-addr=127.0.0.1 \
+		-m benchmarks.causes.flipped_bits
 
 # Builds the wheel and the sdist, and runs the demo from each and from git, outside this checkout.
 dist: .venv/.dev

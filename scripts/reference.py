@@ -12,7 +12,7 @@ from typing import Any, Protocol, get_args
 import typer
 
 import stepwatch as sw
-from stepwatch.api import artifacts, clock, health, host, probe, update
+from stepwatch.api import artifacts, clock, health, host, probe, reruns, samples, update
 from stepwatch.cli import app
 from stepwatch.compression.recipe import MODIFIERS
 from stepwatch.config.registry import CALLBACKS, SINKS
@@ -30,6 +30,7 @@ CAPABILITIES = [
     *(host.LearningRates, host.Checkpoints, host.Snapshots, host.Precision, host.Flops),
     *(host.OwnTime, host.Inspector, host.ActivationProbe, host.Layers),
     *(probe.Probe, probe.Weight, probe.WeightSample, probe.Module),
+    *(samples.Samples, samples.Rows, samples.Sample, reruns.Reruns, reruns.Attempt),
 ]
 # The page, its title and its guide, for the exports of each module.
 PAGES = {

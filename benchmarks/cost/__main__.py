@@ -77,17 +77,17 @@ def times_bare(case, names, steps):
             missed.append(f"{case} {name}")
 
 
-def defaults():
+def means(case, hosts, steps):
     head("", "Bare step", "stepwatch", "Standard error", "Bare again", "Background")
-    for host in options.hosts:
-        result = measure("defaults", host, 2000)
+    for host in hosts:
+        result = measure(case, host, steps)
         seconds = result["seconds"]
         bare, ours, again = map(statistics.fmean, seconds.values())
         differences = list(map(operator.sub, seconds["stepwatch"], seconds["bare"]))
         error = statistics.stdev(differences) / len(differences) ** 0.5 / bare
         cells = f"{ours / bare:.3f}", f"{error:.3f}", f"{again / bare:.3f}"
         row(host, ms(bare), *cells, ms(result["background_s"]))
-        if ours / bare > MOST_TIMES_BARE.get(host, 1.02):
+        if case == "defaults" and ours / bare > MOST_TIMES_BARE.get(host, 1.02):
             missed.append(f"defaults {host}")
 
 
@@ -133,7 +133,8 @@ def sizes():
 
 CASES = {
     "transformer": lambda: times_bare("transformer", options.hosts, 500),
-    "defaults": defaults,
+    "defaults": lambda: means("defaults", options.hosts, 2000),
+    "reruns": lambda: means("reruns", options.hosts[:1], 1000),
     "mlp": mlp,
     "parts": parts,
     "sizes": sizes,

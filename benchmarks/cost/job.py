@@ -35,12 +35,16 @@ def transformer(host, device, steps):
     )
 
 
-def defaults(host, device, steps):
+def defaults(host, device, steps, monitors="defaults"):
     """With almost no warm-up, so that the checks of the first steps are timed too."""
     model, batches = transformer_and_batches(device, count=steps + 20)
     bare = loops.HOSTS[host](model, adam(model), device)["bare"]
-    contenders = {"bare": bare, "stepwatch": partial(bare, monitors="defaults"), "bare again": bare}
+    contenders = {"bare": bare, "stepwatch": partial(bare, monitors=monitors), "bare again": bare}
     return take_turns(contenders, batches, steps=steps, device=device, warm_up=5)
+
+
+def reruns(host, device, steps):
+    return defaults(host, device, steps, "reruns")
 
 
 class MLP(nn.Sequential):
@@ -126,9 +130,8 @@ if __name__ == "__main__":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    measure = {each.__name__: each for each in (transformer, defaults, mlp, parts, size, ranks)}[
-        case
-    ]
+    cases = transformer, defaults, reruns, mlp, parts, size, ranks
+    measure = {each.__name__: each for each in cases}[case]
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         measured = measure(argument, device, int(steps))
     if os.environ.get("RANK", "0") == "0":

@@ -23,6 +23,8 @@ def watching(monitors):
     options = {"run_dir": tempfile.mkdtemp(), "objective": "supervised"}
     if monitors == "defaults":
         return options
+    if monitors == "reruns":
+        return {"callbacks": [sw.RerunGuard(every=100)], **options}
     callbacks = [sw.GradMonitor(log_layer_grad_norms=True), *monitors_and_guards()[1:]]
     kept = callbacks if monitors == "ours" else callbacks[:monitors]
     return {"callbacks": kept, "defaults": False, **options}

@@ -1,4 +1,4 @@
-"""Runs one `Case` in its trainer, with the default callbacks."""
+"""Runs one `Case` in its trainer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,7 +25,10 @@ class Case:
     held_out: Callable | None = None
     evaluate_every: int = 20
     batch_size: int = 16
+    accumulate: int = 1
+    clip_norm: float | None = 1.0
     workers: int = 0
+    callbacks: Callable = list
     parameters: Callable = lambda model: [p for p in model.parameters() if p.requires_grad]
     optimizer: Callable = torch.optim.AdamW
     lr: float = 1e-2
@@ -40,6 +43,9 @@ class Case:
         optimizer = self.optimizer(self.parameters(model), lr=self.lr)
         torch.manual_seed(seed + 1 + (dist.get_rank() if self.ranks > 1 else 0))
         return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule)
+
+    def watching(self, run_dir):
+        return {"callbacks": self.callbacks(), "run_dir": run_dir, "sinks": []}
 
     def loader(self):
         data, options = self.data(), {"num_workers": self.workers}
@@ -57,8 +63,8 @@ def loop(case, run_dir, seed):
     if case.ranks > 1 and "no wrapper" not in case.quirks:
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
     called = model if "calls the inner module" in case.quirks else wrapped
-    options = {"scheduler": scheduler, "clip_norm": 1.0, "run_dir": run_dir, "sinks": []}
-    with sw.Watch(wrapped, optimizer, **options) as watch:
+    options = {"scheduler": scheduler, "clip_norm": case.clip_norm, "accumulate": case.accumulate}
+    with sw.Watch(wrapped, optimizer, **options, **case.watching(run_dir)) as watch:
         for batch in watch.batches(case.loader(), steps=case.steps):
             watch.backward(called(**batch))
             watch.step()
@@ -83,7 +89,7 @@ def huggingface(case, run_dir, seed):
             return (loss, {}) if return_outputs else loss
 
         def get_train_dataloader(self):
-            return case.loader()
+            return super().get_train_dataloader() if "own loader" in case.quirks else case.loader()
 
     class AfterStep(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -93,6 +99,10 @@ def huggingface(case, run_dir, seed):
     arguments = transformers.TrainingArguments(
         f"{run_dir}-trainer",
         max_steps=case.steps,
+        per_device_train_batch_size=case.batch_size,
+        gradient_accumulation_steps=case.accumulate,
+        dataloader_num_workers=case.workers,
+        max_grad_norm=case.clip_norm or 0.0,
         eval_strategy="steps" if case.held_out else "no",
         eval_steps=case.evaluate_every,
         per_device_eval_batch_size=256,
@@ -114,7 +124,7 @@ def huggingface(case, run_dir, seed):
         callbacks=[AfterStep()],
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    sw.attach(trainer, run_dir=run_dir, sinks=[])
+    sw.attach(trainer, **case.watching(run_dir))
     trainer.train()
 
 
@@ -156,6 +166,7 @@ def lightning(case, run_dir, seed):
         devices=case.ranks,
         strategy="ddp" if case.ranks > 1 else "auto",
         max_steps=case.steps,
+        accumulate_grad_batches=case.accumulate,
         val_check_interval=case.evaluate_every if case.held_out else None,
         check_val_every_n_epoch=None if case.held_out else 1,
         limit_val_batches=None if case.held_out else 0,
@@ -165,7 +176,7 @@ def lightning(case, run_dir, seed):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    sw.attach(trainer, run_dir=run_dir, sinks=[])
+    sw.attach(trainer, **case.watching(run_dir))
     trainer.fit(Module(), case.loader(), case.held_out and DataLoader(case.held_out(), 256))
 
 
@@ -202,7 +213,7 @@ def composer(case, run_dir, seed):
         progress_bar=False,
         seed=seed,
     )
-    sw.attach(trainer, run_dir=run_dir, sinks=[])
+    sw.attach(trainer, **case.watching(run_dir))
     trainer.fit()
     trainer.close()
 

@@ -1,5 +1,6 @@
 """The rules that lead from evidence to a cause, and the advice for each cause."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -15,6 +16,10 @@ Cause: TypeAlias = Literal["data", "learning_rate", "instability", "restart", "h
 _AFTER_RESUME_STEPS = 8
 _EARLY_STEPS = 24
 _FAR_OUT = 5.0
+_BUILD_UP_STEPS = 4
+_ABRUPT = 1.5
+_CHAOTIC_LOGIT = 1e3
+"""With attention this sharp, the gradient of any sound sample may be far out."""
 _REMEDIES = {
     "attention_logit": "Normalize the queries and keys (QK-norm), or cap the attention logits.",
     "output_logit": "Add a z-loss, 1e-4 * logsumexp(logits) ** 2, or weight decay on that layer.",
@@ -69,7 +74,9 @@ class Facts(NamedTuple):
 
     @property
     def is_sudden(self) -> bool:
-        """Whether the steps before were ordinary."""
+        """Whether the steps before were ordinary, also in each parameter's gradient."""
+        if any(each.since <= self.onset - _BUILD_UP_STEPS for each in self.rises):
+            return False
         return self.usual is None or all(map(self.usual.covers, self.before[-1:]))
 
     @property
@@ -116,23 +123,25 @@ def _passing_batch(facts: Facts) -> Explanation | None:
         return None
     if blame.culprits and not facts.signals:
         return _data(facts, f"{_stand_out(blame)}, and the next step was normal")
-    shows_in_batch = is_nonfinite(first.loss) or (usual and usual.has_loss_risen(first))
-    # With a finite loss and ordinary rows, a bad gradient may as well be the device's doing.
-    if shows_in_batch or blame.excess >= 2 or facts.is_repeatable:
-        if facts.signals and not facts.was_skipped:
-            return None
-        weights = "on the same weights" if facts.was_skipped else "before it"
-        return _data(
-            facts,
-            f"other batches were normal {weights}{' and after it' * (not facts.was_skipped)}, "
-            f"unlike the one with {blame.named()}",
-        )
-    return None
+    # With an ordinary loss and ordinary rows, the device or the model may as well be the cause.
+    shows_in_batch = is_nonfinite(first.loss) or blame.excess >= 2
+    if facts.was_skipped:
+        when = "on the same weights"
+        shows_in_batch |= facts.is_repeatable or bool(usual and usual.has_loss_risen(first))
+    else:  # An unstable run also has single bad steps, so this takes more evidence.
+        when = "before and after it"
+        shows_in_batch |= bool(usual and usual.has_loss_risen(first, by=0.25))
+        shows_in_batch &= not facts.signals
+    if not shows_in_batch:
+        return None
+    return _data(facts, f"other batches were normal {when}, unlike the one with {blame.named()}")
 
 
 def _outlying_rows(facts: Facts) -> Explanation | None:
     """One sample may also do lasting damage, if its update is applied."""
     blame = facts.blame
+    if any(e.signal == "attention_logit" and e.value >= _CHAOTIC_LOGIT for e in facts.signals):
+        return None
     if blame.culprits and blame.excess >= _FAR_OUT and facts.is_sudden and blame.excess < math.inf:
         return _data(facts, f"at step {facts.onset}, {_stand_out(blame)}")
     return None
@@ -221,7 +230,10 @@ def _no_warm_up(facts: Facts) -> Explanation | None:
     first = rates.get(1)
     if not first or facts.onset > _EARLY_STEPS or first < max(rates.values()) / 2:
         return None
-    if facts.has_passed or (is_nonfinite(facts.steps[0].loss) and facts.onset == 1):
+    losses = [each.loss or 0.0 for each in (*facts.before, *facts.steps)]
+    # A loss with the wrong sign also rises from the start, but steadily.
+    is_abrupt = any(0 < _ABRUPT * a < b < math.inf for a, b in itertools.pairwise(losses))
+    if facts.has_passed or not is_abrupt:
         return None
     return Explanation(
         "instability",

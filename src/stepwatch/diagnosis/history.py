@@ -33,8 +33,8 @@ class Usual(NamedTuple):
     norm: float
     highest_norm: float
 
-    def has_loss_risen(self, step: Step) -> bool:
-        margin = max(self.highest_loss - self.loss, 0.05 * abs(self.loss))
+    def has_loss_risen(self, step: Step, by: float = 0.05) -> bool:
+        margin = max(self.highest_loss - self.loss, by * abs(self.loss))
         return step.loss is not None and not step.loss <= self.highest_loss + margin
 
     def has_norm_risen(self, step: Step) -> bool:

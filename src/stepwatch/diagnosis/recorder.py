@@ -84,7 +84,7 @@ class Recorder:
 
     def __init__(self, run: Run) -> None:
         self._history = History(run.host.arrays)
-        self._signals = Signals(run) if run.rank == 0 else None
+        self.signals = Signals(run) if run.rank == 0 else None
         self._launched_at = run.clock.step
         self._trouble: _Trouble | None = None
         self._last_applied = self._last_repeatable = 0
@@ -128,8 +128,8 @@ class Recorder:
 
     def rolled_back(self, run: Run) -> None:
         self._trouble = self.rollback_cause = None
-        if self._signals:
-            self._signals.forget_since(run.health.restored_step or 0)
+        if self.signals:
+            self.signals.forget_since(run.health.restored_step or 0)
 
     # What the guards find
 
@@ -152,6 +152,7 @@ class Recorder:
             A function to call with the last of the bad steps that follow each other.
         """
         self.doubt(run, run.step)
+        self._looking(run, Signals.ask)
         trouble, first = self._trouble, run.step
         assert trouble is not None
         if first not in trouble.blames:
@@ -177,6 +178,14 @@ class Recorder:
         trouble = self._trouble
         if trouble is None:
             return undiagnosed("no guard had doubted the steps before")
+        return self._safely(run, lambda: self._of_trouble(run, trouble, run.step))
+
+    def diagnose_rise(self, run: Run, level: float) -> Diagnosis:
+        """Explain why the loss is above `level`, even if no guard has doubted the run."""
+        first = self._history.latest.step + 1 if self._history.latest else run.step
+        while (step := self._history.at(first - 1)) and not (step.loss or 0.0) <= level:
+            first -= 1
+        trouble = self._trouble or _Trouble(first, run.step)
         return self._safely(run, lambda: self._of_trouble(run, trouble, run.step))
 
     # Internals
@@ -209,7 +218,7 @@ class Recorder:
         return found
 
     def _judge(self, run: Run, blame: Blame, first: int, last: int) -> Diagnosis:
-        history, signals, health = self._history, self._signals, run.health
+        history, signals, health = self._history, self.signals, run.health
         steps = history.between(first, last)
         if not steps:
             return undiagnosed("the trouble began before this launch")
@@ -257,12 +266,12 @@ class Recorder:
             return undiagnosed("the search for it failed")
 
     def _looking(self, run: Run, action: Callable[[Signals, Run], object]) -> None:
-        if self._signals is None:
+        if self.signals is None:
             return
         try:
-            action(self._signals, run)
+            action(self.signals, run)
         except Exception as error:
-            signals, self._signals = self._signals, None
+            signals, self.signals = self.signals, None
             run.warn(f"cannot look closer at this model ({describe(error)[:200]})")
             with contextlib.suppress(Exception):
                 signals.detach(run)

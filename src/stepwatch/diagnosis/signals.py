@@ -21,11 +21,11 @@ _LOOKS_IN_A_ROW, _STEPS_PER_LOOK = 3, 128
 _MOST_SAVED_UP = 12
 _MOST_MATRICES = 64
 
-# A signal counts if it is above its floor and has grown by its factor. Wortsman et al. (2023) found
-# that runs diverge once attention logits pass 1e4, and Kimi K2 clips them at 100.
+# A signal counts if it is above its floor and has grown by its factor. Kimi K2 clips attention
+# logits at 100.
 _LIMITS = {"attention_logit": (100.0, 10.0), "output_logit": (50.0, 5.0), "activation": (1e3, 30.0)}
-_LARGE_UPDATE = 0.02
-"""Of the weight, in one step. Large models take about 0.001."""
+_LARGE_UPDATE = 0.08
+"""Of the weight, in one step. Large models take about 0.001, and toy models up to 0.04."""
 
 
 class Reading(NamedTuple):
@@ -66,6 +66,10 @@ class Signals:
         self.why_not: str | None = None
         """Why the activations cannot be looked at."""
 
+    @property
+    def has_seen_attention(self) -> bool:
+        return self._first is not None and self._first.found.attention is not None
+
     def ask(self, run: Run) -> None:
         """Look at the next steps, unless looks have taken their share of the run."""
         earned = (run.step - self._first_step) // _STEPS_PER_LOOK + _MOST_SAVED_UP
@@ -77,7 +81,8 @@ class Signals:
     def attach(self, run: Run) -> None:
         """Call before a step's first forward pass."""
         count, probe = run.clock.step + 1 - self._first_step, run.host.activations
-        is_due = self._wanted or count in _ROUTINE or count % _ROUTINE_EVERY == 0
+        is_last = run.clock.step + 1 == run.clock.total_steps and self.has_seen_attention
+        is_due = self._wanted or count in _ROUTINE or count % _ROUTINE_EVERY == 0 or is_last
         if self._is_attached or not is_due:
             return
         if probe is None:
@@ -127,6 +132,14 @@ class Signals:
                 worst = max(own, key=lambda each: each.value)
                 risen.append((own[0].step, worst))
         return [each for _, each in sorted(risen, key=lambda each: each[0])]
+
+    def latest(self, run: Run, signal: str) -> Reading | None:
+        """Return a signal's reading in the latest look, if it is too high."""
+        if self._first is None or not self._looks:
+            return None
+        look = self._looks[-1]
+        now, usual = (_values(run, each.found)[signal] for each in (look, self._first))
+        return _highest(signal, look.step, now, usual, self._first.step)
 
     def large_update(self, since: int) -> Reading | None:
         own = [each for each in self._updates if each.step >= since]

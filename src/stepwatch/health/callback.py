@@ -9,10 +9,12 @@ from stepwatch.api.health import Outcome
 from stepwatch.api.metrics import eval_loss_key
 from stepwatch.api.run import Run
 from stepwatch.api.update import is_nonfinite
+from stepwatch.diagnosis.recorder import Recorder
 from stepwatch.health import curves
 from stepwatch.health.check import Check, is_sampled, steps_until_look, unchecked
 from stepwatch.health.data import RepeatedData, SameData
 from stepwatch.health.gradients import NoGradient, StaleGradients, learning_rates
+from stepwatch.health.logits import LogitGrowth
 from stepwatch.health.memory import MemoryGrowth
 from stepwatch.health.modes import EvalMode, TrainMode
 from stepwatch.health.updates import NotOptimized, NotUpdating
@@ -22,12 +24,12 @@ from stepwatch.utils.errors import ConfigError, describe, unknown
 
 _CHECKS: tuple[type[Check], ...] = (
     *(NoGradient, NotOptimized, NotUpdating, StaleGradients, EvalMode, TrainMode),
-    *(SameData, RepeatedData, ReplicaDrift, MemoryGrowth, NonFiniteWeights),
+    *(SameData, RepeatedData, ReplicaDrift, MemoryGrowth, NonFiniteWeights, LogitGrowth),
 )
 NAMES = (*(each.name for each in _CHECKS), *curves.NAMES)
 _EVENTS = [name for name, each in vars(Check).items() if callable(each) and name[0] != "_"]
 _STOP_LEARNING = ("no_gradient", "not_optimized", "not_updating", "nonfinite_weights")
-_ROLLBACK_MENDS = ("blow_up", "norm_growth", "nonfinite_weights")
+_ROLLBACK_MENDS = ("blow_up", "norm_growth", "nonfinite_weights", "logit_growth")
 _ALIKE_ON_ALL_RANKS = (SameData.name, ReplicaDrift.name)
 _FIRST_GATHER = 8
 
@@ -232,7 +234,14 @@ class HealthCheck(Callback):
         evidence = {"check": name, **outcome.evidence}
         if name == ReplicaDrift.name:
             rank = next(iter(evidence["ranks"]), 0)
-        run.report("finding", outcome.text, action="warn", evidence=evidence, rank=rank)
+        text = outcome.text
+        if name == "blow_up":
+            diagnosis = Recorder.of(run).diagnose_rise(run, 1.5 * evidence["first_loss"])
+            if diagnosis.explanation.cause != "unknown":
+                what = text.partition(" Usually")[0]
+                text = f"{what} {diagnosis.sentence()} {diagnosis.advice}"
+                evidence = {**diagnosis.evidence(), **evidence}
+        run.report("finding", text, action="warn", evidence=evidence, rank=rank)
 
 
 def _reported_before(run: Run) -> set[str]:

@@ -58,7 +58,8 @@ class RowGradients:
 def _search(loss: Tensor, rows: int) -> tuple[int, ...] | None:
     """Return the branches that lead from the loss to that tensor.
 
-    Of equally small ones it takes the deepest. In a language model that is the last hidden state.
+    Of equally small ones it takes the nearest, which in a language model is the last hidden state.
+    Further in, an unstable layer may magnify the gradient of a sound sample.
     """
     queue: list[tuple[Any, int, tuple[int, ...], bool]] = [(loss.grad_fn, 0, (), True)]
     best, smallest = None, (True, math.inf)
@@ -66,7 +67,7 @@ def _search(loss: Tensor, rows: int) -> tuple[int, ...] | None:
         if count >= _SEARCHED_NODES * (4 if smallest[0] else 1):
             break
         size = _elements(node, slot, rows)
-        if size and (is_linear, size) <= smallest:
+        if size and (is_linear, size) < smallest:
             best, smallest = path, (is_linear, size)
         if best and not smallest[0] and path[: len(best)] == best and len(path) > len(best) + 6:
             continue
