@@ -1,5 +1,6 @@
 """Training callbacks that show what a run is doing, for any trainer."""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -197,7 +198,9 @@ if not TYPE_CHECKING:
             import_module(f"{__name__}.utils.imports").require_extra(
                 package, package.replace("_", "-")
             )
+        state = random.getstate()  # The script may have seeded it, and importing rich draws.
         value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        random.setstate(state)
         return value
 
     def __dir__() -> list[str]:

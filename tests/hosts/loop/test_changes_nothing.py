@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import stepwatch as sw
 from tests.support import toy
+from tests.support.processes import python
 from tests.support.reads import HostReads
 
 STEPS = 50
@@ -112,6 +113,25 @@ def test_weights_and_rng_are_bit_identical(run_dir, case, said):
 
 
 @pytest.mark.slow
+def test_the_first_use_in_a_process_draws_no_random_number(tmp_path):
+    script = """
+import random, numpy, torch
+import stepwatch as sw
+
+def states():
+    return random.getstate(), str(numpy.random.get_state()), torch.get_rng_state().tolist()
+
+model = torch.nn.Linear(1, 1)
+optimizer, before = torch.optim.SGD(model.parameters()), states()
+with sw.Watch(model, optimizer, callbacks=[sw.CheckpointSaver(), sw.Rollback()]) as watch:
+    for x in watch.batches([torch.ones(1)] * 3, epochs=1):
+        watch.backward(model(x).sum())
+        watch.step()
+print(states() == before)
+"""
+    assert python("-c", script, cwd=tmp_path).stdout.splitlines()[-1] == "True"
+
+
 def test_host_reads_do_not_grow_with_the_parameters(tmp_path):
     def reads(depth, steps):
         model = toy.Regressor(depth=depth)
@@ -133,11 +153,7 @@ def test_host_reads_do_not_grow_with_the_parameters(tmp_path):
 
 
 def test_clipping_and_monitors_share_one_norm_pass(run_dir, monkeypatch):
-    passes, foreach_norm = [], torch._foreach_norm
-    monkeypatch.setattr(
-        torch, "_foreach_norm", lambda *a, **k: passes.append(1) or foreach_norm(*a, **k)
-    )
-
+    passes = toy.count_norm_passes(monkeypatch)
     toy.train(run_dir, 6, clip_norm=1.0, callbacks=[sw.GradMonitor(), sw.GradMonitor(True)])
     assert len(passes) == 6
 
