@@ -71,8 +71,7 @@ def test_a_read_only_hook_costs_no_second_pass(host, run_dir, monkeypatch, decor
         def on_before_update(self, run):
             assert run.grad_norm > 0
 
-    calls, norm = [], torch._foreach_norm
-    monkeypatch.setattr(torch, "_foreach_norm", lambda *a, **k: calls.append(1) or norm(*a, **k))
+    calls = toy.count_norm_passes(monkeypatch)
     host.run(Job(steps=3), run_dir, callbacks=[Reads()])
     assert len(calls) == 3 * passes
 

@@ -8,7 +8,16 @@ import torch
 import torch.distributed as dist
 
 import stepwatch as sw
-from tests.support.faults import BadGradient, BadLoss, BadWeights, Slow, States, SteadyJob
+from tests.support.faults import (
+    BadGradient,
+    BadLoss,
+    BadWeights,
+    FlipsBit,
+    Slow,
+    States,
+    SteadyJob,
+    with_nan,
+)
 from tests.support.hosts.job import Job, dataset
 
 
@@ -27,6 +36,28 @@ def faults(host, parallel, run_dir):
     ]
     host.run(SteadyJob(steps=60, accumulate=2, parallel=parallel), run_dir, callbacks=callbacks)
     return {"unchanged": states.unchanged, "is_restored": states.restored == {57: states.after[20]}}
+
+
+def causes(host, parallel, run_dir):
+    """A bad sample, and a bit that flips in a gradient on rank 1."""
+    job = Job(steps=7, accumulate=2, dropout=0.01, seed=1, parallel=parallel)
+    job.train_data = lambda: with_nan(21)
+    guarded, sound = States(), States()
+    flip = FlipsBit(4, bit=20, in_gradient=parallel == "ddp", rank=1)
+    host.run(job, run_dir, callbacks=[flip, sw.RerunGuard(every=1), guarded])
+    host.run(job, run_dir.with_name(f"sound-{parallel}"), callbacks=[sound])
+    return guarded.after == sound.after
+
+
+def drift(host, run_dir):
+    class Drifts(sw.Callback):
+        def on_after_update(self, run):
+            run.model.up.bias.data += 1e-3 * (run.step == 5 and run.rank == 1)
+
+    states = States()
+    guards = [sw.RerunGuard(on_drift="majority"), sw.Rollback(every=5)]
+    host.run(SteadyJob(steps=14, parallel="ddp"), run_dir, callbacks=[Drifts(), *guards, states])
+    return states.after[14]
 
 
 def give_up(host, run_dir):
@@ -79,6 +110,8 @@ def scenarios(host):
     return {
         **{f"faults-{each}": partial(faults, host, each) for each in ("ddp", "fsdp2")},
         **{f"slow-{'-'.join(each)}": partial(slow, host, *each) for each in SLOW},
+        **{f"causes-{each}": partial(causes, host, each) for each in ("ddp", "fsdp2")},
+        "drift": partial(drift, host),
         "give_up": partial(give_up, host),
         "early_stop": partial(early_stop, host),
     }

@@ -8,12 +8,13 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import stepwatch as sw
 from tests.hosts.ranks.launch import serve
 from tests.support import toy
 
 
-def train(run_dir, model, *, seed=None, steps=12, each_step=None, shows_batches=True):
-    _, watch = toy.watch(run_dir, model)
+def train(run_dir, model, *, seed=None, steps=12, each_step=None, shows_batches=True, **options):
+    _, watch = toy.watch(run_dir, model, **options)
     data = toy.batches(steps, seed=dist.get_rank() if seed is None else seed)
     with watch:
         for batch in watch.batches(data) if shows_batches else data:
@@ -39,6 +40,20 @@ def flipped_bit(run_dir):
             model.still.data.view(torch.int32)[1] ^= 1
 
     train(run_dir, DistributedDataParallel(model), steps=135, each_step=flip)
+
+
+def majority(run_dir):
+    model = toy.Regressor()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def nudge(step):
+        if (step, dist.get_rank()) == (3, 0):
+            model.net[0].bias.data[0] += 0.5
+            optimizer.state[model.net[0].bias]["exp_avg"][0] += 0.5
+
+    options = {"optimizer": optimizer, "callbacks": [sw.RerunGuard(on_drift="majority")]}
+    train(run_dir, DistributedDataParallel(model), steps=14, each_step=nudge, **options)
+    (run_dir / f"bias{dist.get_rank()}").write_text(str(model.net[0].bias.tolist()))
 
 
 def experts(run_dir):
@@ -78,6 +93,7 @@ def eval_mode_on_one_rank(run_dir):
 if __name__ == "__main__":
     plain = (
         flipped_bit,
+        majority,
         experts,
         reduced_by_hand,
         sharded,

@@ -1,7 +1,11 @@
+import json
+
 import pytest
 
 from stepwatch.verdict.glance import Glance
+from stepwatch.verdict.judge import judge
 from tests.hosts.ranks.launch import Launch
+from tests.support import toy
 from tests.support.faults import incidents
 
 pytestmark = pytest.mark.slow
@@ -43,3 +47,13 @@ def test_a_finding_on_one_rank_reaches_the_verdict(folder):
     (finding,) = incidents(folder / "eval_mode_on_one_rank", "finding")
     assert (finding["evidence"]["check"], finding["rank"]) == ("eval_mode", 1)
     assert Glance(folder / "eval_mode_on_one_rank").checks["eval_mode"].state == "open"
+
+
+def test_a_rank_that_has_drifted_takes_the_weights_of_the_majority(folder):
+    finding, repair = incidents(folder / "majority")
+    assert (finding["evidence"]["ranks"], repair["action"]) == ([0], "repair")
+    (bias,) = {(folder / f"majority/bias{rank}").read_text() for rank in range(3)}
+    assert json.loads(bias) == pytest.approx(toy.Regressor().net[0].bias.tolist(), abs=0.02)
+    verdict = judge(Glance(folder / "majority"))
+    assert verdict.did == [f"Gave all ranks the weights of the majority at step {repair['step']}."]
+    assert not verdict.findings[0]["open"]

@@ -201,8 +201,7 @@ def test_counted_flops_are_the_same(host, run_dir, fake_time, precision, said):
 
 
 def test_clipping_shares_the_monitors_norm_pass(host, run_dir, monkeypatch):
-    passes, norm = [], torch._foreach_norm
-    monkeypatch.setattr(torch, "_foreach_norm", lambda *a, **k: passes.append(1) or norm(*a, **k))
+    passes = toy.count_norm_passes(monkeypatch)
     host.run(Job(), run_dir)
     assert len(passes) == len(toy.values(run_dir, "grad/norm")) == 6
 

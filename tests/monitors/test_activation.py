@@ -34,7 +34,9 @@ def test_rms_and_maximum_cover_all_micro_batches_of_the_due_steps(host, run_dir,
         lambda _, __, out: outputs[max(outputs)].append(out) if out.requires_grad else None
     )
     job = Job(accumulate=2, precision=precision, evaluate_every=2)
-    host.run(job, run_dir, model=model, callbacks=[sw.ActivationMonitor(3), Hooks()])
+    host.run(
+        job, run_dir, model=model, callbacks=[sw.ActivationMonitor(3), Hooks()], defaults=False
+    )
 
     rows = {row["step"]: row for row in sw.read_metrics(run_dir) if "activation_rms/up" in row}
     assert list(rows) == [3, 6]

@@ -43,8 +43,11 @@ def test_a_healthy_run(run_dir):
 def test_a_run_that_healed_itself(run_dir):
     toy.train(run_dir, 60, callbacks=[sw.Rollback(), BadLoss([5]), Ask("rollback", 40)])
     found = verdict(run_dir)
-    assert (found.health, found.next) == ("recovered", [])
-    assert found.went_wrong == ["Loss or gradients not finite, at step 5."]
+    assert found.health == "recovered"
+    what, why = found.went_wrong
+    assert what == "Loss or gradients not finite, at step 5."
+    assert why.startswith("Step 5: The cause is the data: other batches were normal on the same")
+    assert found.next == [sw.read_incidents(run_dir)[0]["evidence"]["advice"]]
     assert found.did == ["Skipped 1 non-finite step.", "Rolled back from step 40 to 0."]
 
 

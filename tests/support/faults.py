@@ -7,7 +7,7 @@ import time
 import torch
 
 import stepwatch as sw
-from tests.support.hosts.job import Job
+from tests.support.hosts.job import Job, dataset
 from tests.support.toy import norm64
 
 
@@ -61,12 +61,46 @@ class BadWeights(sw.Callback):
                 parameter.mul_(self.factor)
 
 
+class FlipsBit(sw.Callback):
+    """Corrupts one value of `up`'s output, or of its gradient, in some attempts at a step."""
+
+    critical = True
+
+    step: int
+    bit: int = 12
+    attempts: tuple[int, ...] = (1,)
+    in_gradient: bool = False
+    rank: int = 0
+
+    def on_start(self, run):
+        def flip(tensor):
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            tensor.data.view(-1).view(torch.int32)[run.update.attempt] ^= 1 << self.bit
+            return tensor
+
+        def after_forward(module, inputs, output):
+            is_due = (run.step, run.rank) == (self.step, self.rank)
+            is_due &= run.update.attempt in self.attempts
+            if is_due and self.in_gradient:
+                output.register_hook(flip)
+            return flip(output) if is_due and not self.in_gradient else None
+
+        run.model.up.register_forward_hook(after_forward)
+
+
 class Slow(sw.Callback):
     seconds: float
     rank: int
 
     def on_batch_start(self, run, batch):
         time.sleep(self.seconds * (run.rank == self.rank))
+
+
+def with_nan(index):
+    """Return the job's data, in which one sample makes the loss NaN."""
+    data = [{**each, "attention_mask": each["attention_mask"].float()} for each in dataset()]
+    data[index]["attention_mask"][0] = math.nan
+    return data
 
 
 def state_of(run):

@@ -82,3 +82,15 @@ def checkpoints(run_dir):
 def same_weights(first, second):
     pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
     return all(torch.equal(a, b) for a, b in pairs)
+
+
+def count_norm_passes(monkeypatch):
+    """Return a list that grows with each pass over the gradients. An activation comes alone."""
+    passes, norm = [], torch._foreach_norm
+
+    def counting(tensors, *args, **kwargs):
+        passes.extend([1] * (len(tensors) > 1))
+        return norm(tensors, *args, **kwargs)
+
+    monkeypatch.setattr(torch, "_foreach_norm", counting)
+    return passes

@@ -16,6 +16,7 @@ from stepwatch.checkpoint.saver import CheckpointSaver
 from stepwatch.checkpoint.settings import Changes, Settings
 from stepwatch.engine.plan import Plan
 from stepwatch.run_folder import layout
+from stepwatch.utils.changes import listed_changes
 from stepwatch.utils.errors import OtherRunError
 from stepwatch.utils.messages import warn
 
@@ -138,7 +139,7 @@ def unused_folder(plan: Plan, ranks: Ranks) -> Plan:
 def refusal(run: SavedRun, differences: Changes) -> OtherRunError:
     why = "that has finished" if run.ending else "that this process has trained"
     return OtherRunError(
-        f"{run.location} holds a run {why}, with other settings: {settings.listed(differences)}. "
+        f"{run.location} holds a run {why}, with other settings: {listed_changes(differences)}. "
         "Give this run a folder of its own, or pass resume=False to train anew. To continue that "
         "run with the new settings, ask for more steps or epochs, in a new process."
     )
@@ -177,7 +178,7 @@ def _choose(
     if tells and folder == new and differing:
         other, differences = list(differing.items())[-1]
         warn(
-            f"{other} holds another run ({settings.listed(differences)}). "
+            f"{other} holds another run ({listed_changes(differences)}). "
             f"That run is kept, and this one goes to {folder}."
         )
     return folder

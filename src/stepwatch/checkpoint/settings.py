@@ -32,7 +32,7 @@ _BOOKKEEPING = re.compile(
 """Arguments that are recorded but not compared. They say where and how a run is logged, saved and
 launched, or they repeat another setting."""
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_LONGEST_SHOWN, _MOST_ITEMS = 80, 100
+_MOST_ITEMS = 100
 
 
 def ask(plan: Plan, settings: Mapping[str, Any]) -> None:
@@ -62,25 +62,11 @@ def effective(changed: Changes) -> Changes:
     return without(changed, _WITHOUT_EFFECT)
 
 
-def listed(changed: Changes) -> str:
-    return "; ".join(_described(name, *values) for name, values in changed.items())
-
-
 def _is_simple(value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple):
         items = list(value.values()) if isinstance(value, Mapping) else value
         return len(items) <= _MOST_ITEMS and all(map(_is_simple, items))
     return value is None or isinstance(value, bool | int | float | str | os.PathLike)
-
-
-def _described(name: str, old: Any, new: Any) -> str:
-    if name.partition("/")[0] in ("data", "model"):  # Their values are only checksums.
-        return f"the {name.replace('model/', '')} differs"
-    if name == "trainable":
-        return "other parameters are trainable"
-    old, new = (" ".join(each) if name == "command" else str(each) for each in (old, new))
-    is_long = max(len(old), len(new)) > _LONGEST_SHOWN
-    return f"{name} differs" if is_long else f"{name} was {old} and is now {new}"
 
 
 def _without_addresses(value: Any) -> Any:

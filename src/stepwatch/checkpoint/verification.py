@@ -21,6 +21,7 @@ from stepwatch.checkpoint.step_log import (
 )
 from stepwatch.engine.engine import Engine
 from stepwatch.sinks.console import Console
+from stepwatch.utils.changes import listed_changes
 from stepwatch.utils.errors import OtherRunError
 from stepwatch.utils.messages import INEXACT, counted, some, warn
 
@@ -147,7 +148,7 @@ class ResumeCheck(StepRecorder):
             self._outcome["changed"] = self.changed
             shown = self._run.health.resumed_with = settings.without(self.changed, settings.HINTS)
             self._report(
-                f"Resumed at step {step} with other settings: {settings.listed(shown)}. "
+                f"Resumed at step {step} with other settings: {listed_changes(shown)}. "
                 "Training continues with the new settings.",
                 {"changed": shown, "exact": True, "differs": []},
             )
@@ -175,7 +176,7 @@ class ResumeCheck(StepRecorder):
         is_explained = bool(totals) and difference.what == "lr"
         if is_explained:
             message = (
-                f"The schedule has changed with the length of the run ({settings.listed(totals)}): "
+                f"The schedule has changed with the length of the run ({listed_changes(totals)}): "
                 f"{found}. Training continues with the new schedule."
             )
         else:

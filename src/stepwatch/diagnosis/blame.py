@@ -43,6 +43,7 @@ class Blame(NamedTuple):
     Attributes:
         culprits: How many of the first suspects stand out from the rest of the step.
         excess: The first one's gradient, over the highest that a row usually has.
+        are_others_usual: Whether the median row's gradient is no higher than that.
         unmatched: Indices of the step's samples that could not be matched to rows.
         struck_before: For a suspect's index, the earlier bad steps that it was blamed for.
     """
@@ -51,6 +52,7 @@ class Blame(NamedTuple):
     rows: int = 0
     culprits: int = 0
     excess: float = 0.0
+    are_others_usual: bool = False
     unmatched: Sequence[int] = ()
     struck_before: Mapping[int, Sequence[int]] = {}
     epoch: int = 0
@@ -130,6 +132,7 @@ def gather_blame(run: Run, *, shows_text: bool) -> Blame:
         rows,
         _count_culprits(suspects, rows, peak),
         (suspects[0].sample.gradient or 0.0) / peak if suspects and peak else 0.0,
+        _median_gradient(suspects, rows) <= peak,
         [key for each in by_rank.values() for key in each["unmatched"]],
         epoch=run.clock.epoch - (run.clock.batch_in_epoch == 0 < run.clock.epoch),
         world_size=run.world_size,
@@ -157,13 +160,19 @@ def _excerpt(text: str | None) -> str | None:
     )
 
 
+def _median_gradient(suspects: Sequence[Suspect], rows: int) -> float:
+    """Of a large batch only the highest rows are known, and so this is an upper bound."""
+    gradients = sorted((each.sample.gradient or 0.0 for each in suspects), reverse=True)
+    return gradients[min(rows // 2, len(gradients) - 1)] if gradients else 0.0
+
+
 def _count_culprits(suspects: Sequence[Suspect], rows: int, peak: float) -> int:
     """Rows stand out only if they are few. If most are bad, the model may be the cause."""
     if count := sum(each.sample.nonfinite_input for each in suspects):
         return count
     gradients = sorted((each.sample.gradient or 0.0 for each in suspects), reverse=True)
     top = gradients[0] if gradients else 0.0
-    others = gradients[rows // 2] if rows // 2 < len(gradients) else 0.0
+    others = _median_gradient(suspects, rows)
     high = max(_STANDS_OUT * peak, top / 3, 2 * others) if math.isfinite(top) else math.inf
     counts = (
         sum(each.has_outlying_input for each in suspects),

@@ -9,6 +9,7 @@ from stepwatch.api.update import is_nonfinite
 from stepwatch.diagnosis.blame import Blame
 from stepwatch.diagnosis.history import Jump, Rise, Step, Usual
 from stepwatch.diagnosis.signals import Reading
+from stepwatch.utils.changes import listed_changes
 from stepwatch.utils.messages import some
 
 Cause: TypeAlias = Literal["data", "learning_rate", "instability", "restart", "hardware", "unknown"]
@@ -18,6 +19,7 @@ _EARLY_STEPS = 24
 _FAR_OUT = 5.0
 _BUILD_UP_STEPS = 4
 _ABRUPT = 1.5
+_LEAP = 2.0
 _CHAOTIC_LOGIT = 1e3
 """With attention this sharp, the gradient of any sound sample may be far out."""
 _REMEDIES = {
@@ -78,6 +80,12 @@ class Facts(NamedTuple):
         if any(each.since <= self.onset - _BUILD_UP_STEPS for each in self.rises):
             return False
         return self.usual is None or all(map(self.usual.covers, self.before[-1:]))
+
+    @property
+    def has_leapt(self) -> bool:
+        """Whether the loss went from ordinary to several times that in one step."""
+        usual = self.usual
+        return self.is_sudden and bool(usual and usual.has_loss_risen(self.steps[0], by=_LEAP))
 
     @property
     def has_passed(self) -> bool:
@@ -142,6 +150,8 @@ def _outlying_rows(facts: Facts) -> Explanation | None:
     blame = facts.blame
     if any(e.signal == "attention_logit" and e.value >= _CHAOTIC_LOGIT for e in facts.signals):
         return None
+    if facts.was_skipped or not blame.are_others_usual:
+        return None
     if blame.culprits and blame.excess >= _FAR_OUT and facts.is_sudden and blame.excess < math.inf:
         return _data(facts, f"at step {facts.onset}, {_stand_out(blame)}")
     return None
@@ -187,9 +197,9 @@ def _changed_at_resume(facts: Facts) -> Explanation | None:
     evidence = {"resumed_at": resume.step, "changed": resume.changed, "differs": resume.differs}
     began = f"the trouble began right after the resume at step {resume.step}"
     if resume.changed:
-        changes = [f"{name} from {old} to {new}" for name, (old, new) in resume.changed.items()]
+        because = f"{began}, where {listed_changes(resume.changed)}"
         advice = f"Resume from step {resume.step} with the old settings, or change them gradually."
-        return Explanation("restart", f"{began}, which changed {some(changes)}", advice, evidence)
+        return Explanation("restart", because, advice, evidence)
     because = f"{began}, which differed from the saved run in {some(resume.differs)}"
     advice = "Mend what the resume incident names, and resume again from that checkpoint."
     return Explanation("restart", because, advice, evidence)
@@ -240,7 +250,7 @@ def _no_warm_up(facts: Facts) -> Explanation | None:
         f"the run began at its full learning rate of {first:.3g}, with no warm-up, and was in "
         f"trouble by step {facts.onset}{_with_signals(facts)}",
         "Warm the learning rate up from 0 over a few hundred steps, or lower it.",
-        {"signal": "no_warmup", "lr": first},
+        {"instability": "no_warmup", "lr": first},
     )
 
 
@@ -273,14 +283,16 @@ def _builds_up(facts: Facts) -> bool:
 
 
 def _risen_signal(facts: Facts) -> Explanation | None:
-    if not facts.signals:
+    # After a leap of the loss out of nowhere, large values are as likely to be its effect.
+    earlier = [each for each in facts.signals if each.since < facts.onset or not facts.has_leapt]
+    if not earlier:
         return None
-    first = facts.signals[0]
+    first = earlier[0]
     return Explanation(
         "instability",
         f"at step {first.step} {first}",
         _REMEDIES[first.signal],
-        {"signal": first.signal, "module": first.where},
+        {"instability": first.signal, "module": first.where},
     )
 
 
@@ -292,7 +304,7 @@ def _large_update(facts: Facts) -> Explanation | None:
         "instability",
         f"at a learning rate of {rate:.3g}, {update}, most of all in {update.where}",
         f"Lower the learning rate to about {rate * min(0.25, 0.005 / update.value):.1g}.",
-        {"signal": "update", "lr": rate},
+        {"instability": "update", "lr": rate},
     )
 
 

@@ -29,12 +29,13 @@ _LARGE_UPDATE = 0.08
 
 
 class Reading(NamedTuple):
-    """The largest value of one signal in one step."""
+    """The largest value of one signal in one step. It was first seen too high in step `since`."""
 
     signal: str
     step: int
     where: str
     value: float
+    since: int
     usual: float | None = None
     usual_step: int | None = None
 
@@ -130,8 +131,8 @@ class Signals:
             own = [each for each in by_look if each.signal == signal]
             if own and own[-1].step >= min(since, self._looks[-1].step):
                 worst = max(own, key=lambda each: each.value)
-                risen.append((own[0].step, worst))
-        return [each for _, each in sorted(risen, key=lambda each: each[0])]
+                risen.append(worst._replace(since=own[0].step))
+        return sorted(risen, key=lambda each: each.since)
 
     def latest(self, run: Run, signal: str) -> Reading | None:
         """Return a signal's reading in the latest look, if it is too high."""
@@ -166,9 +167,8 @@ class Signals:
         moved = {name: each for name, each in ratios.items() if 0 < each < math.inf}
         if moved:
             where = max(moved, key=moved.__getitem__)
-            self._updates.append(
-                Reading("update", before[0], where, statistics.median(moved.values()))
-            )
+            median = statistics.median(moved.values())
+            self._updates.append(Reading("update", before[0], where, median, before[0]))
 
 
 def _values(run: Run, found: Activations) -> dict[str, dict[str, float]]:
@@ -199,7 +199,7 @@ def _highest(
         return None
     # Later modules inherit a large activation, so name the first that comes close to the largest.
     where = next(name for name, value in high.items() if value >= max(high.values()) / 2)
-    return Reading(signal, step, where, high[where], usual[where], usual_step)
+    return Reading(signal, step, where, high[where], step, usual[where], usual_step)
 
 
 def _figure(value: float) -> str:

@@ -146,7 +146,7 @@ class RerunGuard(Callback):
             if odd == count - 1:
                 run.request_skip("the last attempt was corrupt", unanimous=True)
             self._report(run, odd, sound[-1])
-        elif comparison.is_only_noise(count):
+        elif comparison.is_only_noise(count, self._noise):
             self._passed(run, comparison.spread(range(count)))
         elif self._noise is None:
             self._give_up(

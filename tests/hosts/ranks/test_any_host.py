@@ -146,3 +146,23 @@ def test_local_values_do_not_depend_on_the_other_ranks_labels(launched):
     for rank, expected in enumerate(launch.results("label_shares")):
         (row,) = sw.read_metrics(launch.folder / "label_shares", rank=rank)
         assert [row["local_loss"], row["device_local_norm"]] == pytest.approx(expected, rel=1e-4)
+
+
+@parallel
+def test_a_bad_sample_is_told_from_a_flipped_bit_on_one_rank(launch, parallel):
+    assert launch.results(f"causes-{parallel}") == [True, True]
+    found = sw.read_incidents(launch.folder / f"causes-{parallel}")
+    (flipped,) = (each for each in found if each["evidence"]["cause"] == "hardware")
+    assert (flipped["step"], flipped["rank"], flipped["evidence"]["ranks"]) == (4, 1, [1])
+    found.remove(flipped)
+    assert {(e["evidence"]["cause"], e["evidence"]["suspect_samples"][0]) for e in found} == {
+        ("data", 21)
+    }
+
+
+def test_drift_without_a_majority_is_rolled_back(launch):
+    first, second = launch.results("drift")
+    assert first == second
+    finding, rollback = sw.read_incidents(launch.folder / "drift")
+    assert finding["evidence"]["check"] == "replica_drift"
+    assert rollback["evidence"]["restored_step"] == 0

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from stepwatch.api.reruns import Attempt
 
 _BEYOND_NOISE = 10
+_PLAUSIBLE_NOISE = 1e-3
 _MOST_NOISE = 0.05
 """Attempts that differ by more than this share are not doing the same computation."""
 
@@ -93,8 +94,10 @@ class Comparison:
                 return odd
         return None
 
-    def is_only_noise(self, count: int) -> bool:
-        return self.spread(range(count)) <= _MOST_NOISE
+    def is_only_noise(self, count: int, noise: float | None) -> bool:
+        """Noise may come and go with the shapes of a batch, so allow more than has been seen."""
+        limit = _MOST_NOISE if noise is None else max(_BEYOND_NOISE**2 * noise, _PLAUSIBLE_NOISE)
+        return self.spread(range(count)) <= min(limit, _MOST_NOISE)
 
     def ranks_at_fault(self, odd: int, sound: int) -> list[int]:
         """Return the ranks on which the difference arose. The reduction then spreads it."""

@@ -28,6 +28,7 @@ class Steps:
         self._backend = backend
         self._update = backend.control_updates(engine)
         self._losses = 0
+        self._closure: tuple[Any, Any] | None = None
         self._in_epoch = self._in_batch = self._ends_epoch = False
         self._trainer_step = trainer.global_step
         self._fetch_started = 0.0
@@ -125,6 +126,9 @@ class Steps:
     def _around_training_step(
         self, training_step: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
+        closure, self._closure = self._closure, None
+        if closure:  # Only now has Lightning told DDP whether to reduce this micro-batch.
+            self._backend.reruns.keep(*closure)
         output = training_step(*args, **kwargs)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if not isinstance(loss, torch.Tensor):
@@ -138,7 +142,7 @@ class Steps:
         return {**output, "loss": adjusted} if isinstance(output, Mapping) else adjusted
 
     def _around_make_closure(self, make: Callable[..., Any], kwargs: Any, *args: Any) -> Any:
-        self._backend.reruns.keep(kwargs, (make, args))
+        self._closure = kwargs, (make, args)
         return make(kwargs, *args)
 
     def _train_again(self, kwargs: Any, details: Any) -> None:
