@@ -35,6 +35,12 @@ def test_the_demo_catches_what_it_injects_and_is_ruined_without_guards(run_dir):
         *found
     }
     assert toy.values(run_dir, "eval/loss")[-1] < 2.3
+    why = {each["step"]: each["evidence"] for each in sw.read_incidents(run_dir)}
+    assert [why[step]["cause"] for step in (48, 99, 136)] == ["data", "learning_rate", "data"]
+    assert len(why[48]["suspect_samples"]) == 16
+    assert f"with samples {why[48]['suspect_samples'][0]}, " in output
+    jump = why[99]["lr_jump"]
+    assert (jump["step"], jump["after"] / jump["before"]) == (88, pytest.approx(300, rel=0.05))
 
     output = stepwatch("demo", "--run-dir", run_dir, "--steps", 10, "--no-guards").stdout
     assert math.isnan(toy.values(run_dir, "eval/loss")[-1])

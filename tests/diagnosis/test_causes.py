@@ -34,6 +34,15 @@ def test_a_jump_of_one_groups_rate_is_given_with_both_values(run_dir):
     assert found[0]["suspect_samples"] == []
 
 
+def test_a_harmless_warm_restart_is_not_blamed_for_later_trouble(run_dir):
+    model = toy.Regressor()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 40)
+    data = [(x, y + 30 * (step >= 50)) for step, (x, y) in enumerate(toy.batches(1) * 66)]
+    toy.train(run_dir, 66, model=model, optimizer=optimizer, scheduler=scheduler, data=data)
+    assert {each["evidence"]["cause"] for each in diagnosed(run_dir)} == {"unknown"}
+
+
 def test_a_warm_up_is_blamed_at_the_rate_of_the_first_bad_step(run_dir):
     first = run_fault("Warm-up to too high a rate", run_dir, 200)[0]
     assert first["cause"] == "learning_rate"

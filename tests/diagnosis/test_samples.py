@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, default_collat
 import stepwatch as sw
 from tests.support import toy
 from tests.support.faults import incidents, with_nan
-from tests.support.hosts import huggingface
+from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
 
 
@@ -91,9 +91,39 @@ def test_a_stream_gives_the_place_and_no_index(run_dir):
     assert found["advice"] == "Repair or remove the sample at place 37 of epoch 1."
 
 
-def test_a_subset_is_the_data_set(run_dir):
-    toy.train(run_dir, 4, data=DataLoader(Subset(points(64, x=(37, math.nan)), range(20, 64)), 8))
-    assert evidence(run_dir)[0]["suspect_samples"][0] == 17
+def test_a_sample_of_a_subset_is_also_named_in_the_whole_data_set(run_dir):
+    data = Subset(Subset(points(64, x=(37, math.nan)), range(15, 64)), range(5, 49))
+    toy.train(run_dir, 4, data=DataLoader(data, 8))
+    (found,) = evidence(run_dir)
+    assert (found["suspect_samples"][0], found["samples"][0]["base_index"]) == (17, 37)
+    assert found["advice"] == "Repair or remove sample 17 of the Subset (37 of its data set)."
+
+
+def test_a_collator_of_the_users_own_is_not_trusted_to_keep_the_order(run_dir):
+    loader = DataLoader(points(64, x=(19, math.nan)), 8, collate_fn=lambda e: default_collate(e))
+    toy.train(run_dir, 4, data=loader)
+    advice = evidence(run_dir)[0]["advice"]
+    assert advice.startswith("Repair or remove sample 19; if it is sound, your code reorders")
+
+
+def test_a_nan_that_the_loss_masks_and_a_large_input_without_effect_are_not_blamed(run_dir):
+    model = toy.Regressor()
+    model.forward = lambda x, y, unused: nn.functional.mse_loss(model.net(x), y)
+    unused = {801: math.nan, 802: 1e3}
+    data = [
+        (*each, torch.tensor([unused.get(index, 1.0)]))
+        for index, each in enumerate(points(y=(805, 40.0)))
+    ]
+    toy.train(run_dir, 55, model=model, data=DataLoader(data, 16))
+    (found,) = evidence(run_dir)
+    assert (found["suspect_samples"][0], found["culprits"]) == (805, 1)
+
+
+def test_a_spike_in_an_epochs_short_last_batch_is_not_blamed_on_its_sample(run_dir):
+    toy.train(run_dir, 53, data=DataLoader(points(801, y=(800, 3.0)), 16))
+    (found,) = evidence(run_dir)
+    assert "only 1 sample instead of 16" in found["because"]
+    assert "drop_last=True" in found["advice"]
 
 
 def test_rows_that_a_collator_has_dropped_are_not_matched_to_indices(run_dir):
@@ -115,7 +145,7 @@ def test_decoded_text_goes_to_the_run_folder_and_not_to_a_sink(run_dir, shows_te
 
     job, heard = Job(steps=4), []
     job.train_data = lambda: with_nan(2)
-    trainer = huggingface.trainer_for(job, "out")
+    trainer = HOSTS["huggingface"].trainer_for(job, "out")
     trainer.processing_class = SimpleNamespace(decode=lambda ids: "-".join(map(str, ids)))
     guard = sw.NonFiniteGuard(show_text=shows_text)
     sw.attach(trainer, run_dir=run_dir, callbacks=[guard], sinks=[Listens()])
@@ -136,3 +166,14 @@ def test_a_kept_batch_gives_the_same_spike_again(run_dir, keeps):
     for path in files:
         (batch,) = torch.load(path)
         assert model(*batch).item() == pytest.approx(toy.series(run_dir, "train/loss")[51])
+
+
+def test_a_batch_is_kept_as_it_was_before_the_loop_edited_it(run_dir):
+    model, watch = toy.watch(run_dir, callbacks=[sw.NonFiniteGuard(keep_batch=True)])
+    data = points(8, y=(0, math.nan))
+    with watch:
+        for x, y in watch.batches(DataLoader(data, 8)):
+            watch.backward(model(x.sub_(128), y))
+            watch.step()
+    ((x, _),) = torch.load(evidence(run_dir)[0]["batches"][0])
+    assert torch.equal(x, default_collate(data)[0])

@@ -187,12 +187,8 @@ def test_the_kept_batch_reproduces_the_fault(run_dir):
 
 
 def test_a_batch_that_cannot_be_kept_does_not_end_the_run(run_dir, said):
-    class Unpicklable(sw.Callback):
-        def on_batch_start(self, run, batch):
-            batch.append(lambda: None)
-
-    data = [list(batch) for batch in toy.batches(3)]
-    callbacks = [sw.NonFiniteGuard(keep_batch=True), BadLoss([2]), Unpicklable()]
+    data = [[*batch, lambda: None] for batch in toy.batches(3)]
+    callbacks = [sw.NonFiniteGuard(keep_batch=True), BadLoss([2])]
     model, watch = toy.watch(run_dir, callbacks=callbacks)
     with watch:
         for x, y, _ in watch.batches(data):

@@ -1,4 +1,5 @@
 import itertools
+import random
 import socket
 
 import pytest
@@ -108,7 +109,26 @@ def test_a_generator_of_the_models_own_is_not_taken_for_a_faulty_device(run_dir,
     own = torch.Generator().manual_seed(0)
     noisy_run(run_dir, lambda _: 3 * torch.randn((), generator=own))
     assert not incidents(run_dir)
-    assert said("RerunGuard runs no more steps again, because step 3 gave another result each time")
+    assert said("RerunGuard runs no more steps again, because the step has a random generator")
+
+
+@pytest.mark.parametrize("state", ["generator", "counter", "hidden"])
+def test_a_step_with_a_state_of_its_own_accuses_no_device(run_dir, said, state):
+    own, hidden = random.Random(0), torch.zeros(())
+    model, watch = toy.watch(run_dir, callbacks=[sw.RerunGuard(every=3)])
+    with watch:
+        for count, (x, y) in enumerate(watch.batches(toy.batches(60), epochs=1)):
+            if state == "generator":
+                x = x.flip(0) if own.random() < 0.15 else x
+            elif state == "hidden":
+                x, hidden = x + hidden, x.mean()
+            loss = model(x, y)
+            watch.backward(
+                loss + model.net(x).mean() if state == "counter" and count == 10 else loss
+            )
+            watch.step()
+    assert "hardware" not in [each["evidence"].get("cause") for each in incidents(run_dir)]
+    assert len(said("say nothing about the device")) == 1
 
 
 def test_a_loop_without_batches_is_told_that_no_step_can_run_again(run_dir, said):

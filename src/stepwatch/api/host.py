@@ -65,6 +65,13 @@ class Arrays(Protocol):
             A function that waits for the copy, and returns all elements as one list of floats.
         """
 
+    def copy(self, batch: Any) -> Any:
+        """Return a copy of a batch on the CPU, which later changes in place do not reach.
+
+        Args:
+            batch: Any nested containers of tensors.
+        """
+
     def save(self, value: Any, path: Path) -> None:
         """Write tensors to a file, in the framework's own format.
 

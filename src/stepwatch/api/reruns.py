@@ -1,5 +1,6 @@
 """Running a step again. Callbacks reach this as `run.host.reruns`."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 
@@ -12,12 +13,14 @@ class Attempt(NamedTuple):
         norms: The norm of each reduced gradient, in float64.
         own_sums: The sums of this rank's gradients before the reduction, in the order in which
             they were computed. Empty on one rank, and for sharded parameters.
+        reductions: How often each sum, mean or loss function occurs in the losses' autograd graphs.
     """
 
     names: list[str]
     sums: list[float]
     norms: list[float]
     own_sums: list[float]
+    reductions: dict[str, int]
 
 
 class Reruns(Protocol):
@@ -38,6 +41,12 @@ class Reruns(Protocol):
 
     def attempt(self) -> Attempt:
         """Return what the current attempt has computed. Call it in `on_attempt`."""
+
+    def watch_generators(self) -> Callable[[], bool]:
+        """Return a function that says whether any random generator has moved since this call.
+
+        Call both right after an attempt. It searches the whole process, and so is slow.
+        """
 
     def request(self) -> None:
         """Discard this attempt, and run the step again. Call it in `on_attempt`, on all ranks."""

@@ -14,6 +14,7 @@ class Sample(NamedTuple):
         gradient: The size of the loss's gradient for this row, over that of a usual row.
         input_size: The row's largest float input, over that of a usual row of the batch.
         nonfinite_input: Whether the row's inputs contain a NaN, or an Inf that few rows have.
+        base_key: If the loader's data set is a `Subset`, the index in the data set behind it.
     """
 
     micro_batch: int
@@ -23,6 +24,7 @@ class Sample(NamedTuple):
     gradient: float | None
     input_size: float | None
     nonfinite_input: bool
+    base_key: int | None = None
 
 
 class Rows(NamedTuple):
@@ -33,11 +35,15 @@ class Rows(NamedTuple):
         unmatched: The data set indices of batches whose rows cannot be matched to them, because
             the collator packs, drops or sorts samples.
         usual_peak: The highest `gradient` that a recent step usually had, or `None`.
+        full_size: The rows that the step would have if all its batches were full, or `None`.
+        keeps_order: Whether the collator is one that is known to keep the samples' order.
     """
 
     samples: list[Sample]
     unmatched: list[int]
     usual_peak: float | None
+    full_size: int | None = None
+    keeps_order: bool = True
 
 
 class Samples(Protocol):

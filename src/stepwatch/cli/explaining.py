@@ -91,6 +91,8 @@ def _sample(row: Mapping[str, Any]) -> str:
         f"row {row.get('row')} of micro-batch {row.get('micro_batch')} on rank {row.get('rank')}"
     )
     if row.get("index") is not None:
+        if row.get("base_index") is not None:
+            where = f"index {row['base_index']} behind the Subset, {where}"
         where = f"Sample {row['index']} ({where})"
     elif row.get("place") is not None and type(row.get("epoch")) is int:
         where = f"Place {row['place']} of epoch {row['epoch'] + 1} ({where})"

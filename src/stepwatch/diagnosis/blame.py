@@ -45,6 +45,8 @@ class Blame(NamedTuple):
         excess: The first one's gradient, over the highest that a row usually has.
         are_others_usual: Whether the median row's gradient is no higher than that.
         unmatched: Indices of the step's samples that could not be matched to rows.
+        full_size: The rows of a step whose batches are all full, or 0 if that is unknown.
+        keeps_order: Whether the collator is known to keep the samples' order.
         struck_before: For a suspect's index, the earlier bad steps that it was blamed for.
     """
 
@@ -55,6 +57,8 @@ class Blame(NamedTuple):
     are_others_usual: bool = False
     unmatched: Sequence[int] = ()
     struck_before: Mapping[int, Sequence[int]] = {}
+    full_size: int = 0
+    keeps_order: bool = True
     epoch: int = 0
     world_size: int = 1
 
@@ -76,6 +80,9 @@ class Blame(NamedTuple):
             count = count if keys else len(self.unmatched)
             names = some([*listed, *[""] * (count - len(listed))], min(3, len(listed)))
             one_of = "one of " * bool(self.culprits and not keys and count > 1)
+            bases = [each.sample.base_key for each in chosen[:3] if each.sample.key is not None]
+            if bases and None not in bases:
+                names += f" of the Subset ({some(bases)} of its data set)"
             return f"{one_of}sample{'s' * (count > 1)} {names}"
         if not chosen:
             return "that step's batch"
@@ -95,7 +102,8 @@ class Blame(NamedTuple):
                 "index": each.sample.key,
                 "rank": each.rank,
                 "epoch": self.epoch,
-                **{name: value for name, value in each.sample._asdict().items() if name != "key"},
+                "base_index": each.sample.base_key,
+                **{k: v for k, v in each.sample._asdict().items() if k not in ("key", "base_key")},
                 "struck_before": self.struck_before.get(each.sample.key, []),  # type: ignore[arg-type]
             }
             for each in shown
@@ -134,6 +142,8 @@ def gather_blame(run: Run, *, shows_text: bool) -> Blame:
         (suspects[0].sample.gradient or 0.0) / peak if suspects and peak else 0.0,
         _median_gradient(suspects, rows) <= peak,
         [key for each in by_rank.values() for key in each["unmatched"]],
+        full_size=sum(each["full_size"] or 0 for each in by_rank.values()),
+        keeps_order=all(each["keeps_order"] for each in by_rank.values()),
         epoch=run.clock.epoch - (run.clock.batch_in_epoch == 0 < run.clock.epoch),
         world_size=run.world_size,
     )
@@ -143,7 +153,10 @@ def _own_rows(run: Run, shows_text: bool) -> dict[str, Any]:
     samples = run.host.samples
     assert samples is not None
     rows: Rows = samples.rows()
-    worst = sorted(rows.samples, key=lambda each: Suspect(0, each).weight, reverse=True)
+    vitals = run.update.vitals
+    is_finite = not (vitals and (is_nonfinite(vitals.loss) or is_nonfinite(vitals.grad_norm)))
+    cleared = _without_harmless_inputs(rows, is_finite)
+    worst = sorted(cleared, key=lambda each: Suspect(0, each).weight, reverse=True)
     texts = [_excerpt(samples.text(each)) for each in worst[: _MOST_TEXTS * shows_text]]
     texts += [None] * MOST_LISTED
     return {
@@ -151,7 +164,26 @@ def _own_rows(run: Run, shows_text: bool) -> dict[str, Any]:
         "rows": len(worst),
         "unmatched": rows.unmatched[: 4 * MOST_LISTED],
         "usual_peak": rows.usual_peak,
+        "full_size": rows.full_size,
+        "keeps_order": rows.keeps_order,
     }
+
+
+def _without_harmless_inputs(rows: Rows, is_finite: bool) -> list[Sample]:
+    """A NaN may mark a missing label, and a large value may be scaled down before it is used."""
+    top = max((each.gradient or 0.0 for each in rows.samples), default=0.0)
+    stands_out = top >= _STANDS_OUT * (rows.usual_peak or math.inf) or top == math.inf
+    cleared = []
+    for each in rows.samples:
+        is_outdone = stands_out and each.gradient is not None and each.gradient < top / 3
+        is_large = (each.input_size or 0) >= _OUTLYING_INPUT
+        cleared.append(
+            each._replace(
+                nonfinite_input=each.nonfinite_input and not (is_finite or is_outdone),
+                input_size=None if is_outdone and is_large else each.input_size,
+            )
+        )
+    return cleared
 
 
 def _excerpt(text: str | None) -> str | None:

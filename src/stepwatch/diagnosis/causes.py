@@ -10,7 +10,7 @@ from stepwatch.diagnosis.blame import Blame
 from stepwatch.diagnosis.history import Jump, Rise, Step, Usual
 from stepwatch.diagnosis.signals import Reading
 from stepwatch.utils.changes import listed_changes
-from stepwatch.utils.messages import some
+from stepwatch.utils.messages import counted, some
 
 Cause: TypeAlias = Literal["data", "learning_rate", "instability", "restart", "hardware", "unknown"]
 
@@ -104,7 +104,7 @@ def cause_sentence(cause: str, because: str) -> str:
 def explain(facts: Facts) -> Explanation:
     """The first rule that applies wins. They go from the most direct evidence to the least."""
     rules: tuple[Callable[[Facts], Explanation | None], ...] = (
-        *(_bad_input, _changed_at_resume, _passing_batch, _rate_jump, _outlying_rows),
+        *(_bad_input, _changed_at_resume, _short_batch, _passing_batch, _rate_jump, _outlying_rows),
         *(_began_at_resume, _no_warm_up, _unstable_warm_up, _risen_signal, _large_update),
     )
     return next(filter(None, (rule(facts) for rule in rules)), None) or _unknown(facts)
@@ -117,11 +117,29 @@ def _bad_input(facts: Facts) -> Explanation | None:
     if not facts.blame.has_bad_input:
         return None
     sample, named = facts.blame.suspects[0].sample, facts.blame.named()
-    if sample.nonfinite_input:
+    # After a jump of the rate the model may give NaN anyway, while the loss masks this one.
+    if sample.nonfinite_input and (facts.is_sudden or facts.has_passed or not facts.jump):
         return _data(facts, f"there is a NaN or Inf in {named}")
     if not facts.is_sudden or facts.jump:
         return None
     return _data(facts, f"the values in {named} are up to {sample.input_size:,.0f} times the usual")
+
+
+def _short_batch(facts: Facts) -> Explanation | None:
+    blame = facts.blame
+    is_single = len(facts.steps) == 1 and facts.has_passed and facts.is_sudden
+    if (
+        not is_single
+        or is_nonfinite(facts.steps[0].norm)
+        or not 0 < 4 * blame.rows <= blame.full_size
+    ):
+        return None
+    return Explanation(
+        "data",
+        f"the step had only {counted(blame.rows, 'sample')} instead of {blame.full_size}, which "
+        "makes its gradient noisy",
+        "Pass `drop_last=True` to the loader.",
+    )
 
 
 def _passing_batch(facts: Facts) -> Explanation | None:
@@ -170,7 +188,14 @@ def _data(facts: Facts, because: str) -> Explanation:
     if first is not None and (steps := blame.struck_before.get(first)):
         because += f"; sample {first} was also blamed at step{'s' * (len(steps) > 1)} {some(steps)}"
     if blame.culprits:
-        advice = f"Repair or remove {blame.named()}."
+        advice = f"Repair or remove {blame.named()}"
+        # The gradient is read at the model's output, whose rows the step itself may have sorted.
+        if first is not None and not (blame.keeps_order and blame.has_bad_input):
+            they = "it is" if blame.culprits == 1 else "they are"
+            advice += f"; if {they} sound, your code reorders rows, so see all `suspect_samples`"
+        advice += "."
+    elif is_nonfinite(facts.steps[0].loss) and not is_nonfinite(facts.steps[0].norm):
+        advice = "The loss averages over no label there, so make sure that each batch has one."
     elif is_nonfinite(facts.steps[0].loss):
         advice = (
             "Look in those samples for missing labels, or for values that the loss cannot take."
@@ -323,6 +348,5 @@ def _unknown(facts: Facts) -> Explanation:
         advice = f"Check whether the data, the loss or the model changes at step {facts.onset}."
     else:
         advice = f"If it happens again, watch the layers with ActivationMonitor(){rerun}."
-    return Explanation(
-        "unknown", "no sample stands out, and the learning rate did not jump", advice
-    )
+    because = "no sample stands out, and no jump of the learning rate explains it"
+    return Explanation("unknown", because, advice)

@@ -113,7 +113,16 @@ class History:
                 ]
                 if earlier and rate >= _JUMP_RATIO * max(earlier) > 0:
                     jumps.append(Jump(steps[index].step, group, earlier[-1], rate))
+        jumps = [each for each in jumps if not self._is_harmless_restart(each)]
         return max(jumps, key=lambda each: each.after / (each.before or each.after), default=None)
+
+    def _is_harmless_restart(self, jump: Jump) -> bool:
+        """Whether the rate has returned to an earlier one, and the next steps were ordinary."""
+        past = (self.rates(each)[jump.group :][:1] for each in self.between(0, jump.step - 1))
+        if not any(each and 1.1 * each[0] >= jump.after for each in past):
+            return False
+        usual, after = self.usual(jump.step), self.between(jump.step + 1, jump.step + 4)
+        return usual is not None and len(after) == 4 and all(map(usual.covers, after))
 
     def rises(self, onset: int, step: int) -> list[Rise]:
         """Rank the parameters by how far their gradients at `step` are above their usual norms."""

@@ -32,7 +32,7 @@ class DiagnosingGuard(Callback):
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
         if self._keeps_batch and run.stage == "train":
-            self._batches.append(batch)
+            self._batches.append(run.host.arrays.copy(batch))
 
     def _end(self) -> None:
         """Let go of the run, so that the guard can be pickled between launches."""

@@ -1,6 +1,8 @@
 """`RerunGuard`: runs a step again, to tell a faulty device from bad data."""
 
+import functools
 import socket
+from collections.abc import Callable
 from typing import Any, Literal
 
 from stepwatch.api.callback import Callback
@@ -21,6 +23,13 @@ _MOST_ATTEMPTS = 4
 _MOST_IN_A_ROW = 2
 _MOST_REPAIRS = 3
 _ALWAYS_REPORTED = 5
+_NOISY = (
+    "a step's reruns agree closely, but not bit for bit. That is usual on a GPU. If the step "
+    "itself advances a counter or an average, such as an EMA, each rerun advances it too."
+)
+_OWN_STATE = (
+    "the step has {}. Its reruns may have changed the weights, and say nothing about the device"
+)
 _REPLACE = "Take that device out of the job, and have it tested."
 
 
@@ -58,6 +67,9 @@ class RerunGuard(Callback):
         self._results: list[Result] = []
         self._is_scheduled = self._has_given_up = False
         self._in_a_row = self._faults = self._repairs = 0
+        self._has_drawn: Callable[[], bool] | None = None
+        self._unconfirmed: Callable[[], None] | None = None
+        """Reports a fault, once a later step has shown that this loop can repeat a step at all."""
         if run.is_training:
             _reruns(run).start()
             run.record_check("rerun", Outcome("unchecked", "no step was run again"))
@@ -80,6 +92,8 @@ class RerunGuard(Callback):
         if count == 2 and self._comparison.agrees(0, 1, self._noise or 0.0):
             self._passed(run, self._comparison.between(0, 1))
         elif count < _MOST_ATTEMPTS:
+            if count == 2:
+                self._has_drawn = _reruns(run).watch_generators()
             self._reruns += 1
             _reruns(run).request()
         else:
@@ -91,6 +105,10 @@ class RerunGuard(Callback):
         if self.on_drift != "warn" and (drift := run.health.drift):
             run.health.drift = None
             self._repair(run, drift)
+
+    def on_close(self, run: Run) -> None:
+        if vars(self).pop("_unconfirmed", None):
+            run.warn("a step's rerun differed, and the run ended before RerunGuard could tell why")
 
     def on_model_change(self, run: Run) -> None:
         self._detector.reset()
@@ -111,7 +129,8 @@ class RerunGuard(Callback):
         self._in_a_row = self._in_a_row + 1 if is_suspect else 0
         if self._has_given_up or run.step - self._launched_at < _FIRST_STEP:
             return False
-        return self._is_scheduled or 0 < self._in_a_row <= _MOST_IN_A_ROW
+        is_due = self._is_scheduled or self._unconfirmed is not None
+        return is_due or 0 < self._in_a_row <= _MOST_IN_A_ROW
 
     def _is_possible(self, run: Run) -> bool:
         reasons = run.ranks.gather(_reruns(run).why_impossible())
@@ -120,7 +139,7 @@ class RerunGuard(Callback):
         return not reasons
 
     def _give_up(self, run: Run, reason: str) -> None:
-        self._has_given_up = True
+        self._has_given_up, self._unconfirmed = True, None
         run.warn(f"RerunGuard runs no more steps again, because {reason}")
         run.record_check("rerun", Outcome("unchecked", reason))
 
@@ -136,30 +155,46 @@ class RerunGuard(Callback):
         self._noise = max(noise, self._noise or 0.0)
         Recorder.of(run).is_repeatable(run)
         run.record_check("rerun", Outcome("passed"))
+        if self._noise:
+            run.warn(_NOISY)
+        report, self._unconfirmed = self._unconfirmed, None
+        if report:
+            report()
 
     def _judge(self, run: Run) -> None:
         comparison, count = self._comparison, len(self._results)
         odd = comparison.odd_one(count, self._noise or 0.0)
-        if odd is not None:
+        if reason := self._why_not_repeated(run):
+            self._give_up(run, _OWN_STATE.format(reason))
+        elif odd == 0 and self._noise is None and not self._unconfirmed:
+            # A state that is carried from step to step also sets only the first attempt apart.
+            self._unconfirmed = self._accusation(run, odd, count - 1)
+        elif odd is not None and (odd or self._noise is not None):
             sound = [each for each in range(count) if each != odd]
             self._passed(run, comparison.spread(sound))
             if odd == count - 1:
                 run.request_skip("the last attempt was corrupt", unanimous=True)
-            self._report(run, odd, sound[-1])
-        elif comparison.is_only_noise(count, self._noise):
+            self._accusation(run, odd, sound[-1])()
+        elif odd is None and comparison.is_only_noise(count, self._noise):
             self._passed(run, comparison.spread(range(count)))
         elif self._noise is None:
-            self._give_up(
-                run,
-                f"step {run.step} gave another result each time; the model or the loop has a "
-                "generator or some state of its own",
-            )
+            self._give_up(run, _OWN_STATE.format("some state of its own, as an RNN may carry"))
         else:
             run.request_skip("the attempts at the step disagree", unanimous=True)
-            self._report(run, None, count - 1)
+            self._accusation(run, None, count - 1)()
 
-    def _report(self, run: Run, odd: int | None, sound: int) -> None:
-        """`odd` is `None` if no three attempts agree, in a run whose earlier reruns did."""
+    def _why_not_repeated(self, run: Run) -> str | None:
+        """Return a sign that the attempts, on any rank, were not the same computation."""
+        has_drawn, self._has_drawn, reason = self._has_drawn, None, None
+        first, *others = (each.gradients.reductions for each in self._results)
+        if has_drawn and has_drawn():
+            reason = "a random generator of its own"
+        elif any(each != first for each in others):
+            reason = "a loss whose terms depend on a counter or another state of its own"
+        return next(iter(run.ranks.gather(reason).values()), None)
+
+    def _accusation(self, run: Run, odd: int | None, sound: int) -> Callable[[], None]:
+        """Return a function that reports a fault. `odd` is `None` if no three attempts agree."""
         comparison = self._comparison
         bad = max(range(sound), key=lambda e: comparison.between(e, sound)) if odd is None else odd
         size, ranks = comparison.between(bad, sound), comparison.ranks_at_fault(bad, sound)
@@ -171,11 +206,12 @@ class RerunGuard(Callback):
         places = list(run.ranks.gather(own if run.rank in (ranks or [0]) else None).values())
         self._faults += 1
         if run.rank or (self._faults > _ALWAYS_REPORTED and self._faults & (self._faults - 1)):
-            return
+            return lambda: None
         where = some([f"rank {e['rank']} ({e['node']}, {e['device']})" for e in places])
         where = f"on {where}" if ranks else "on a rank that stepwatch cannot tell"
         how = f"by {size:.2g} of its size" if size < float("inf") else "in being finite"
-        noise = f"to within {self._noise:.1g}" if self._noise else "bit for bit"
+        spread = comparison.spread(range(1, _MOST_ATTEMPTS)) if self._noise is None else self._noise
+        noise = f"to within {spread:.1g}" if spread else "bit for bit"
         if odd is None:
             because = f"its attempts differed {how} {where}, while earlier reruns agreed {noise}"
         else:
@@ -191,18 +227,20 @@ class RerunGuard(Callback):
             "node": places[0]["node"] if ranks else None,
             "device": places[0]["device"] if ranks else None,
             "difference": size,
-            "noise": self._noise,
+            "noise": spread,
             "faults": self._faults,
             "loss": self._first.loss,
             "grad_norm": self._first.grad_norm,
         }
         outcome = "The step is skipped." if is_skipped else "The sound result is applied."
-        run.report(
+        return functools.partial(
+            run.report,
             "nonfinite" if _is_broken(self._first) else "spike",
             f"Step {run.step} gave different results for the same batch and weights. "
             f"{diagnosis.sentence()} {outcome} {advice}",
             action="skip" if is_skipped else "rerun",
             evidence=evidence,
+            step=run.step,
             rank=ranks[0] if ranks else 0,
         )
 

@@ -1,5 +1,6 @@
 """Copies MindSpore tensors to the CPU, and computes their norms on the device."""
 
+import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,9 @@ class MindSporeArrays:
     def fetch(self, held: Sequence[Any]) -> Callable[[], list[float]]:
         joined = held[0] if len(held) == 1 else ops.cat(list(held))
         return lambda: list(joined.asnumpy().tolist())
+
+    def copy(self, batch: Any) -> Any:
+        return copy.deepcopy(batch)
 
     def save(self, value: Any, path: Path) -> None:
         with path.open("wb") as file:

@@ -41,6 +41,9 @@ class TorchArrays:
 
         return wait
 
+    def copy(self, batch: Any) -> Any:
+        return _on_cpu(batch)
+
     def save(self, value: Any, path: Path) -> None:
         torch.save(_on_cpu(value), path)
 

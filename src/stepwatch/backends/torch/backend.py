@@ -127,6 +127,7 @@ class TorchBackend:
 
     def before_backward(self, engine: Engine, loss: torch.Tensor) -> None:
         """The trainer's adapter calls this with each loss whose backward pass is about to run."""
+        self.reruns.note_loss(loss)
         if engine.is_rerunning:
             self.samples.rerun(self.reruns.current, loss)
         else:

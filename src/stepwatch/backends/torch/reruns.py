@@ -1,6 +1,8 @@
 """Keeps what a step needs to be run again, and measures each attempt."""
 
 import copy
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -17,6 +19,8 @@ from stepwatch.backends.torch.parameters import Parameters
 from stepwatch.backends.torch.state import rng
 from stepwatch.engine.counting import arrays_in
 from stepwatch.utils.errors import describe
+
+_REDUCTION = re.compile("Mean|Sum|Loss|Entropy|VectorNorm")
 
 
 class _MicroBatch(NamedTuple):
@@ -50,12 +54,17 @@ class TorchReruns:
         self._own_sums: list[Tensor] = []
         self._sum_dtype = torch.float32
         self._had_gradients: list[Tensor] = []
+        self._graphs: list[Any] = []
         self._hooks = ExitStack()
 
     def start(self) -> None:
         if self.is_on:
             return
         self.is_on = True
+        for module in filter(wrappers.is_ddp, self._model.modules()):
+            states = (state for _, state in getattr(module, "_comm_hooks", ()))
+            if not all(each is None or isinstance(each, dist.ProcessGroup) for each in states):
+                self.refuse("DDP's communication hook has a state, which a rerun would change")
         for each in self._parameters.tensors if self._world_size > 1 else ():
             if each.requires_grad and type(each) is nn.Parameter:
                 self._hooks.enter_context(each.register_post_accumulate_grad_hook(self._note))
@@ -85,7 +94,15 @@ class TorchReruns:
                 measures.append(values.sum(dtype=torch.float64))
                 measures.append(torch.linalg.vector_norm(values, dtype=torch.float64))
         numbers = _numbers(measures)
-        return Attempt(names, numbers[::2], numbers[1::2], _numbers(self._own_sums))
+        own_sums = _numbers(self._own_sums)
+        return Attempt(names, numbers[::2], numbers[1::2], own_sums, _reductions(self._graphs))
+
+    def watch_generators(self) -> Callable[[], bool]:
+        return rng.watch_all_generators()
+
+    def note_loss(self, loss: Tensor) -> None:
+        if self.is_on:
+            self._graphs.append(loss.grad_fn)
 
     def keep(self, batch: Any, details: Any = None) -> None:
         """The trainer's adapter calls this just before each micro-batch's first forward pass."""
@@ -103,10 +120,10 @@ class TorchReruns:
         self._refusal = self._refusal or reason
 
     def end_step(self) -> None:
-        self._step, self._own_sums, self._fault = [], [], None
+        self._step, self._own_sums, self._graphs, self._fault = [], [], [], None
 
     def clear_gradients(self) -> None:
-        self.is_requested, self._own_sums = False, []
+        self.is_requested, self._own_sums, self._graphs = False, [], []
         tensors = self._parameters.tensors
         self._had_gradients = [each for each in tensors if each.grad is not None]
         for each in tensors:
@@ -170,6 +187,16 @@ def _copied(batch: Any) -> Any:
     tensors = (each for _, each in arrays_in(batch) if isinstance(each, Tensor))
     memo = {id(e): e.detach().clone().requires_grad_(e.requires_grad) for e in tensors}
     return copy.deepcopy(batch, memo)
+
+
+def _reductions(roots: Sequence[Any]) -> dict[str, int]:
+    """Each term of a loss ends in one. Other operations come and go with caches and hooks."""
+    nodes, waiting = set(), list(roots)
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [child for child, _ in node.next_functions]
+    return Counter(name for node in nodes if _REDUCTION.search(name := node.name()))
 
 
 def _real(values: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from stepwatch.api.samples import Rows, Sample
 from stepwatch.backends.torch.inspection.row_gradients import RowGradients
@@ -100,10 +100,11 @@ class TorchSamples:
                     place = None if each.place is None else each.place + row
                     gradient = gradients[index][row] if gradients[index] else None
                     key = next(in_order, None)
-                    samples.append(
-                        Sample(index, row, key, place, gradient, sizes[row], nonfinite[row])
-                    )
-        return Rows(samples, unmatched, usual_peak)
+                    found = gradient, sizes[row], nonfinite[row], self._base_key(key)
+                    samples.append(Sample(index, row, key, place, *found))
+        batch_size, batches = batch_size_of(self.loader()), {each.number for each in self._step}
+        full_size = batch_size and batch_size * len(batches)
+        return Rows(samples, unmatched, usual_peak, full_size, self._collator_keeps_order())
 
     def text(self, sample: Sample) -> str | None:
         tokenizer = self.tokenizer()
@@ -131,10 +132,20 @@ class TorchSamples:
     def _rows_match(self, keys: Sequence[int], parts: Sequence[_MicroBatch]) -> bool:
         if sum(each.size or 0 for each in parts) != len(keys):
             return False
-        collate = self.loader().collate_fn
+        looks_sorted = (_looks_sorted(each.batch, each.size or 0) for each in parts)
+        return self._collator_keeps_order() or not any(looks_sorted)
+
+    def _collator_keeps_order(self) -> bool:
+        collate = getattr(self.loader(), "collate_fn", default_collate)
         collate = getattr(collate, "data_collator", collate)  # The Trainer wraps its collator.
-        is_known = collate is default_collate or str(collate.__module__).startswith(_KEEPS_ORDER)
-        return is_known or not any(_looks_sorted(each.batch, each.size or 0) for each in parts)
+        return collate is default_collate or str(collate.__module__).startswith(_KEEPS_ORDER)
+
+    def _base_key(self, key: int | None) -> int | None:
+        dataset, base = getattr(self.loader(), "dataset", None), None
+        while key is not None and isinstance(dataset, Subset):
+            key = base = int(dataset.indices[key])
+            dataset = dataset.dataset
+        return base
 
     def _relative_gradients(self) -> tuple[list[list[float]], float | None]:
         """Return each row's gradient over a usual row's, and the usual highest such ratio."""

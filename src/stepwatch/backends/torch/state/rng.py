@@ -1,6 +1,11 @@
-"""The global random generators of one rank."""
+"""The random generators of one rank."""
 
+import gc
+import pickle
 import random
+import tempfile
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,3 +36,24 @@ def has_moved(since: dict[str, Any]) -> bool:
     now = capture()
     same = torch.equal(now["torch"], since["torch"])
     return not (same and now["python"] == since["python"] and now["numpy"] == since["numpy"])
+
+
+def watch_all_generators() -> Callable[[], bool]:
+    """Return a function that says whether a generator anywhere in the process has moved."""
+    kinds = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+    # The collector does not track a `torch.Generator`, only the objects that hold one.
+    holders = [*gc.get_objects(), *(frame.f_locals for frame, _ in traceback.walk_stack(None))]
+    found = {id(each): each for each in gc.get_referents(*holders) if type(each) in kinds}
+    # Background threads draw from this one for their files' names.
+    found.pop(id(getattr(getattr(tempfile, "_name_sequence", None), "_rng", None)), None)
+
+    def states() -> list[bytes]:
+        return [
+            each.get_state().numpy().tobytes()
+            if type(each) is torch.Generator
+            else pickle.dumps(each)
+            for each in found.values()
+        ]
+
+    before = states()
+    return lambda: states() != before
