@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -25,6 +26,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """stepwatch looks less closely in a process that has compiled code."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    if utils and utils.counters:
+        torch.compiler.reset()
+        utils.counters.clear()
 
 
 @pytest.fixture(params=HOSTS.params)

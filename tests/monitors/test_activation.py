@@ -86,7 +86,6 @@ def test_recomputed_and_nested_outputs_count_once(run_dir):
 
 @pytest.mark.parametrize("every", [1, 2])
 def test_a_compiled_model_is_left_as_it_is_with_a_warning(run_dir, said, every):
-    torch.compiler.reset()
     model = torch.compile(toy.Regressor(), backend="eager", fullgraph=True)
     toy.train(run_dir, 4, model=model, callbacks=[sw.ActivationMonitor(every)])
     assert len(said("cannot see into torch.compile")) == 1

@@ -82,3 +82,36 @@ def test_compiled_blocks_are_named_and_the_others_are_measured(run_dir, said):
     _, row = measure(run_dir, nn.Sequential(compiled, Attention(fused())))
     assert said("cannot see into these compiled blocks: 0.0")
     assert {"attention_logit_max/0.1", "activation_max/0.0"} <= row.keys()
+
+
+class Broken(nn.Module):
+    """A graph break makes torch compile whatever is called in between, hooks included."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def mix(self, inputs):
+        hidden = F.dropout(self.first(inputs))
+        torch._dynamo.graph_break()
+        return self.second(hidden)
+
+    def forward(self, inputs):
+        return F.dropout(self.mix(inputs)).square().mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("monitors", [[], [sw.ActivationMonitor]], ids=["defaults", "monitor"])
+@pytest.mark.parametrize("what", ["forward", "mix"])
+def test_code_that_was_compiled_before_the_run_is_not_compiled_again(run_dir, said, what, monitors):
+    graphs, model, inputs = [], Broken(), torch.randn(2, 4)
+    compiled = torch.compile(getattr(model, what), backend=lambda g, _: graphs.append(g) or g)
+    setattr(model, what, compiled)
+    model(inputs)
+    before = len(graphs)
+    with toy.watch(run_dir, model, callbacks=[each(2) for each in monitors])[1] as watch:
+        for batch in watch.batches([inputs] * 4):
+            watch.backward(model(batch))
+            watch.step()
+    assert len(graphs) == before > 0
+    assert bool(said("leaves out attention logits")) == (what == "mix" and bool(monitors))

@@ -206,7 +206,6 @@ def test_a_model_that_cannot_be_counted_trains_on_without_mfu(run_dir, said):
 @pytest.mark.parametrize("knows_wrapper", [True, False])
 def test_a_model_that_was_compiled_and_called_before_the_run(run_dir, said, knows_wrapper):
     """Hooks added inside it now would never fire."""
-    torch.compiler.reset()
     model = toy.Regressor()
     compiled = torch.compile(model, backend="eager")
     compiled(*toy.batches(1)[0])

@@ -89,7 +89,7 @@ class Signals:
         if probe is None:
             self.why_not = run.host.lacks.get("activations")
         elif probe.may_recompile():
-            self.why_not = "the model is compiled"
+            self.why_not = "the model or a function is compiled"
         else:
             probe.watch(self, probe.module_names())
             self._is_attached = True

@@ -84,7 +84,13 @@ class ActivationMonitor(ForwardWatcher):
     def _attach_if_due(self, run: Run) -> None:
         if not self._is_attached and run.due_next(self.every):
             self._is_attached = True
-            _probe(run).watch(self, self._names)
+            probe = _probe(run)
+            if probe.may_recompile() and not probe.compiled_blocks():
+                run.warn(
+                    "ActivationMonitor leaves out attention logits, because looking for them "
+                    "would compile this process's compiled functions again."
+                )
+            probe.watch(self, self._names)
 
     def _report_pending(self, run: Run) -> None:
         """Check the previous step's values, which have reached the CPU by now without a sync."""

@@ -141,7 +141,16 @@ def _fsdp2_groups(module: Any) -> list[Any]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or is_compiled_in_place(module)
+    return (
+        "_orig_mod" in module._modules
+        or is_compiled_in_place(module)
+        or _is_compiled_function(module.forward)  # As Composer does it.
+    )
+
+
+def _is_compiled_function(function: Any) -> bool:
+    is_disabled = getattr(function, "_torchdynamo_disable", False)
+    return hasattr(function, "_torchdynamo_orig_callable") and not is_disabled
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
@@ -149,7 +158,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 
 def compiled_graphs() -> int:
-    """Return how many graphs this process has compiled."""
+    """Return how many graphs this process has compiled. One from before the run may run in it."""
     utils = sys.modules.get("torch._dynamo.utils")
     return int(utils.counters.get("stats", {}).get("unique_graphs", 0)) if utils else 0
 

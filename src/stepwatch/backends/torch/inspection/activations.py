@@ -25,7 +25,6 @@ class TorchActivationProbe:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._activations: dict[int, ActivationHooks] = {}
-        self._graphs_at_start = wrappers.compiled_graphs()
 
     def release(self) -> None:
         while self._activations:
@@ -38,9 +37,8 @@ class TorchActivationProbe:
         return [name for name, each in _visible(self._model) if _is_opaque(each)]
 
     def may_recompile(self) -> bool:
-        return wrappers.compiled_graphs() != self._graphs_at_start or any(
-            map(wrappers.is_compiled, self._model.modules())
-        )
+        modules = self._model.modules()
+        return wrappers.compiled_graphs() > 0 or any(map(wrappers.is_compiled, modules))
 
     def watch(self, owner: object, names: Collection[str]) -> None:
         if id(owner) not in self._activations:
@@ -69,12 +67,14 @@ class ActivationHooks:
         self._attention = AttentionLogits(self._note_logit)
         self._hooks = ExitStack()
         self.is_paused = False
+        # A compiled function that is no module may run anywhere.
+        is_anywhere = wrappers.compiled_graphs() and not any(map(_is_opaque, modules.values()))
         for name, module in modules.items():
             if isinstance(module, torch.jit.ScriptModule) or wrappers.is_compiled_in_place(module):
                 continue
             self._hooks.callback(hide_transients(module._forward_hooks))
             # A mode that is active around compiled code would recompile it.
-            if not any(map(wrappers.is_compiled, module.modules())):
+            if not is_anywhere and not any(map(wrappers.is_compiled, module.modules())):
                 self._hooks.callback(hide_transients(module._forward_pre_hooks))
                 enter, leave = (functools.partial(f, name) for f in (self._enter, self._leave))
                 self._hooks.enter_context(module.register_forward_pre_hook(Transient(enter)))

@@ -32,7 +32,6 @@ class TorchProbe:
         self._optimizers = optimizers
         self._is_known = is_known
         self._hooks: list[ExitStack] = []
-        self._graphs_at_start = wrappers.compiled_graphs()
 
     def release(self) -> None:
         while self._hooks:
@@ -137,7 +136,7 @@ class TorchProbe:
         else:
             modules = {k: v for k, v in wrappers.named_modules(self._model) if k in names}
         # A compiled function may call the model, and every change of a hook would recompile it.
-        if wrappers.compiled_graphs() != self._graphs_at_start:
+        if wrappers.compiled_graphs():
             modules = {name: each for name, each in modules.items() if _is_outside_graph(each)}
         hooks, graphs = ExitStack(), wrappers.compiled_graphs()
         self._hooks.append(hooks)
