@@ -39,9 +39,10 @@ def test_only_the_update_object_unscales_clips_and_scales_the_rate():
     assert files_that_use(*changes) == {"backends/torch/update.py"}
 
 
-def test_only_two_files_look_at_the_stack():
+def test_only_three_files_look_at_the_stack():
     """Each says why there is no other way."""
-    assert files_that_use("f_back", "f_locals") == {"hosts/common/adapter.py", "utils/misplaced.py"}
+    allowed = {"hosts/common/adapter.py", "utils/misplaced.py", "backends/torch/state/rng.py"}
+    assert files_that_use("f_back", "f_locals") == allowed
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ BUGS = [
     Case("a tensor kept from every step", "loop", "memory_growth", after_step=leak),
     Case("the same, after the first epoch", "lightning", "memory_growth",
          data=partial(text, 256), after_step=leak),
-    Case("a rate 1,000 times too high", "loop", "blow_up", lr=10.0),
+    Case("a rate 1,000 times too high", "loop", "blow_up", lr=10.0, also=("logit_growth",)),
     Case("plain SGD without clipping", "lightning", "blow_up", lr=3.0, optimizer=torch.optim.SGD,
          model=partial(Classifier, nn.Identity(), loss=squared_error), data=points, steps=12),
     Case("a gradient with the wrong sign", "composer", "blow_up",

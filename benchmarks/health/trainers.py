@@ -17,6 +17,8 @@ class Case:
     trainer: str
     check: str | None = None
     """The check that must name the bug. `None` for a healthy training."""
+    also: tuple = ()
+    """Checks that rightly find what the bug leads to."""
     onset: int = 1
     ranks: int = 1
     steps: int = 130

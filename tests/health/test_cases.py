@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 def test_a_bug_is_named_and_a_healthy_training_is_not_accused(case, run_dir):
     TRAINERS[case.trainer](case, run_dir, 0)
     verdict = judge(Glance(run_dir))
-    assert [each["check"] for each in verdict.findings] == [case.check] * bool(case.check)
+    expected = [case.check, *case.also] if case.check else []
+    assert [each["check"] for each in verdict.findings] == expected
     assert (verdict.health in ("healthy", "recovered")) == (case.check is None)
     assert not [reason for reason in verdict.not_checked.values() if "failed" in reason]

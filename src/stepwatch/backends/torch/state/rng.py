@@ -41,7 +41,8 @@ def has_moved(since: dict[str, Any]) -> bool:
 def watch_all_generators() -> Callable[[], bool]:
     """Return a function that says whether a generator anywhere in the process has moved."""
     kinds = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-    # The collector does not track a `torch.Generator`, only the objects that hold one.
+    # The collector does not track a `torch.Generator`, only the objects that hold one. One in a
+    # running function's variable is found only on the stack.
     holders = [*gc.get_objects(), *(frame.f_locals for frame, _ in traceback.walk_stack(None))]
     found = {id(each): each for each in gc.get_referents(*holders) if type(each) in kinds}
     # Background threads draw from this one for their files' names.
