@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import functools
 import logging
+import math
 import re
 import statistics
 import sys
@@ -80,13 +81,15 @@ def main():
     for name, (case, expected, follow) in INSTABILITIES.items():
         for seed in parser.parse_args().seeds:
             before, _, incidents = train(case, seed)
-            first = next(iter(incidents), {"message": "no incident"})
+            # A finding tells of a symptom. It counts only if no incident has a cause.
+            diagnosed = [each for each in incidents if "cause" in each["evidence"]]
+            first = next(iter(diagnosed or incidents), {"message": "no incident"})
             if expected not in first["message"]:
                 cured.append(False)
                 print(f"| {name} | {seed} | no: {first['message']} | {before:.3g} | | |")
                 continue
             after, health, _ = train(follow(case, first["message"]), seed)
-            cured.append(after < before and health == "healthy")
+            cured.append((after < before or math.isnan(before)) and health == "healthy")
             print(f"| {name} | {seed} | {first['step']} | {before:.3g} | {after:.3g} | {health} |")
     return not all(cured)
 
