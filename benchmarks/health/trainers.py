@@ -17,8 +17,6 @@ class Case:
     trainer: str
     check: str | None = None
     """The check that must name the bug. `None` for a healthy training."""
-    also: tuple = ()
-    """Checks that rightly find what the bug leads to."""
     onset: int = 1
     ranks: int = 1
     steps: int = 130
@@ -31,6 +29,8 @@ class Case:
     clip_norm: float | None = 1.0
     workers: int = 0
     callbacks: Callable = list
+    also: tuple = ()
+    """Checks that rightly find what the bug leads to."""
     parameters: Callable = lambda model: [p for p in model.parameters() if p.requires_grad]
     optimizer: Callable = torch.optim.AdamW
     lr: float = 1e-2
