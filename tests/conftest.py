@@ -30,7 +30,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def nothing_compiled():
-    """stepwatch looks less closely in a process that has compiled code."""
+    """After earlier tests' graphs, stepwatch would look less closely, and torch stop compiling."""
     utils = sys.modules.get("torch._dynamo.utils")
     if utils and utils.counters:
         torch.compiler.reset()

@@ -60,8 +60,6 @@ def test_autocast_and_scaler_go_off_together_and_stay_off_after_a_resume(host, r
 
 @pytest.mark.slow
 def test_compiled_code_leaves_autocast_too(host, run_dir):
-    torch.compiler.reset()  # Past a number of recompilations, torch would run it as it is.
-
     def losses(name, precision, compiled):
         recipe = sw.QuantizationModifier(scheme="W8A16", targets="up", start=2)
         callbacks = [sw.Compression(recipe), sw.DisableHalfPrecision(), Seen(_freeze)]
