@@ -10,10 +10,14 @@ DEVICE ?= cpu
 ON_A_DEVICE := cost endurance save_pause fault_drill kill_drill
 BENCHMARKS := startup $(ON_A_DEVICE) report_scale health online_learning causes instabilities flipped_bits
 
+OLDER := transformers-4.57 transformers-5.17
+OVERLAYS := $(foreach name,deepspeed $(OLDER),.venv/over/$(name)/.done)
+
 NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin
 
-.PHONY: demo check test test-composer test-mindspore venvs docs lint bench dist nsys browser
+.PHONY: demo check test test-composer test-mindspore test-deepspeed $(addprefix test-,$(OLDER))
+.PHONY: venvs docs lint bench dist nsys browser
 
 demo: .venv/.base
 	$(BIN)/stepwatch demo
@@ -29,7 +33,14 @@ test: .venv/.dev
 test-composer test-mindspore: test-%: .venv/%/.done
 	.venv/$*/bin/$(PYTEST) --environment=$*
 
-venvs: .venv/.dev .venv/composer/.done .venv/mindspore/.done
+# These packages go over the development environment, each set in a folder of its own.
+test-deepspeed: .venv/over/deepspeed/.done
+	PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/$(PYTEST) --environment=deepspeed
+
+$(addprefix test-,$(OLDER)): test-%: .venv/over/%/.done
+	PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/$(PYTEST) --environment=older-transformers
+
+venvs: .venv/.dev .venv/composer/.done .venv/mindspore/.done $(OVERLAYS)
 
 docs: .venv/.dev
 	$(BIN)/python -m scripts.reference
@@ -93,4 +104,10 @@ browser:
 .venv/mindspore/.done: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/$(INSTALL) torch "numpy<2" -e ".[test,mindspore]"
+	touch $@
+
+.venv/over/%/.done: tests/requirements/%.txt | .venv/.dev
+	rm -rf $(@D)
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q --no-compile --no-deps \
+		--no-build-isolation --target $(@D) -r $<
 	touch $@

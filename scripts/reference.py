@@ -24,7 +24,14 @@ COMPAT = ("composer", "fkat", "llmcompressor", "mindformers", "neuralops")
 BASES = (sw.Callback, sw.Sink, sw.Modifier, sw.Schedule, Configurable)
 YAML_NAMES = {cls: name for name, cls in (CALLBACKS.built_in | SINKS.built_in | MODIFIERS).items()}
 # What a callback reaches through `Run`, and never has to import.
-PARTS_OF_A_RUN = [clock.Clock, update.Update, update.Vitals, artifacts.Artifacts, health.Health]
+PARTS_OF_A_RUN = [
+    clock.Clock,
+    update.Update,
+    update.Vitals,
+    update.Turn,
+    artifacts.Artifacts,
+    health.Health,
+]
 CAPABILITIES = [
     *(host.Host, host.Statistic, host.Ranks, host.Arrays, host.Device, host.Statistics),
     *(host.LearningRates, host.Checkpoints, host.Snapshots, host.Precision, host.Flops),
@@ -34,7 +41,7 @@ CAPABILITIES = [
 ]
 # The page, its title and its guide, for the exports of each module.
 PAGES = {
-    ("training", "Watch and attach", "loop.md"): ("hosts", "config"),
+    ("training", "observe, Watch and attach", "loop.md"): ("hosts", "config"),
     ("monitors", "Monitors", "monitors.md"): ("monitors",),
     ("guards", "Guards", "guards.md"): ("guards",),
     ("health", "Health checks", "health.md"): ("health",),
@@ -44,7 +51,12 @@ PAGES = {
     ("sinks", "Sinks", "sinks.md"): ("sinks",),
     ("schedules", "Schedules", "configuration.md"): ("api.schedules",),
     ("api", "The API for callbacks and sinks", "callbacks.md"): ("api",),
-    ("run-folder", "Readers and errors", "run-folder.md"): ("run_folder", "utils"),
+    ("run-folder", "Readers and errors", "run-folder.md"): (
+        "run_folder",
+        "verdict",
+        "report",
+        "utils",
+    ),
 }
 
 
@@ -99,7 +111,7 @@ def members(cls: type) -> dict[str, Any]:
 
 def parameters(value: Any) -> list[inspect.Parameter]:
     """Empty for classes that users never construct."""
-    is_given = value in (sw.Run, sw.Handle, *PARTS_OF_A_RUN, *CAPABILITIES)
+    is_given = value in (sw.Run, sw.Handle, sw.Observer, *PARTS_OF_A_RUN, *CAPABILITIES)
     if is_given or isinstance(value, property):
         return []
     if inspect.isclass(value) and {BaseException, Enum, Protocol} & set(value.__mro__):

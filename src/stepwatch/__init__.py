@@ -71,6 +71,8 @@ if TYPE_CHECKING:
     from stepwatch.hosts.lightning.unified import LightningCallback as LightningCallback
     from stepwatch.hosts.loop.watch import Watch as Watch
     from stepwatch.hosts.mindspore.adapter import MindSporeCallback as MindSporeCallback
+    from stepwatch.hosts.observed.observe import Observer as Observer
+    from stepwatch.hosts.observed.observe import observe as observe
     from stepwatch.monitors.activation import ActivationMonitor as ActivationMonitor
     from stepwatch.monitors.grad import GradMonitor as GradMonitor
     from stepwatch.monitors.lr import LRMonitor as LRMonitor
@@ -80,6 +82,7 @@ if TYPE_CHECKING:
     from stepwatch.monitors.training_state.monitor import (
         TrainingStateMonitor as TrainingStateMonitor,
     )
+    from stepwatch.report.page import write_report as write_report
     from stepwatch.run_folder.readers import read_incidents as read_incidents
     from stepwatch.run_folder.readers import read_metrics as read_metrics
     from stepwatch.sinks.console import Console as Console
@@ -96,6 +99,7 @@ if TYPE_CHECKING:
     from stepwatch.utils.errors import RunFolderError as RunFolderError
     from stepwatch.utils.errors import StepwatchError as StepwatchError
     from stepwatch.utils.errors import UnsupportedError as UnsupportedError
+    from stepwatch.verdict.status import read_status as read_status
 
 # Names are imported on first use, so that the command line and the readers do without torch.
 _EXPORTS = {
@@ -122,6 +126,8 @@ _EXPORTS = {
         "UnsupportedError",
     ),
     "run_folder.readers": ("read_incidents", "read_metrics"),
+    "verdict.status": ("read_status",),
+    "report.page": ("write_report",),
     "api.health": ("Outcome",),
     "api.records": ("Checkpoint", "Incident", "Row"),
     "api.run": ("Run",),
@@ -160,6 +166,7 @@ _EXPORTS = {
     "hosts.lightning.unified": ("LightningCallback",),
     "hosts.loop.watch": ("Watch",),
     "hosts.mindspore.adapter": ("MindSporeCallback",),
+    "hosts.observed.observe": ("Observer", "observe"),
     "hosts.common.attachment": ("Handle",),
     "monitors.activation": ("ActivationMonitor",),
     "monitors.training_state.monitor": ("TrainingStateMonitor",),

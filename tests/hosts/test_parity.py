@@ -9,7 +9,7 @@ import torch
 import stepwatch as sw
 from tests.support import toy
 from tests.support.callbacks import Ask, Due, Heard, Trace
-from tests.support.hosts import TRAINERS, loop
+from tests.support.hosts import HOSTS, OBSERVED, TRAINERS, WAYS, loop, params
 from tests.support.hosts.job import Job, TinyLM
 from tests.support.hosts.reference import assert_rows, comparable_rows, expected_rows
 
@@ -25,25 +25,56 @@ JOBS = {
 }
 
 
-@pytest.fixture(params=TRAINERS.params)
-def trainer(request):
-    return TRAINERS[request.param]
+@pytest.fixture(params=HOSTS.params + WAYS.params)
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def host(way):
+    return HOSTS[way]
+
+
+@pytest.fixture
+def trainer(way):
+    return HOSTS[way]
+
+
+def only(*names):
+    return pytest.mark.parametrize("way", params(*names))
+
+
+def all_but(*parts):
+    names = [*HOSTS.names, *WAYS.names]
+    return only(*(name for name in names if not any(part in name for part in parts)))
+
+
+def sees_steps_late(way):
+    """It learns of a step, and of how the loop clips, only from the loop's own calls."""
+    return way in OBSERVED or way == "lightning.manual"
 
 
 @pytest.mark.parametrize("case", JOBS)
-def test_loss_norms_rate_and_counts_agree(trainer, tmp_path, case, said):
+@all_but("loop", "deepspeed")
+def test_loss_norms_rate_and_counts_agree(way, trainer, tmp_path, case, said):
     job = Job(**JOBS[case])
     for name, host in (("loop", loop), ("trainer", trainer)):
         host.run(job, tmp_path / name, config=CONFIG)
-        assert_rows(tmp_path / name, comparable_rows(tmp_path / "loop"))
+        # Whether compiled code clips does not show from outside it.
+        unknown = ["grad/clipped"] * (
+            (name, way, case) == ("trainer", "lightning.manual", "compiled")
+        )
+        assert_rows(tmp_path / name, comparable_rows(tmp_path / "loop"), unknown=unknown)
         # Half precision is only close to float64, but a scale or a clip would be far off.
-        assert_rows(tmp_path / name, expected_rows(job), 1e-5 if job.precision == "32" else 0.2)
+        rel = 1e-5 if job.precision == "32" else 0.2
+        assert_rows(tmp_path / name, expected_rows(job), rel, unknown)
     assert said() == []
     assert not job.clip or set(toy.values(tmp_path / "loop", "grad/clipped")) == {0, 1}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", JOBS)
+@all_but("loop", "deepspeed")
 def test_monitors_leave_the_weights_bit_identical(trainer, run_dir, case):
     job = Job(steps=10, dropout=0.2, evaluate_every=3, **JOBS[case])
     bare = trainer.run(job, run_dir, attach=False).model
@@ -54,6 +85,7 @@ def test_monitors_leave_the_weights_bit_identical(trainer, run_dir, case):
     assert len(toy.values(run_dir, "grad/norm")) == 10
 
 
+@all_but("loop")
 def test_events_come_in_the_same_order(trainer, tmp_path):
     job = Job(accumulate=2, evaluate_every=3)
     expected, seen = Trace(), Trace()
@@ -78,6 +110,7 @@ def test_evaluation_metrics_reach_callbacks_and_the_folder(host, run_dir, tmp_pa
 
 
 @pytest.mark.parametrize("case", ["accumulating", "scaler", "fused under a scaler"])
+@all_but("deepspeed")
 def test_callbacks_see_the_gradients_themselves_unscaled_and_unclipped(host, run_dir, case):
     class Look(sw.Callback):
         def on_gradients(self, run):
@@ -92,7 +125,8 @@ def test_callbacks_see_the_gradients_themselves_unscaled_and_unclipped(host, run
 
 @pytest.mark.parametrize("case", ["accumulating", "not clipping", "scaler", "fused under a scaler"])
 @pytest.mark.parametrize("hook", ["on_batch_start", "on_before_update"])
-def test_a_skip_leaves_weights_and_optimizer_alone(host, run_dir, case, hook):
+@all_but("deepspeed")
+def test_a_skip_leaves_weights_and_optimizer_alone(way, host, run_dir, case, hook):
     class Skipper(sw.Callback):
         def on_step_end(self, run):
             states.append(
@@ -105,7 +139,9 @@ def test_a_skip_leaves_weights_and_optimizer_alone(host, run_dir, case, hook):
     torch.testing.assert_close(states[1], states[0], rtol=0, atol=0)
     assert not torch.equal(states[2][0]["gain"], states[1][0]["gain"])
     assert toy.values(run_dir, "guard/skipped") == [0, 1, 0]
-    assert toy.values(run_dir, "lr/group0") == pytest.approx([0.05, 0.045, 0.0405])
+    # Under a scaler, Accelerate's own loop holds its scheduler back, as after an overflow.
+    last = 0.045 if way == "accelerate.observed" and "scaler" in case else 0.0405
+    assert toy.values(run_dir, "lr/group0") == pytest.approx([0.05, 0.045, last])
 
 
 def test_a_stop_in_mid_accumulation_waits_for_the_boundary(host, run_dir):
@@ -124,7 +160,8 @@ def test_a_stop_on_an_evaluations_metrics_takes_no_further_step(host, run_dir):
     assert list(toy.series(run_dir, "train/loss")) == [1, 2]
 
 
-def test_a_replaced_loss_and_a_scaled_learning_rate_train_the_same_model(trainer, tmp_path):
+@all_but("loop")
+def test_a_replaced_loss_and_a_scaled_learning_rate_train_the_same_model(way, trainer, tmp_path):
     class Meddler(sw.Callback):
         def on_loss(self, run, loss):
             return loss + run.model.gain.square().sum()
@@ -132,7 +169,7 @@ def test_a_replaced_loss_and_a_scaled_learning_rate_train_the_same_model(trainer
         def on_step_end(self, run):
             run.host.learning_rates.scale(0.5)
 
-    job = Job(accumulate=2)
+    job = Job(accumulate=1 if sees_steps_late(way) else 2)
     expected = loop.run(job, tmp_path / "loop", callbacks=[Meddler()]).model
     model = trainer.run(job, tmp_path / "trainer", callbacks=[Meddler()]).model
     assert_rows(tmp_path / "trainer", comparable_rows(tmp_path / "loop"))
@@ -185,32 +222,35 @@ def test_data_wait_is_the_time_spent_in_the_loader(host, run_dir, fake_time, mon
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16"])
-def test_counted_flops_are_the_same(host, run_dir, fake_time, precision, said):
+@all_but("deepspeed")
+def test_counted_flops_are_the_same(way, host, run_dir, fake_time, precision, said):
     class Slow(sw.Callback):
         def on_gradients(self, run):
             fake_time.sleep(1)
 
-    job = Job(steps=1, accumulate=2, precision=precision)
-    host.run(job, run_dir, callbacks=[Slow(), sw.SpeedMonitor(peak_flops=1e6)])
+    job = Job(steps=2 if way in OBSERVED else 1, accumulate=2, precision=precision)
+    host.run(job, run_dir, callbacks=[Slow(), sw.SpeedMonitor(window_size=1, peak_flops=1e6)])
     multiplied = sum(each.numel() for each in TinyLM().parameters() if each.ndim == 2)
-    tokens = expected_rows(job)[0]["train/tokens"]
+    totals = [0, *(row["train/tokens"] for row in expected_rows(job))]
+    tokens = totals[-1] - totals[-2]
     assert (toy.values(run_dir, "speed/mfu"), said()) == (
         pytest.approx([6 * multiplied * tokens / 1e6]),
         [],
     )
 
 
-def test_clipping_shares_the_monitors_norm_pass(host, run_dir, monkeypatch):
+@all_but("deepspeed")
+def test_clipping_shares_the_monitors_norm_pass(way, host, run_dir, monkeypatch):
     passes = toy.count_norm_passes(monkeypatch)
     host.run(Job(), run_dir)
-    assert len(passes) == len(toy.values(run_dir, "grad/norm")) == 6
+    assert len(passes) - sees_steps_late(way) == len(toy.values(run_dir, "grad/norm")) == 6
 
 
 def test_an_exception_closes_the_run_and_comes_out_unchanged(host, run_dir):
     error, trace, model = OSError("the disk is gone"), Trace(), host.Model()
 
     def fail(*_):
-        if trace.steps("step_start")[-1] == 4:
+        if len(trace.steps("step_end")) == 3:
             raise error
 
     model.up.register_forward_hook(fail)
@@ -222,6 +262,7 @@ def test_an_exception_closes_the_run_and_comes_out_unchanged(host, run_dir):
     assert [(each["kind"], each["step"]) for each in sw.read_incidents(run_dir)] == [("crash", 4)]
 
 
+@all_but("observed", "deepspeed.watched")
 def test_two_callbacks_of_a_class_get_their_own_state_back(host, run_dir):
     class Odd(Due):
         """State that JSON cannot hold."""
@@ -241,6 +282,7 @@ def test_two_callbacks_of_a_class_get_their_own_state_back(host, run_dir):
     assert [start["step"] for start in toy.manifest(run_dir)["starts"]] == [0, 4]
 
 
+@only(*TRAINERS.names, "lightning.manual", "deepspeed.trainer")
 def test_a_checkpoint_from_before_stepwatch_resumes_on_the_trainers_step(trainer, run_dir, said):
     checkpoint = trainer.run(Job(steps=5), run_dir, attach=False, saves=True).checkpoint()
     trainer.run(Job(steps=7), run_dir, checkpoint=checkpoint, callbacks=[due := Due("1ep")])

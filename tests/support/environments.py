@@ -1,7 +1,8 @@
-"""Composer and MindSpore need virtual environments of their own.
+"""Composer, MindSpore and DeepSpeed need environments of their own.
 
-`--environment` says which one pytest runs in. A test marked `composer` or `mindspore` runs in that
+`--environment` says which one pytest runs in. A test marked with one of their names runs in that
 environment, and every other test in `main`. What happens to be importable decides nothing.
+`older-transformers` runs the Hugging Face tests of `main` that `_OLDER_RUNS` names.
 """
 
 import functools
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.hosts import ENVIRONMENT_VARIABLE, OWN_ENVIRONMENTS
+from tests.support.hosts import ENVIRONMENT_VARIABLE, OLDER, OWN_ENVIRONMENTS
 
 _TESTS = Path(__file__).parents[1]
 # These import packages that only some environments have. Every other file is collected everywhere,
@@ -18,6 +19,7 @@ _TESTS = Path(__file__).parents[1]
 _IMPORTABLE_ONLY_IN = {
     ("composer",): ["hosts/composer", "compat/test_composer.py"],
     ("mindspore",): ["hosts/mindspore", "compat/test_mindformers.py"],
+    ("deepspeed",): ["hosts/deepspeed"],
     ("main", "composer"): [
         "compression/test_quantization.py",
         "compression/test_two_ranks.py",
@@ -35,6 +37,7 @@ _IMPORTABLE_ONLY_IN = {
         "compression/test_company.py",
         "config/test_loading.py",
         "guards/test_online_learning.py",
+        "hosts/automatic",
         "hosts/huggingface",
         "hosts/lightning",
         "replay",
@@ -42,14 +45,25 @@ _IMPORTABLE_ONLY_IN = {
         "sinks/test_prometheus.py",
         "sinks/test_trackers.py",
         "test_docs.py",
+        "test_notebooks.py",
         "test_examples.py",
         "test_reference.py",
     ],
 }
+_OLDER_RUNS = (
+    "hosts/huggingface/test_resume.py",
+    "hosts/huggingface/test_trainer.py",
+    "hosts/test_parity.py",
+    "checkpoint/test_preemption.py",
+    "checkpoint/test_saver.py",
+    "checkpoint/test_verification.py",
+    "guards/test_nonfinite.py",
+    "guards/test_rollback.py",
+)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--environment", choices=["main", *OWN_ENVIRONMENTS], default="main")
+    parser.addoption("--environment", choices=["main", OLDER, *OWN_ENVIRONMENTS], default="main")
 
 
 def pytest_configure(config):
@@ -58,6 +72,8 @@ def pytest_configure(config):
 
 @functools.cache
 def _can_import(environment, path):
+    if environment == OLDER:
+        return any((_TESTS / name).is_relative_to(path) for name in _OLDER_RUNS)
     return all(
         environment in environments
         for environments, names in _IMPORTABLE_ONLY_IN.items()
@@ -75,6 +91,8 @@ def pytest_collection_modifyitems(config, items):
         environment = next(filter(item.get_closest_marker, OWN_ENVIRONMENTS), "main")
         if not _can_import(environment, item.path):
             raise pytest.UsageError(f"{item.nodeid} would never run: {environment} leaves it out")
+        if config.getoption("environment") == OLDER and "huggingface" in item.nodeid:
+            environment = OLDER
         (kept if environment == config.getoption("environment") else others).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = kept

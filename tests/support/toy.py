@@ -70,7 +70,8 @@ def norm64(tensors):
 
 def digest(model):
     """Of this rank's part of the weights."""
-    shards = (getattr(each, "_local_tensor", each).detach() for each in model.parameters())
+    owned = (getattr(each, "ds_tensor", each) for each in model.parameters())
+    shards = (getattr(each, "_local_tensor", each).detach().float() for each in owned)
     return hashlib.sha256(b"".join(each.numpy().tobytes() for each in shards)).hexdigest()
 
 

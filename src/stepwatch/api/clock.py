@@ -1,7 +1,9 @@
 """A run's counters, and the names of its stages and phases."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
+
+from stepwatch.utils.errors import ConfigError, unknown
 
 Stage: TypeAlias = Literal["train", "validation", "test", "predict"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -179,3 +181,11 @@ def _add(total: int | None, more: int | None, *, first: bool) -> int | None:
     if more is None:
         return None if first else total
     return (total or 0) + more
+
+
+def evaluation_stage(name: str) -> Stage:
+    """Check the name that a user gave."""
+    stages = [each for each in STAGES if each != "train"]
+    if name not in stages:
+        raise ConfigError(unknown("stage", name, stages))
+    return cast(Stage, name)

@@ -22,6 +22,7 @@ Scalar: TypeAlias = Any
 
 Capability: TypeAlias = Literal[
     "statistics",
+    "inspector",
     "learning_rates",
     "updates",
     "checkpoints",
@@ -208,6 +209,12 @@ class LearningRates(Protocol):
         """Return the learning rate of each parameter group of each optimizer, after `scale`.
 
         The entry of a group that has no learning rate is `None`.
+        """
+
+    def self_computed(self) -> Mapping[int, Scalar | None]:
+        """Return the groups whose optimizer works out a rate of its own, as Prodigy does.
+
+        Each group's number maps to the rate of its latest update, or to `None` if that is unknown.
         """
 
     def scale(self, factor: float) -> None:
@@ -700,7 +707,8 @@ class Host:
     stepwatch refuses a trainer that lacks one before training starts. `needs` accepts these names:
 
     - `"statistics"`: gradient norms through `run.statistic()`, `run.grad_norm` and
-      `run.host.statistics`, and other norms through `run.host.inspector`.
+      `run.host.statistics`.
+    - `"inspector"`: the norms of weights and optimizer state, through `run.host.inspector`.
     - `"learning_rates"`: reading and scaling the learning rates through `run.host.learning_rates`.
     - `"updates"`: changing an update before it is applied, by replacing its loss, editing its
       gradients or skipping it. Overriding `on_loss`, `on_gradients` or `on_after_update` implies
@@ -735,7 +743,7 @@ class Host:
         checkpoints: Saves checkpoints and marks suspect ones.
         snapshots: Copies the training state to CPU memory and back.
         inspector: Measures weights, optimizer state and local gradients. It is available whenever
-            `statistics` is.
+            `statistics` is, except under DeepSpeed and in a pipeline.
         activations: Measures the outputs of modules.
         precision: Reads and switches off mixed precision.
         flops: Counts FLOPs.
@@ -755,6 +763,10 @@ class Host:
         count_samples: The trainer's own function that counts a micro-batch's samples, if it has
             one.
         count_tokens: The same for tokens.
+        count_batch: The trainer's way to count a micro-batch whose shapes would mislead. It takes
+            the batch and the counts by shape, and returns better ones.
+        count_weight: How many ranks this one counts for. In a pipeline, only the first stage does.
+        advice: This trainer's words for the phrases in `stepwatch.api.advice`, which messages use.
     """
 
     name: str
@@ -786,4 +798,7 @@ class Host:
     draws_progress: bool = False
     count_samples: Callable[[Any], Scalar] | None = None
     count_tokens: Callable[[Any], Scalar] | None = None
+    count_batch: Callable[[Any, Any], Any] | None = None
+    count_weight: int = 1
+    advice: Mapping[str, str] = field(default_factory=dict)
     release: Callable[[], None] = _release

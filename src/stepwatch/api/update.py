@@ -1,7 +1,7 @@
 """What is known about one training step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stepwatch.api.host import Scalar
@@ -41,9 +41,33 @@ class Vitals(NamedTuple):
     held_back: tuple[float, ...]
 
 
+class Turn(NamedTuple):
+    """One optimizer's finished update, in a step that has several.
+
+    Attributes:
+        optimizer: Its index in `run.optimizers`, or `None` if all optimizers stepped together.
+        loss: Its loss, averaged over ranks.
+        vitals: Its loss and norm on each rank, as in `Update`.
+        skipped: Whether a callback skipped it.
+        clip_norm: The norm that it was clipped to, as in `run.host.statistics`.
+        edited_norm: Its norm after the hooks' edits, as in `run.host.statistics`.
+    """
+
+    optimizer: int | None
+    loss: Scalar | None
+    vitals: Vitals | None
+    skipped: bool
+    clip_norm: float | None
+    edited_norm: Scalar | None
+
+
 @dataclass(slots=True)
 class Update:
     """The step in progress, or between steps the last one completed. `None` means unknown.
+
+    If optimizers step in turn, the hooks from `on_gradients` to `on_after_update` are called for
+    each turn, and `loss`, `vitals` and `skipped` describe that turn. From `on_step_end` on, `loss`
+    and `vitals` are the first optimizer's, and `skipped` is true if any turn was skipped.
 
     Attributes:
         micro_batches: How many micro-batches have started.
@@ -61,6 +85,10 @@ class Update:
         skipped: Whether a callback skipped the update. Final from `on_step_end` on.
         duration_s: This rank's time for the step, without evaluation and saving. Set from
             `on_step_end` on.
+        optimizer: During one optimizer's turn, its index in `run.optimizers`. Otherwise `None`.
+        groups: During such a turn, the numbers of its parameter groups among those of all
+            optimizers. Otherwise `None`.
+        turns: The turns that have ended. It stays empty in a step with a single update.
     """
 
     micro_batches: int = 0
@@ -75,6 +103,9 @@ class Update:
     skipped: bool = False
     duration_s: float = 0.0
     attempt: int = 1
+    optimizer: int | None = None
+    groups: range | None = None
+    turns: list[Turn] = field(default_factory=list)
 
     @property
     def spares_loss_scale(self) -> bool:

@@ -19,6 +19,7 @@ from stepwatch.api.run import Run
 from stepwatch.utils.configurable import WHOLE, UserPath
 from stepwatch.utils.errors import ConfigError, describe, unknown
 from stepwatch.utils.messages import warn
+from stepwatch.utils.notebooks import in_notebook
 
 _DEFAULT_SIGNALS = tuple(name for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _MAX_MARGIN_S = 120.0
@@ -135,7 +136,10 @@ class Preemption(Callback):
     """If true, call `scontrol requeue <job_id>` after the save, except after Ctrl-C."""
 
     exit_code: Annotated[int, pydantic.Field(ge=0, le=255), WHOLE] | None = 143
-    """The process's exit code, from 0 to 255. With `None`, training returns instead of exiting."""
+    """The process's exit code, from 0 to 255. With `None`, training returns instead of exiting.
+
+    In a notebook, it always returns after an interrupt.
+    """
 
     margin: Seconds | None = None
     """The time to reserve for saving before the time limit, in addition to two steps.
@@ -185,7 +189,8 @@ class Preemption(Callback):
         rank, cause = min(run.ranks.gather(self._cause).items(), default=(0, "a request"))
         requeues = self.requeue and cause != _CTRL_C and run.rank == 0
         if run.rank == 0:
-            outlook = "the job is queued again" if requeues else "run the same command to resume"
+            again = "the cell again" if in_notebook() else "the same command"
+            outlook = "the job is queued again" if requeues else f"run {again} to resume"
             forbidden = "Saving is forbidden, so there are only earlier checkpoints, if any, in"
             saved = "The run is saved in" if run.may_save else forbidden
             run.report(
@@ -195,7 +200,7 @@ class Preemption(Callback):
                 action="requeue" if requeues else "stop",
                 evidence={"cause": cause, "seen_on_rank": rank, "folder": folder},
             )
-        if self.exit_code is not None:
+        if self.exit_code is not None and not (cause == _CTRL_C and in_notebook()):
             run.request_exit(self.exit_code, after_close=self._requeue if requeues else None)
         elif requeues:
             self._requeue()

@@ -45,6 +45,7 @@ class Result(NamedTuple):
     weights: str
     noise_floor: float
     why_no_resume: str | None
+    advice: dict[str, str]
 
 
 def orders() -> Orders | None:
@@ -132,6 +133,7 @@ class Rehearsal(StepRecorder):
             weights=xxhash.xxh3_128_hexdigest(self._source.weights_digest().encode()),
             noise_floor=noise_floor_of(run),
             why_no_resume=saver.why_no_resume,
+            advice=dict(run.host.advice),
         )
         with atomic_write(Path(self._orders.results, f"rank{run.rank}.json")) as staged:
             staged.write_text(json.dumps(result))

@@ -11,6 +11,7 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
+from stepwatch.api import advice
 from stepwatch.run_folder import layout
 
 MOST_STEPS = 1000
@@ -150,8 +151,8 @@ def _deviation(old: float | None, new: float | None, usual: float = 0.0) -> floa
 
 
 _REGISTER = (
-    "Give whatever holds that state a state_dict() and a load_state_dict(), and pass it in state= "
-    "to Watch or keep it in a callback"
+    "Give whatever holds that state a state_dict() and a load_state_dict(), "
+    f"and {advice.KEEP_STATE}"
 )
 _CAUSES = {
     "batch": (
@@ -161,7 +162,7 @@ _CAUSES = {
     ),
     "lr": (
         "Usually a scheduler or a step counter that sets the rate is not saved, or the schedule "
-        "has changed. Pass the scheduler in scheduler= or state=, or count from watch.clock.step."
+        f"has changed. {advice.KEEP_SCHEDULER}."
     ),
     "loss": (
         "Usually the loss depends on state that is not saved, such as a counter, a second model, "

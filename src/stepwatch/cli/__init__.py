@@ -212,6 +212,30 @@ def schema() -> None:
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str],
+        typer.Argument(help="The training command, after `--`: python, torchrun, accelerate, trl."),
+    ],
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A YAML file of callbacks and sinks.")
+    ] = None,
+    run_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run folder. By default, runs/<the script's name>."),
+    ] = None,
+) -> None:
+    """Watch a training command with no edit. Its signals and its exit code are passed on.
+
+    A trainer is attached to, and any other loop is observed.
+    """
+    from stepwatch.cli import running
+
+    with _plain_errors():
+        running.run(command, config, run_dir)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
 def rehearse(
     command: Annotated[
         list[str], typer.Argument(help="The training command, after `--`: python or torchrun.")

@@ -4,10 +4,9 @@ import os
 import time
 from collections.abc import Iterator
 
-from stepwatch.run_folder import strict_json
-from stepwatch.verdict.glance import Glance, labelled_figures, latest_values
-from stepwatch.verdict.judge import Verdict, judge
-from stepwatch.verdict.text import answer_lines, check_lines, printable
+from stepwatch.verdict import status
+from stepwatch.verdict.glance import Glance
+from stepwatch.verdict.judge import judge
 
 POLL_S = 2.0
 
@@ -21,34 +20,12 @@ def updates(run_dir: str | os.PathLike[str], *, follow: bool, as_json: bool) -> 
         verdict = judge(run)
         current = verdict.state, verdict.health, run.incidents.count, len(run.starts)
         if as_json and (current != printed or run.step != step):
-            yield _as_json(run, verdict)
+            yield status.as_json(run, verdict)
         elif current != printed:
-            yield _as_text(run, verdict)
+            yield status.as_text(run, verdict)
         elif run.step != step:
-            yield f"Step {run.step:,}  {_figures(run)}"
+            yield f"Step {run.step:,}  {status.figures(run)}"
         printed, step = current, run.step
         if not (follow and run.is_live):
             return
         time.sleep(POLL_S)
-
-
-def _as_json(run: Glance, verdict: Verdict) -> str:
-    return strict_json.dumps(
-        {
-            "name": run.name,
-            "step": run.step,
-            **verdict._asdict(),
-            "incidents": run.incidents.count,
-            "metrics": latest_values(run),
-        }
-    )
-
-
-def _as_text(run: Glance, verdict: Verdict) -> str:
-    lines = [f"{run.name}: {verdict.headline}", _figures(run), *answer_lines(verdict)]
-    return printable([*lines, *check_lines(verdict.checked, verdict.not_checked)])
-
-
-def _figures(run: Glance) -> str:
-    figures = labelled_figures(latest_values(run))
-    return "  ".join(f"{label} {value}" for label, value in figures.items())

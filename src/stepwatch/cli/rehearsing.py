@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from stepwatch.api.advice import worded
 from stepwatch.checkpoint.rehearsal import VARIABLE, Orders, Result
 from stepwatch.checkpoint.step_log import (
     Comparison,
@@ -122,7 +123,7 @@ def _judge(
         return Outcome(NOT_EXACT, early[0]["message"], True, 0, early[0]["evidence"]["differs"])
     if found:
         cause = usual_cause(found, saw_batch=killed[0].steps[0].batch is not None)
-        message = f"{start}: {what_differs(found)}. {cause}"
+        message = f"{start}: {what_differs(found)}. {worded(cause, killed[0].advice)}"
         return Outcome(NOT_EXACT, message, True, found.step - at - 1, [found.what])
     if len(resumed[0].steps) != count:
         message = f"{start}: it took {counted(len(resumed[0].steps), 'step')} instead of {count}."

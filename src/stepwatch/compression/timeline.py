@@ -72,7 +72,7 @@ def check_measurable(run: Run, owner: str, times: Iterable[int | str]) -> None:
         if unit == "dur" and not has_length:
             cause = "the run's length is unknown"
         elif unit == "ep" and run.step_starts_after_forward:
-            cause = "a loop without watch.batches() has no epochs"
+            cause = "epochs are known only in a trainer or with watch.batches()"
         elif unit == "ep" and amount % 1 and not clock.batches_per_epoch:
             cause = "the length of an epoch is unknown"
         elif {"sp": clock.samples, "tok": clock.tokens}.get(unit, 0) is None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from stepwatch.api.advice import DROP_LAST
 from stepwatch.api.update import is_nonfinite
 from stepwatch.diagnosis.blame import Blame
 from stepwatch.diagnosis.history import Jump, Rise, Step, Usual
@@ -138,7 +139,7 @@ def _short_batch(facts: Facts) -> Explanation | None:
         "data",
         f"the step had only {counted(blame.rows, 'sample')} instead of {blame.full_size}, which "
         "makes its gradient noisy",
-        "Pass `drop_last=True` to the loader.",
+        f"{DROP_LAST}.",
     )
 
 

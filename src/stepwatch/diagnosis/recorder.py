@@ -21,7 +21,7 @@ _CALM_STEPS = 10
 _JUMP_WITHIN = 24
 _WARM_UP_STEPS = 32
 _MOST_PARAMETERS = 10
-_RECORDERS: "weakref.WeakKeyDictionary[Run, Recorder]" = weakref.WeakKeyDictionary()
+_RECORDERS: "weakref.WeakKeyDictionary[Run, dict[int, Recorder]]" = weakref.WeakKeyDictionary()
 
 
 class Diagnosis(NamedTuple):
@@ -82,9 +82,9 @@ class _Trouble:
 class Recorder:
     """Each guard passes on its hooks, and whichever comes first in a step does the work."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, optimizer: int) -> None:
         self._history = History(run.host.arrays)
-        self.signals = Signals(run) if run.rank == 0 else None
+        self.signals = Signals(run) if run.rank == 0 and not optimizer else None
         self._launched_at = run.clock.step
         self._trouble: _Trouble | None = None
         self._last_applied = self._last_repeatable = 0
@@ -95,10 +95,21 @@ class Recorder:
         """Set by a guard that requests a rollback for something that is not in the record."""
 
     @staticmethod
-    def of(run: Run) -> "Recorder":
-        if run not in _RECORDERS:
-            _RECORDERS[run] = Recorder(run)
-        return _RECORDERS[run]
+    def of(run: Run, optimizer: int | None = None) -> "Recorder":
+        """Return an optimizer's record. By default it is that of the one whose turn it is."""
+        index = (run.update.optimizer or 0) if optimizer is None else optimizer
+        recorders = _RECORDERS.get(run) or _RECORDERS.setdefault(run, {0: Recorder(run, 0)})
+        if index not in recorders:
+            recorders[index] = Recorder(run, index)
+            recorders[index].shows_text = recorders[0].shows_text
+        return recorders[index]
+
+    @staticmethod
+    def in_trouble(run: Run) -> "Recorder":
+        """Return the record of the first optimizer whose latest steps were bad."""
+        first = Recorder.of(run, 0)
+        troubled = (each for each in _RECORDERS[run].values() if each._trouble)
+        return first if first.rollback_cause else next(troubled, first)
 
     # The hooks
 
@@ -121,13 +132,17 @@ class Recorder:
         self._looking(run, Signals.read)
 
     def step_ends(self, run: Run) -> None:
-        if not run.update.skipped and self._last_applied != run.step:
-            self._applied_before, self._last_applied = self._last_applied, run.step
+        outcomes = {each.optimizer or 0: each.skipped for each in run.update.turns}
+        for optimizer, skipped in (outcomes or {0: run.update.skipped}).items():
+            own = Recorder.of(run, optimizer) if optimizer else self
+            if not skipped and own._last_applied != run.step:
+                own._applied_before, own._last_applied = own._last_applied, run.step
         if run.step_starts_after_forward:
             self.before_forward(run)
 
     def rolled_back(self, run: Run) -> None:
-        self._trouble = self.rollback_cause = None
+        for each in _RECORDERS[run].values():
+            each._trouble = each.rollback_cause = None
         if self.signals:
             self.signals.forget_since(run.health.restored_step or 0)
 

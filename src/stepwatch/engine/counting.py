@@ -23,17 +23,25 @@ class BatchCounter:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.samples: Callable[[Any], Scalar] | None = None
         self.tokens: Callable[[Any], Scalar] | None = None
+        self.correct: Callable[[Any, Counts], Counts] | None = None
+        self.rows: Scalar | None = None
+        """The rows of the latest batch, unless several samples share one."""
         self._warn = warn
 
     def count(self, batch: Any) -> Counts:
+        self.rows = None
         if batch is None:
             return Counts()
         try:
-            counts = count_by_shape(batch)
+            by_shape = count_by_shape(batch)
+            counts = self.correct(batch, by_shape) if self.correct else by_shape
+            if type(counts.samples) is int and counts.samples <= (by_shape.samples or 0):
+                self.rows = by_shape.samples
         except Exception:
             counts = Counts()
         if self.samples:
-            counts = counts._replace(samples=self._call("count_samples", self.samples, batch))
+            self.rows = self._call("count_samples", self.samples, batch)
+            counts = counts._replace(samples=self.rows)
         if self.tokens:
             tokens = self._call("count_tokens", self.tokens, batch)
             counts = counts._replace(tokens=tokens)
@@ -69,6 +77,13 @@ def count_by_shape(batch: Any) -> Counts:
         if key in by_name and by_name[key].ndim >= 2:
             shape = tuple(by_name[key].shape)
             return _count_tokens(shape[:-1] if key == "inputs_embeds" else shape, by_name)
+    if masks := _masks_of_columns(by_name):
+        sizes = {mask.shape[0] for mask in masks}
+        return Counts(
+            sizes.pop() if len(sizes) == 1 else None,
+            sum((mask != 0).sum() for mask in masks),
+            sum(math.prod(mask.shape) for mask in masks),
+        )
 
     first = named[0][1]
     if _may_be_separate_samples(batch) or any(
@@ -80,6 +95,13 @@ def count_by_shape(batch: Any) -> Counts:
     if "attention_mask" in by_name and by_name["attention_mask"].ndim == 2:
         return _count_tokens(tuple(by_name["attention_mask"].shape), by_name)
     return Counts(first.shape[0])
+
+
+def _masks_of_columns(by_name: Mapping[str, Array]) -> list[Array]:
+    """A sample may have several texts, as in `anchor_input_ids` or in `prompt_ids`."""
+    stems = [key.removesuffix("ids").removesuffix("input_") for key in by_name if "_ids" in key]
+    masks = (by_name.get(f"{stem}{key}") for stem in stems if stem for key in _MASK_KEYS)
+    return [mask for mask in masks if mask is not None and mask.ndim == 2]
 
 
 def _may_be_separate_samples(batch: Any) -> bool:

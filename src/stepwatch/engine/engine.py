@@ -13,14 +13,15 @@ from stepwatch.api.host import Array, Host, Scalar
 from stepwatch.api.metrics import Reduce, evaluation_key
 from stepwatch.api.records import Row
 from stepwatch.api.update import Update, is_nonfinite
-from stepwatch.engine import saved_state
+from stepwatch.engine import saved_state, turns
+from stepwatch.engine.counting import count_by_shape
 from stepwatch.engine.metrics import MetricsPipeline
 from stepwatch.engine.objective import ObjectiveFinder
 from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.plan import Plan
 from stepwatch.engine.requests import EvaluationInterrupt, Requests, apply_requests
 from stepwatch.engine.run import EngineRun
-from stepwatch.engine.shutdown import cause_of_exit, close_run
+from stepwatch.engine.shutdown import close_run, uncaught_exception
 from stepwatch.engine.step_sync import StepSync
 from stepwatch.engine.stopwatch import Stopwatch
 from stepwatch.utils.errors import StepwatchError
@@ -50,7 +51,8 @@ class Engine:
     A step is `(start_batch, adjust_loss, add_loss, end_batch)` for each micro-batch, then
     `gradients_ready`, the trainer's clipping and optimizer, `updated`, its scheduler and
     `zero_grad`, and `end_step`. These calls only observe the update. To change it, a trainer's
-    adapter goes through its backend's update object.
+    adapter goes through its backend's update object. In a step with several updates, each stands
+    between `begin_turn` and `end_turn`.
     """
 
     def __init__(
@@ -106,7 +108,7 @@ class Engine:
         self._data_wait_s: float | None = None
         self.has_changed_weights = False
         """Whether the latest step that got as far as its update has applied it."""
-        self._epoch_counted = self._is_preemption_reported = False
+        self._epoch_counted = self._is_preemption_reported = self._has_offered_gradients = False
         if self.hooks.listens("on_phase"):
             self.stopwatch.listener = functools.partial(self.hooks.call, "on_phase")
         atexit.register(self._close_at_exit)
@@ -228,7 +230,7 @@ class Engine:
 
     @_counts_as_overhead
     def start_batch(self, batch: Any, *, after_forward: bool = False) -> None:
-        self.in_evaluation_batch = self.is_evaluating
+        self.in_evaluation_batch, self._has_offered_gradients = self.is_evaluating, False
         if self.is_rerunning:
             self.stopwatch.enter("forward")
             self.hooks.call_in_rerun("on_batch_start", batch)
@@ -236,14 +238,19 @@ class Engine:
         if not self.is_evaluating:
             self.run.step_starts_after_forward = after_forward
             self._ensure_step()
-            counts = self.run.count(batch)
-            self._sync.add_counts(counts)
+            self._sync.add_counts(self.run.count(batch))
             if self._samples:
-                self._samples.add(batch, self.clock.batch_in_epoch, counts.samples)
+                self._samples.add(batch, self.clock.batch_in_epoch, self.run.rows)
             self.clock.batch_in_epoch += 1
             self.run.update.micro_batches += 1
         self.stopwatch.enter("forward")
         self.hooks.call("on_batch_start", batch)
+
+    @_counts_as_overhead
+    def count_prepared(self, batch: Any) -> None:
+        """Take what is unknown about this micro-batch from what the trainer has made of it."""
+        if not (self.is_rerunning or self.is_evaluating):
+            self._sync.fill_last_counts(count_by_shape(batch))
 
     def adjust_loss(self, loss: Array) -> Array:
         return self.hooks.replace_loss(loss)
@@ -279,11 +286,30 @@ class Engine:
 
     def cancel_empty_step(self) -> None:
         """Cancel the step in progress if the loop has not trained on any of its batches."""
-        if self.in_step and self._sync.is_empty:
+        if self.in_step and self._sync.is_empty and not self.run.update.turns:
             self.in_step = False
             self.run.step = self.clock.step
             if self._samples:
                 self._samples.start_step(was_sound=False)
+
+    def begin_turn(self, optimizer: int | None) -> None:
+        """The next update is that of one of the optimizers, or with `None` of all."""
+        self._ensure_step()
+        turns.begin(self.run, optimizer)
+
+    def offer_gradients(self, optimizer: int | None) -> None:
+        """Call `on_gradients` ahead of `gradients_ready`, because the loop is about to clip."""
+        if self.hooks.listens("on_gradients"):
+            self.begin_turn(optimizer)
+            self.hooks.call("on_gradients")
+            self._has_offered_gradients = True
+
+    def end_turn(self) -> None:
+        """End an update, and leave the step open for another."""
+        turns.end(self.run)
+        self.applies = None
+        self._sync.forget_loss()
+        self.stopwatch.enter("between")
 
     @_counts_as_overhead
     def measure(self, loss_divisor: int) -> None:
@@ -308,11 +334,12 @@ class Engine:
             return self.applies
         elapsed_s = self._measure(loss_divisor)
         update, self._synced_elapsed_s = self.run.update, None
-        update.data_wait_s, self._data_wait_s = self._data_wait_s, None
-        if ends_epoch:
-            self.clock.finish_epoch()
-            self._epoch_counted = True
-        self.clock.advance(update.samples, update.tokens, elapsed_s)
+        if not update.turns:
+            update.data_wait_s, self._data_wait_s = self._data_wait_s, None
+            if ends_epoch:
+                self.clock.finish_epoch()
+                self._epoch_counted = True
+            self.clock.advance(update.samples, update.tokens, elapsed_s)
         self._objective.step_is_measured()
         self.hooks.call("on_before_update")
         update.skipped = self.requests.take("skip") is not None
@@ -327,11 +354,14 @@ class Engine:
         if self.applies and self.has_changed_weights:
             self.hooks.call("on_after_update")
 
-    def end_step(self) -> None:
+    def end_step(self) -> bool:
+        """Return whether the run has rolled back."""
         self._finish_step()
+        rolls_back = "rollback" in self.requests.agreed
         self._act_on_requests()
         if self.should_stop or self.clock.progress == 1:
             self.stopwatch.enter("idle")
+        return rolls_back
 
     # Saving and closing
 
@@ -389,7 +419,7 @@ class Engine:
         )
 
     def _close_at_exit(self) -> None:
-        self.close(cause_of_exit())
+        self.close(uncaught_exception() or SystemExit())
 
     def _end_stages(self) -> None:
         if not self._host.ranks.is_connected:
@@ -411,7 +441,9 @@ class Engine:
     def _measure(self, loss_divisor: int) -> float:
         if self._synced_elapsed_s is None:
             self._ensure_step()
-            self.hooks.call("on_gradients")
+            was_offered, self._has_offered_gradients = self._has_offered_gradients, False
+            if not was_offered:
+                self.hooks.call("on_gradients")
             self.stopwatch.enter("sync")
             update, elapsed_s = self.run.update, self.stopwatch.elapsed_s
             self._synced_elapsed_s = self._sync.sync(update, loss_divisor, elapsed_s)
@@ -456,6 +488,8 @@ class Engine:
     def _finish_step(self) -> None:
         started = time.perf_counter()
         run, update = self.run, self.run.update
+        if update.turns:
+            turns.sum_up(run)
         update.duration_s = self.stopwatch.lap()
         self.clock.step += 1
         self.in_step = False
@@ -465,10 +499,10 @@ class Engine:
             self._buffers.put_back_running_statistics()
         elif self.run.step_starts_after_forward:
             self._keep_running_statistics()
-        if update.loss is None:
-            run.warn("train/loss is not logged for steps whose loss stepwatch did not receive")
-        else:
+        if update.loss is not None:
             run.log({"train/loss": update.loss}, reduce="none")
+        elif not update.turns or any(each.loss is None for each in update.turns):
+            run.warn("train/loss is not logged for steps whose loss stepwatch did not receive")
         run.log({"guard/skipped": float(update.skipped)}, reduce="none")
         self.hooks.call("on_step_end")
         if self._samples:

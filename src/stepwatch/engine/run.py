@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from stepwatch.api.advice import worded
 from stepwatch.api.clock import Clock
 from stepwatch.api.health import Health, Outcome
 from stepwatch.api.host import Host, Scalar, Statistic
@@ -60,6 +61,7 @@ class EngineRun(Run):
         self._outputs = outputs
         self._warned: set[str] = set()
         self._counter = BatchCounter(self.warn)
+        self._counter.correct = host.count_batch
         self.count_with(samples=host.count_samples, tokens=host.count_tokens)
 
     @property
@@ -93,6 +95,10 @@ class EngineRun(Run):
     def count(self, batch: Any) -> Counts:
         return self._counter.count(batch)
 
+    @property
+    def rows(self) -> Scalar | None:
+        return self._counter.rows
+
     def count_with(
         self,
         *,
@@ -123,14 +129,18 @@ class EngineRun(Run):
         rank: int | None = None,
     ) -> None:
         step, rank = self.step if step is None else step, self.rank if rank is None else rank
+        words = self.host.advice
+        facts = {k: worded(v, words) if type(v) is str else v for k, v in (evidence or {}).items()}
         self._outputs.write_incident(
-            Incident(step, time.time(), kind, rank, action, message, dict(evidence or {}))
+            Incident(step, time.time(), kind, rank, action, worded(message, words), facts)
         )
 
     def start_gather(self, message: Any) -> Callable[[bool], dict[int, Any] | None]:
         return self.gathers.start(message)
 
     def record_check(self, name: str, outcome: Outcome) -> None:
+        if outcome.text:
+            outcome = outcome._replace(text=worded(outcome.text, self.host.advice))
         self._outputs.record_check(name, outcome)
 
     def forward_incident(self, incident: Incident) -> None:
@@ -143,6 +153,7 @@ class EngineRun(Run):
     def warn_here(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
+            message = worded(message, self.host.advice)
             warn(f"on rank {self.rank}, {message}" if self.rank else message)
 
     def paused(self) -> AbstractContextManager[None]:

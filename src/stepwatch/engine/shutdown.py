@@ -52,10 +52,9 @@ def close_run(
         raise run.error
 
 
-def cause_of_exit() -> BaseException:
-    # `sys.last_value` is the uncaught exception. In a REPL it is from an earlier command.
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    return uncaught or SystemExit()
+def uncaught_exception() -> BaseException | None:
+    """For use at exit. In a REPL, `sys.last_value` is from an earlier command."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 def _is_finished(run: Run, agreed: Mapping[Request, str]) -> bool:

@@ -75,6 +75,11 @@ class StepSync:
             # The copy starts before the forward pass is queued, so waiting for it idles no device.
             column.append(arrays.fetch([arrays.hold(count)]) if arrays.is_array(count) else count)
 
+    def fill_last_counts(self, counts: Counts) -> None:
+        self.add_counts(counts)
+        for column in self._counts:
+            column.pop(-2 if column[-2] is None else -1)
+
     def drop_last_counts(self) -> None:
         for column in self._counts:
             column.pop()
@@ -138,10 +143,11 @@ class StepSync:
         self, update: Update, own: RankVitals | None, shard_norms: Array | None, elapsed_s: float
     ) -> float:
         ranks, statistics, counts = self._host.ranks, self._host.statistics, self._local_counts()
+        weight = self._host.count_weight
         sent = Packet(
             votes=self._requests.votes(),
-            counts=[float(count or 0) for count in counts],
-            counts_unknown=[float(count is None) for count in counts],
+            counts=[float(count or 0) * weight for count in counts],
+            counts_unknown=[float(count is None) * weight for count in counts],
             elapsed_s=[0.0 if ranks.rank else elapsed_s],
             has_loss=[float(self._loss is not None)],
             metrics=self._metrics.next_round,

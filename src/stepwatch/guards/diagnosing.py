@@ -3,19 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
+from stepwatch.api.advice import SHOW_BATCH
 from stepwatch.api.callback import Callback
 from stepwatch.api.run import Run
 from stepwatch.diagnosis.recorder import Recorder
+from stepwatch.guards.episodes import Episodes
 from stepwatch.utils.errors import describe
 
 _MAX_BATCHES_KEPT = 10
 
 
 class DiagnosingGuard(Callback):
-    """Feeds the run's `Recorder`. A subclass calls `_begin` in `on_start`."""
+    """Feeds the run's `Recorder`. A subclass calls `_begin` in `on_start`.
 
-    def _begin(self, run: Run, *, keeps_batch: bool, shows_text: bool) -> None:
+    Optimizers that step in turn each have their own record and episodes. Optimizers that step
+    together count as optimizer 0.
+    """
+
+    def _begin(
+        self, run: Run, kind: str, action: str, *, keeps_batch: bool, shows_text: bool
+    ) -> None:
+        self._kind, self._episode_action = kind, action
+        self._all_episodes: dict[int, Episodes] = {}
         self._recorder = Recorder.of(run)
+        """That of optimizer 0, which also looks at the forward passes."""
         self._recorder.shows_text &= shows_text
         self._keeps_batch = keeps_batch
         self._batches: list[Any] = []
@@ -34,8 +45,18 @@ class DiagnosingGuard(Callback):
         if self._keeps_batch and run.stage == "train":
             self._batches.append(run.host.arrays.copy(batch))
 
-    def _end(self) -> None:
-        """Let go of the run, so that the guard can be pickled between launches."""
+    def _episodes_of(self, run: Run) -> Episodes:
+        """Return those of the optimizer whose turn it is."""
+        turn = run.update.optimizer
+        if (episodes := self._all_episodes.get(turn or 0)) is None:
+            episodes = self._all_episodes[turn or 0] = Episodes(self._kind, self._episode_action)
+        episodes.optimizer = turn
+        return episodes
+
+    def _end(self, run: Run) -> None:
+        """Report what is open, and let go of the run, so that the guard can be pickled."""
+        for episodes in vars(self).pop("_all_episodes", {}).values():
+            episodes.close(run)
         vars(self).pop("_recorder", None)
         self._batches = []
 
@@ -48,7 +69,7 @@ class DiagnosingGuard(Callback):
         path = run.artifacts.folder / name
         written = None
         if all(batch is None for batch in self._batches):
-            run.warn("keep_batch cannot save the batch: pass the batch to watch.backward()")
+            run.warn(f"keep_batch cannot save the batch: {SHOW_BATCH}")
         elif run.rank in ranks:
             try:
                 with run.artifacts.creating(name) as staged:

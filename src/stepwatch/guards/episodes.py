@@ -44,7 +44,9 @@ class Episodes:
     counts the steps of the unreported ones. All ranks keep the same state, and rank 0 reports.
     """
 
-    def __init__(self, kind: str, action: str) -> None:
+    def __init__(self, kind: str, action: str, optimizer: int | None = None) -> None:
+        self.optimizer = optimizer
+        """Whose turns these are, if optimizers step in turn."""
         self._kind = kind
         self._action = action
         self._open: _Episode | None = None
@@ -102,12 +104,16 @@ class Episodes:
         self._count_as_repeat()
         first, last, finding = episode.first, episode.last, episode.finding
         steps = f"step {first}" if first == last else f"steps {first} to {last}"
+        if self.optimizer is not None:
+            steps += f" for optimizer {self.optimizer}"
         outcome = f"Skipped {steps}" if self._action == "skip" else f"Did not skip {steps}"
         message = (
             f"{outcome}: {'' if first == last else 'in the first of them, '}{finding.problem}."
         )
         diagnosis, bad_steps = episode.diagnosed(), list(range(first, last + 1))
         evidence = {**diagnosis.evidence(), **finding.evidence, "steps": bad_steps}
+        if self.optimizer is not None:
+            evidence["optimizer"] = self.optimizer
         if self._repeats:
             since = self._repeated_steps[0]
             message += f" It happened in {self._repeats} other steps since step {since}."

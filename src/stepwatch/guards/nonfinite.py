@@ -8,6 +8,7 @@ from stepwatch.api.health import Outcome
 from stepwatch.api.host import Capability
 from stepwatch.api.run import Run
 from stepwatch.api.update import Vitals, is_nonfinite
+from stepwatch.diagnosis.recorder import Recorder
 from stepwatch.guards.diagnosing import DiagnosingGuard
 from stepwatch.guards.episodes import Episodes, Finding, marked_suspect, on_ranks
 from stepwatch.utils.configurable import Count
@@ -41,14 +42,21 @@ class NonFiniteGuard(DiagnosingGuard):
     """If true, and if the trainer has a tokenizer, an incident in the run folder quotes the start
     of its three most suspect samples. Sinks never get that text."""
 
-    _in_a_row: int = 0
     _overflows: int = 0
+
+    def __post_init__(self) -> None:
+        self._streaks: dict[int, list[int]] = {}
+        """For each optimizer whose latest updates were bad, their number and the first's step."""
 
     def on_start(self, run: Run) -> None:
         if not run.clock.step:
-            self._in_a_row = self._overflows = 0
-        self._episodes = Episodes("nonfinite", "warn" if self.action == "warn" else "skip")
-        self._begin(run, keeps_batch=self.keep_batch, shows_text=self.show_text)
+            self._streaks, self._overflows = {}, 0
+        for streak in self._streaks.values():
+            streak[1] = streak[1] or run.clock.step + 1 - streak[0]
+        action = "warn" if self.action == "warn" else "skip"
+        self._begin(
+            run, "nonfinite", action, keeps_batch=self.keep_batch, shows_text=self.show_text
+        )
         if run.is_training:
             run.record_check("nonfinite", Outcome("passed"))
         self._update_health(run)
@@ -57,55 +65,61 @@ class NonFiniteGuard(DiagnosingGuard):
     def on_before_update(self, run: Run) -> None:
         vitals = run.update.vitals
         assert vitals is not None
-        self._recorder.step_is_measured(run)
+        optimizer, recorder = run.update.optimizer or 0, Recorder.of(run)
+        recorder.step_is_measured(run)
         if self._is_bad(run, vitals):
-            self._in_a_row += 1
-            self._recorder.doubt(run, run.step)
-            self._episodes.add(run, lambda: self._examine(run, vitals))
+            self._streaks.setdefault(optimizer, [0, run.step])[0] += 1
+            recorder.doubt(run, run.step)
+            self._episodes_of(run).add(run, lambda: self._examine(run, vitals))
             if self.action != "warn":
                 run.request_skip("the step is not finite", unanimous=True)
         else:
-            self._in_a_row = 0
-            self._episodes.end(run)
-        self._batches.clear()
+            self._streaks.pop(optimizer, None)
+            self._episodes_of(run).end(run)
         self._update_health(run)
 
     def on_step_end(self, run: Run) -> None:
         self._recorder.step_ends(run)
         if run.host.precision and run.host.precision.scales_loss:
             run.log({"guard/overflows": self._overflows}, reduce="none")
-        if self._in_a_row < (1 if self.action == "stop" else self.max_consecutive):
+        self._batches.clear()
+        if not self._streaks:
             return
-        count = self._in_a_row
+        optimizer, (count, since) = max(self._streaks.items(), key=lambda each: each[1][0])
+        episodes = self._all_episodes.get(optimizer)  # After a resume, its turn may not have come.
+        if episodes is None or count < (1 if self.action == "stop" else self.max_consecutive):
+            return
         reason = (
             "a step was not finite" if count == 1 else f"{count} steps in a row were not finite"
         )
         if run.health.can_roll_back and self.action != "stop":
-            self._episodes.escalate(run, "rollback", f"The run rolls back, because {reason}.")
+            episodes.escalate(run, "rollback", f"The run rolls back, because {reason}.")
             run.request_rollback(reason, unanimous=True)
         elif self.action != "warn":
-            self._stop(run, reason)
+            self._stop(run, episodes, since, reason)
 
     def on_close(self, run: Run) -> None:
-        if hasattr(self, "_episodes"):
-            self._episodes.close(run)
-        self._end()
+        self._end(run)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"in_a_row": self._in_a_row, "overflows": self._overflows}
+        streaks = [[optimizer, *streak] for optimizer, streak in self._streaks.items()]
+        return {"streaks": streaks, "overflows": self._overflows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._in_a_row, self._overflows = state["in_a_row"], state["overflows"]
+        # An earlier release saved only a count. `on_start` works out the step.
+        older = [[0, state["in_a_row"], 0]] if state.get("in_a_row") else []
+        self._streaks = {optimizer: streak for optimizer, *streak in state.get("streaks", older)}
+        self._overflows = state["overflows"]
 
     def get_needs(self) -> tuple[Capability, ...]:
         return (*(("statistics",) if self.action == "warn" else self.needs), "vitals")
 
     def on_after_rollback(self, run: Run) -> None:
         self._recorder.rolled_back(run)
-        self._in_a_row = 0
+        self._streaks = {}
 
     def _update_health(self, run: Run) -> None:
-        run.health.doubt(self, run.step - self._in_a_row + 1 if self._in_a_row else None)
+        run.health.doubt(self, min((since for _, since in self._streaks.values()), default=None))
 
     def _is_bad(self, run: Run, vitals: Vitals) -> bool:
         if is_nonfinite(vitals.loss):
@@ -120,7 +134,7 @@ class NonFiniteGuard(DiagnosingGuard):
         # The scaler skips only the ranks and optimizers in which it saw the overflow. Clipping by
         # a NaN norm would spread the NaN to the others.
         spreads = statistics.clip_norm != math.inf and vitals.grad_norm != math.inf
-        skips_all = vitals.held_back[0] == len(run.optimizers)
+        skips_all = vitals.held_back[0] == (1 if run.update.groups else len(run.optimizers))
         is_shared = len(set(vitals.held_back)) == 1 and all(map(is_nonfinite, vitals.grad_norms))
         if not is_shared or (spreads and not skips_all):
             run.request_skip("the scaled gradients overflowed", unanimous=True)
@@ -146,16 +160,16 @@ class NonFiniteGuard(DiagnosingGuard):
         }
         if parameters:
             evidence["suspect_parameters"] = parameters[::-1][:_MAX_SUSPECTS]
-        diagnose = self._recorder.examine(run)
+        diagnose = Recorder.of(run).examine(run)
         note = "" if self.keep_batch else "NonFiniteGuard(keep_batch=True) would save the batch."
         if files := self._keep_batches(run, "nonfinite", ranks):
             note, evidence["batches"] = f"The batch is in {some(files)}.", files
         return Finding(problem, diagnose, evidence, ranks[0], note)
 
-    def _stop(self, run: Run, reason: str) -> None:
-        checkpoints, since = run.host.checkpoints, run.step - self._in_a_row + 1
+    def _stop(self, run: Run, episodes: Episodes, since: int, reason: str) -> None:
+        checkpoints = run.host.checkpoints
         marked = checkpoints.distrust(since, reason) if checkpoints else []
-        message = self._episodes.escalate(
+        message = episodes.escalate(
             run,
             "stop",
             f"The run stops, because {reason}.{marked_suspect(marked)} With Rollback(), it would "

@@ -126,7 +126,7 @@ class Rollback(Callback):
 
     def on_rollback(self, run: Run) -> None:
         reason, since = run.health.rollback_reason, run.health.doubted_since or run.step + 1
-        diagnosis = Recorder.of(run).diagnose(run, run.health.doubted_since)
+        diagnosis = Recorder.in_trouble(run).diagnose(run, run.health.doubted_since)
         if self._kept:  # A metric's collapse may be dated before snapshots that no guard doubted.
             since = max(since, self._kept[0].step + 1)
         # The slower the loss rose, the longer the rise went undetected.
@@ -364,9 +364,11 @@ def _trial_from(state: dict[str, Any]) -> _Trial | None:
 
 
 def _is_nonfinite(run: Run) -> bool:
-    vitals = run.update.vitals
-    is_bad = vitals is not None and (is_nonfinite(vitals.loss) or is_nonfinite(vitals.grad_norm))
-    return is_bad and run.update.skipped
+    update = run.update
+    measured = filter(None, [update.vitals, *(each.vitals for each in update.turns)])
+    return update.skipped and any(
+        is_nonfinite(e.loss) or is_nonfinite(e.grad_norm) for e in measured
+    )
 
 
 def _step_of(snapshot: _Snapshot) -> int:

@@ -10,8 +10,9 @@ from stepwatch.api.host import Capability
 from stepwatch.api.metrics import never_appeared, reward_key
 from stepwatch.api.run import Run, report_missing_metric
 from stepwatch.api.update import Vitals
+from stepwatch.diagnosis.recorder import Recorder
 from stepwatch.guards.diagnosing import DiagnosingGuard
-from stepwatch.guards.episodes import Episodes, Finding, FoldedDivergences, on_ranks
+from stepwatch.guards.episodes import Finding, FoldedDivergences, on_ranks
 from stepwatch.guards.rules.detector import LOSS_RISE, NORM_RATIO, Detector, Spike, guard_outcomes
 from stepwatch.guards.rules.loss import Divergence
 from stepwatch.guards.rules.metric import Collapse, MetricLevel
@@ -55,17 +56,18 @@ class SpikeGuard(DiagnosingGuard):
         self._metric: MetricLevel | None
         self._forget()
         self._divergence: Divergence | Collapse | None = None
-        self._episodes = Episodes("spike", self.action)
         self._warnings = FoldedDivergences()
 
     def on_start(self, run: Run) -> None:
         if not run.clock.step:
             self._forget()
-        self._divergence, self._episodes = None, Episodes("spike", self.action)
+        self._divergence = None
         self._warnings = FoldedDivergences()
         self._keys: set[str] = set()
         self._checked: object = None
-        self._begin(run, keeps_batch=self.keep_batch, shows_text=self.show_text)
+        self._begin(
+            run, "spike", self.action, keeps_batch=self.keep_batch, shows_text=self.show_text
+        )
 
     def on_stage_start(self, run: Run) -> None:
         super().on_stage_start(run)
@@ -73,23 +75,23 @@ class SpikeGuard(DiagnosingGuard):
 
     @read_only
     def on_before_update(self, run: Run) -> None:
-        vitals, detector = run.update.vitals, self._detector
+        vitals, recorder = run.update.vitals, Recorder.of(run)
         assert vitals is not None
-        self._recorder.step_is_measured(run)
+        detector = self._detector_of(run.update.optimizer or 0)
+        recorder.step_is_measured(run)
         if run.health.objective == "supervised":
             found = detector.observe(run.step, vitals.loss, vitals.grad_norm, _learning_rate(run))
             spike, self._divergence = found.spike, found.divergence or self._divergence
         else:
             spike = detector.observe_norm_alone(vitals.grad_norm)
         if since := detector.raised_since or (spike and run.step):
-            self._recorder.doubt(run, since)
+            recorder.doubt(run, since)
         if spike:
-            self._episodes.add(run, lambda: self._examine(run, vitals, spike))
+            self._episodes_of(run).add(run, lambda: self._examine(run, vitals, spike))
             if self.action == "skip":
                 run.request_skip(str(spike), unanimous=True)
         else:
-            self._episodes.end(run)
-        self._batches.clear()
+            self._episodes_of(run).end(run)
         if run.clock.progress == 1:
             detector.loss.judge_rollback()
         self._update_health(run)
@@ -107,6 +109,7 @@ class SpikeGuard(DiagnosingGuard):
 
     def on_step_end(self, run: Run) -> None:
         self._recorder.step_ends(run)
+        self._batches.clear()
         if self._divergence:
             self._report_divergence(run, can_roll_back=run.health.can_roll_back)
 
@@ -119,15 +122,19 @@ class SpikeGuard(DiagnosingGuard):
                 report_missing_metric(run, key, fault)
 
     def on_close(self, run: Run) -> None:
-        self._episodes.close(run)
+        self._end(run)
         self._warnings.close(run)
-        self._end()
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._detector.state_dict(), "metric": self._metric and self._metric.state_dict()}
+        return {
+            **self._detectors[0].state_dict(),
+            "metric": self._metric and self._metric.state_dict(),
+            "in_turn": [[i, each.state_dict()] for i, each in self._detectors.items() if i],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._detector.load_state_dict(state)
+        for optimizer, own in [(0, state), *state.get("in_turn", ())]:
+            self._detector_of(optimizer).load_state_dict(own)
         if saved := state.get("metric"):
             self._metric = self._metric or MetricLevel(saved["key"], is_higher_better=True)
             self._metric.load_state_dict(saved)
@@ -138,17 +145,24 @@ class SpikeGuard(DiagnosingGuard):
     def on_after_rollback(self, run: Run) -> None:
         self._divergence = None
         self._recorder.rolled_back(run)
-        self._detector.rolled_back(run.health.restored_loss_level)
+        for optimizer, detector in self._detectors.items():
+            detector.rolled_back(None if optimizer else run.health.restored_loss_level)
         if self._metric:
             self._metric.rolled_back(run.step)
         self._update_health(run)
 
     def on_model_change(self, run: Run) -> None:
-        if not self._detector.has_diverged:
-            self._detector.reset()
+        for detector in self._detectors.values():
+            if not detector.has_diverged:
+                detector.reset()
+
+    def _detector_of(self, optimizer: int) -> Detector:
+        if optimizer not in self._detectors:
+            self._detectors[optimizer] = Detector(self.norm_ratio, self.loss_rise)
+        return self._detectors[optimizer]
 
     def _forget(self) -> None:
-        self._detector = Detector(self.norm_ratio, self.loss_rise)
+        self._detectors = {0: Detector(self.norm_ratio, self.loss_rise)}
         self._metric = None
         if self.monitor:
             self._metric = MetricLevel(self.monitor, is_higher_better=self.mode == "max")
@@ -157,8 +171,9 @@ class SpikeGuard(DiagnosingGuard):
         divergence, self._divergence = self._divergence, None
         if divergence is None:
             return
-        self._episodes.end(run)
-        diagnosis = self._recorder.diagnose(run, divergence.since)
+        for episodes in self._all_episodes.values():
+            episodes.end(run)
+        diagnosis = Recorder.in_trouble(run).diagnose(run, divergence.since)
         evidence = {**diagnosis.evidence(), "rule": "divergence", **divergence._asdict()}
         if can_roll_back:
             run.request_rollback(str(divergence), unanimous=True)
@@ -172,10 +187,14 @@ class SpikeGuard(DiagnosingGuard):
             self._warnings.add(run, str(divergence), diagnosis, evidence)
 
     def _update_health(self, run: Run) -> None:
-        detector, metric, health = self._detector, self._metric, run.health
+        detector, metric, health = self._detectors[0], self._metric, run.health
         health.loss_level = detector.loss.level
-        health.needless_rollbacks = detector.loss.needless_rollbacks
-        health.is_judging_rollback = detector.loss.is_judging_rollback
+        if len(self._detectors) > 1:
+            detector = max(self._detectors.values(), key=_concern)
+        health.needless_rollbacks, health.is_judging_rollback = 0, False
+        for each in self._detectors.values():
+            health.needless_rollbacks += each.loss.needless_rollbacks
+            health.is_judging_rollback |= each.loss.is_judging_rollback
         # A raised loss that is not yet a divergence only matters for delaying snapshots.
         since = detector.raised_since if detector.has_diverged or health.can_roll_back else None
         if metric:
@@ -204,15 +223,21 @@ class SpikeGuard(DiagnosingGuard):
         rank = max(losses, key=losses.__getitem__, default=0)
         if len(losses) > 1:
             problem += f", and the loss was highest{on_ranks([rank], run.world_size)}"
-        diagnose = self._recorder.examine(run)
+        diagnose = Recorder.of(run).examine(run)
         notes = ['SpikeGuard(action="skip") skips such steps.'] * (self.action == "warn")
-        if files := self._keep_batches(run, "spike", self._recorder.suspect_ranks(run)):
+        if files := self._keep_batches(run, "spike", Recorder.of(run).suspect_ranks(run)):
             evidence["batches"] = files
             notes.append(f"The batch is in {some(files)}.")
         return Finding(problem, diagnose, evidence, rank, " ".join(notes))
 
 
+def _concern(detector: Detector) -> tuple[bool, ...]:
+    is_open, is_raised = detector.recovers_below is not None, detector.raised_since is not None
+    return detector.has_diverged, is_open, is_raised, not detector.is_armed
+
+
 def _learning_rate(run: Run) -> float | None:
-    """Return the first group's learning rate, unless it is a tensor: reading that would sync."""
+    """Return the update's first learning rate, unless it is a tensor: reading that would sync."""
     rates = run.host.learning_rates.current() if run.host.learning_rates else ()
+    rates = rates[run.update.groups.start :] if run.update.groups else rates
     return float(rates[0]) if rates and isinstance(rates[0], int | float) else None

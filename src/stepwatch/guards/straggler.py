@@ -60,6 +60,8 @@ class StragglerDetector(Callback):
 
     @read_only
     def on_before_update(self, run: Run) -> None:
+        if run.update.turns:
+            return
         compute_s = _own_time(run).lap()
         if run.step == self._first_step:
             return  # The first step includes compilation and the loader's start-up.

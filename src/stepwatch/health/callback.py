@@ -1,6 +1,7 @@
 """`HealthCheck`: runs the checks, and reports each finding once."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ _STOP_LEARNING = ("no_gradient", "not_optimized", "not_updating", "nonfinite_wei
 _ROLLBACK_MENDS = ("blow_up", "norm_growth", "nonfinite_weights", "logit_growth")
 _ALIKE_ON_ALL_RANKS = (SameData.name, ReplicaDrift.name)
 _FIRST_GATHER = 8
+_WORST_LAST = ("passed", "unchecked", "open")
 
 
 class HealthCheck(Callback):
@@ -58,6 +60,7 @@ class HealthCheck(Callback):
         self._first_step, self._is_sampled = 0, False
         self._checks: list[Check] = []
         self._listeners: dict[str, list[Check]] = {}
+        self._turns: Counter[int] = Counter()
         self._on_other_ranks: dict[str, tuple[int, Outcome]] = {}
         self._reported: set[str] = set()
         self._evaluation_key: str | None = None
@@ -82,6 +85,9 @@ class HealthCheck(Callback):
                 run.record_check(cls.name, unchecked(reason or ""))
         for name in self.ignore:
             run.record_check(name, Outcome("ignored"))
+        self._list_listeners()
+
+    def _list_listeners(self) -> None:
         self._listeners = {
             event: [c for c in self._checks if getattr(type(c), event) is not getattr(Check, event)]
             for event in _EVENTS
@@ -103,9 +109,11 @@ class HealthCheck(Callback):
     def on_before_update(self, run: Run) -> None:
         count, vitals = run.step - self._first_step, run.update.vitals
         assert vitals is not None
-        is_look = self._is_sampled and not steps_until_look(count)
-        has_news = self._arriving is not None and self._compare(run, waits=is_look)
-        if self._is_sampled or is_nonfinite(vitals.loss):
+        is_first, turn = not run.update.turns, run.update.optimizer
+        has_news = turn is not None and self._take_turn(run, turn)
+        is_look = is_first and self._is_sampled and not steps_until_look(count)
+        has_news |= self._arriving is not None and self._compare(run, waits=is_look)
+        if (is_first and self._is_sampled) or is_nonfinite(vitals.loss):
             self._call("measure", count)
         if is_look:
             self._call("look", count)
@@ -114,8 +122,9 @@ class HealthCheck(Callback):
             clock = run.clock
             left = clock.steps_left
             self._curves.total_steps = None if left is None else clock.step + round(left)
-        rate = max([each for each in learning_rates(run) if each is not None], default=None)
-        has_news |= self._curves.add(run.step, vitals.loss, vitals.grad_norm, rate)
+        if not turn and all(each.optimizer for each in run.update.turns):
+            rate = max([each for each in learning_rates(run) if each is not None], default=None)
+            has_news |= self._curves.add(run.step, vitals.loss, vitals.grad_norm, rate)
         if is_look or has_news:
             self._publish(run)
 
@@ -165,10 +174,30 @@ class HealthCheck(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._curves.load_state_dict(state)
 
-    def _call(self, event: str, *args: Any) -> dict[str, Any]:
+    def _take_turn(self, run: Run, optimizer: int) -> bool:
+        """Run that optimizer's own checks, and return whether they have looked."""
+        if not self._turns:
+            for shared in [each for each in self._checks if each.is_per_optimizer]:
+                shared.close()
+                self._checks.remove(shared)
+                for index in range(len(run.optimizers)):
+                    self._checks.append(own := type(shared)(run, shared.probe))
+                    own.optimizer = index
+            self._list_listeners()
+        self._turns[optimizer] += 1
+        count = self._turns[optimizer]
+        if is_sampled(count):
+            self._call("measure", count, turn=optimizer)
+        if is_look := not steps_until_look(count):
+            self._call("look", count, turn=optimizer)
+        return is_look
+
+    def _call(self, event: str, *args: Any, turn: int | None = None) -> dict[str, Any]:
         """A check that fails is dropped. Raising would leave the other ranks in a collective."""
         results = {}
         for check in self._listeners.get(event, ()):
+            if check.optimizer != turn and event in ("measure", "look"):
+                continue
             try:
                 results[check.name] = getattr(check, event)(*args)
             except Exception as error:
@@ -207,6 +236,8 @@ class HealthCheck(Callback):
 
     def _publish(self, run: Run, *, is_final: bool = False, is_closing: bool = False) -> None:
         outcomes = {check.name: (0, check.outcome) for check in self._checks}
+        for check in sorted(self._checks, key=lambda each: _WORST_LAST.index(each.outcome.state)):
+            outcomes[check.name] = 0, check.outcome
         for name, theirs in self._on_other_ranks.items():
             outcomes[name] = outcomes[name] if outcomes[name][1].state == "open" else theirs
         self._curves.is_explained = any(

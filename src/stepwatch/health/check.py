@@ -45,11 +45,14 @@ class Check:
     """
 
     name: ClassVar[str]
+    is_per_optimizer: ClassVar[bool] = False
+    """If optimizers step in turn, each gets its own instance, whose `count` is its own turns."""
 
     def __init__(self, run: Run, probe: Probe) -> None:
         self.run = run
         self.probe = probe
         self.outcome = TOO_SHORT
+        self.optimizer: int | None = None
 
     def why_impossible(self) -> str | None:
         """Return why this set-up does not allow the check."""

@@ -4,6 +4,7 @@ import math
 import statistics
 from typing import Any
 
+from stepwatch.api import advice
 from stepwatch.api.health import Outcome
 from stepwatch.health.check import PASSED, TOO_SHORT, fault, unchecked
 from stepwatch.health.progress import judge_overfitting, judge_progress
@@ -161,7 +162,7 @@ class Curves:
             "the run's number of updates, and step it once per update."
             if self._highest_rate
             else "Usually the rate is set to 0, or a warm-up divides integers or is never stepped. "
-            "Check `lr=`, and call `scheduler.step()` after every update."
+            f"Check {advice.LEARNING_RATE}, and {advice.STEP_SCHEDULER}."
         )
         return fault(
             f"The learning rate has been {'all but ' * bool(self._rate)}0 since step {since:,}, "
@@ -205,7 +206,8 @@ class Curves:
         return fault(
             f"The loss began at {start:.4g} and is now {level:.4g}. Usually the learning rate is "
             "too high, or the loss has the wrong sign. If it rises by design, say so with "
-            "`objective=`. Otherwise lower `lr=` tenfold, add a warm-up, and clip the gradients.",
+            f"`objective=`. Otherwise lower {advice.LEARNING_RATE} tenfold, add a warm-up, and "
+            f"{advice.CLIP}.",
             first_loss=start,
             loss=level,
         )
@@ -222,7 +224,7 @@ class Curves:
         return fault(
             f"The gradient norm has climbed from {lowest:.3g} to {level:.3g}. Usually weights or "
             "attention logits are growing without bound, and clipping hides it until the run "
-            "diverges. Lower `lr=`, or add weight decay or a normalization.",
+            f"diverges. Lower {advice.LEARNING_RATE}, or add weight decay or a normalization.",
             lowest_norm=lowest,
             grad_norm=level,
         )

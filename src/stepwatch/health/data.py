@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from stepwatch.api import advice
 from stepwatch.api.probe import Probe
 from stepwatch.api.run import Run
 from stepwatch.health.check import (
@@ -89,7 +90,7 @@ class SameData(_BatchCheck):
         self.outcome = fault(
             f"Ranks {some(ranks, 8)} {same}, {count} times out of {count}, so they only repeat "
             "each other's work. Usually the data is not split by rank, or every rank has the same "
-            "seed. Pass `sampler=DistributedSampler(dataset)`, or add the rank to the data's seed.",
+            f"seed. {advice.SPLIT_DATA}, or add the rank to the data's seed.",
             ranks=ranks,
             compared=what,
         )

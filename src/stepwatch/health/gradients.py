@@ -1,5 +1,6 @@
 """The checks on whether gradients arrive, and are cleared."""
 
+import sys
 from collections.abc import Callable, Collection
 
 from stepwatch.api.probe import Probe
@@ -34,6 +35,7 @@ class NoGradient(Check):
     """Finds optimized parameters whose gradient is always missing or exactly 0."""
 
     name = "no_gradient"
+    is_per_optimizer = True
 
     def __init__(self, run: Run, probe: Probe) -> None:
         super().__init__(run, probe)
@@ -55,7 +57,10 @@ class NoGradient(Check):
     def look(self, count: int) -> None:
         if count == 1 or (count > FIRST_STEPS and (self._waiting or is_rare_look(count))):
             weights = self.probe.weights().items()
-            optimized = [name for name, each in weights if each.group is not None]
+            groups = self.run.update.groups or range(sys.maxsize)
+            optimized = [
+                k for k, each in weights if each.group is not None and each.group in groups
+            ]
             self._waiting = [name for name in optimized if name not in self._reached]
             if self._waiting:
                 self._sample()

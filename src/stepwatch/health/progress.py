@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from stepwatch.api import advice
 from stepwatch.api.health import Outcome
 from stepwatch.health.check import PASSED, fault, unchecked
 from stepwatch.health.series import Series, noise
@@ -16,7 +17,8 @@ _UNSEEN_PROGRESS = 0.18
 """If the noise could hide a fall of this share, the run is not accused."""
 _MEND = (
     "Usually the labels do not match the inputs, the learning rate is far too low or too high, or "
-    "the network has died. Train on one batch alone, and change `lr=` until its loss falls to 0."
+    f"the network has died. Train on one batch alone, and change {advice.LEARNING_RATE} until its "
+    "loss falls to 0."
 )
 
 

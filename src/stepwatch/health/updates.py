@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepwatch.api import advice
 from stepwatch.api.probe import Probe, Weight, WeightSample
 from stepwatch.api.run import Run
 from stepwatch.api.update import Update
@@ -94,6 +95,7 @@ class NotUpdating(Check):
     """Compares samples of the weights between two looks, where they had a gradient."""
 
     name = "not_updating"
+    is_per_optimizer = True
 
     def __init__(self, run: Run, probe: Probe) -> None:
         super().__init__(run, probe)
@@ -195,5 +197,6 @@ def _cause(weights: Mapping[str, Weight], rate: float) -> str:
         )
     return (
         f"Usually the learning rate ({rate:.3g}) is too small to change them, the optimizer does "
-        "not step, or something restores them. Check `lr=`, and what else writes to the weights."
+        f"not step, or something restores them. Check {advice.LEARNING_RATE}, and what else writes "
+        "to the weights."
     )

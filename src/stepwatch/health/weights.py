@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from stepwatch.api import advice
 from stepwatch.api.health import Drift, Outcome
 from stepwatch.api.probe import Probe
 from stepwatch.api.run import Run
@@ -53,8 +54,8 @@ class NonFiniteWeights(Check):
             self.outcome = fault(
                 f"The weights are not finite, in {counted(len(names), 'parameter')}: "
                 f"{some(names)}. Usually an update has overflowed, or Adam's `eps` is 0 in half "
-                "precision. Resume from an earlier checkpoint with a lower `lr=`, and add "
-                "`sw.Rollback()`.",
+                f"precision. Resume from an earlier checkpoint with a lower {advice.LEARNING_RATE}"
+                ", and add `sw.Rollback()`.",
                 parameters=names[:MAX_LISTED],
             )
 

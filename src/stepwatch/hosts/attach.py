@@ -77,5 +77,6 @@ def attach(
             return Handle(attachment, attach_to(trainer, attachment))
     raise UnsupportedError(
         "attach() takes a Hugging Face, Lightning or Composer Trainer or a MindSpore Model, got "
-        f"{type(trainer).__name__}. For a loop of your own, use stepwatch.Watch."
+        f"{type(trainer).__name__}. For a loop of your own, use stepwatch.observe or "
+        "stepwatch.Watch."
     )

@@ -97,19 +97,16 @@ class FlopMeter:
     def start_step(self, run: Run) -> None:
         if self._needs_peak and run.host.device.name and run.host.precision:
             run.host.precision.compute_dtype()
-        if self._wants_count:
-            self._wants_count = False
-            if run.host.flops is None:
-                run.warn(f"speed/mfu is not logged: {run.host.name} cannot count FLOPs")
-            else:
-                run.host.flops.record()
-                self._is_recording = True
+        if self._wants_count and not run.step_starts_after_forward:
+            self._record(run)
 
     def step_flops(self, run: Run) -> float | None:
         """Return the FLOPs of the step that just ended, over all ranks and without padding."""
         if self._is_recording:
             self._is_recording = False
             self._count(run)
+        elif self._wants_count:  # The first forward pass came before its step began.
+            self._record(run)
         if self._needs_peak:
             self._needs_peak = False
             self._look_up_peak(run)
@@ -127,6 +124,14 @@ class FlopMeter:
         if mfu > 1:
             run.warn("speed/mfu is above 1, so the FLOP count or the peak FLOP/s is wrong")
         return mfu
+
+    def _record(self, run: Run) -> None:
+        self._wants_count = False
+        if run.host.flops is None:
+            run.warn(f"speed/mfu is not logged: {run.host.name} cannot count FLOPs")
+        else:
+            run.host.flops.record()
+            self._is_recording = True
 
     def _count(self, run: Run) -> None:
         assert run.host.flops is not None

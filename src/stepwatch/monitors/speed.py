@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any, NamedTuple
 
+from stepwatch.api import advice
 from stepwatch.api.callback import Callback
 from stepwatch.api.run import Run
 from stepwatch.monitors.mfu import FlopMeter
@@ -123,7 +124,7 @@ class SpeedMonitor(Callback):
         if run.update.samples is None:
             run.warn(
                 "speed/samples_per_s is not logged: stepwatch did not see the batch or cannot "
-                "count it. Use watch.batches(), or give SpeedMonitor a count_samples function."
+                f"count it. {advice.COUNT_SAMPLES}."
             )
         else:
             rates["speed/samples_per_s"] = (last.samples - first.samples) / seconds

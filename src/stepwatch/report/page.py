@@ -1,5 +1,6 @@
 """Writes the report: one self-contained HTML file."""
 
+import html
 import json
 import os
 import time
@@ -40,10 +41,29 @@ _PARTS = {
 }
 
 
-def write_report(run_dirs: Sequence[str | os.PathLike[str]], out: Path | None = None) -> Path:
-    """Write the report, by default into the first run's folder, with a progress bar on stderr."""
-    runs = [Glance(each) for each in run_dirs]
-    out = out or runs[0].folder / layout.REPORT
+class _Report(type(Path())):  # type: ignore[misc]
+    def _repr_html_(self) -> str | None:
+        if self.suffix != ".html" or not self.is_file():  # Derived paths have this class too.
+            return None
+        page = html.escape(self.read_text("utf-8"))
+        return f'<iframe srcdoc="{page}" style="width: 100%; height: 80vh; border: 0"></iframe>'
+
+
+def write_report(
+    run_dirs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    path: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Write what `stepwatch report` writes, and return its path. A notebook shows the page.
+
+    Args:
+        run_dirs: A run folder, or several to overlay.
+        path: The file to write. By default, `report.html` in the first run folder.
+    """
+    folders = [run_dirs] if isinstance(run_dirs, str | os.PathLike) else run_dirs
+    runs = [Glance(each) for each in folders]
+    if not runs:
+        raise StepwatchError("a report needs at least one run folder")
+    out = Path(path or runs[0].folder / layout.REPORT)
     files = [
         path
         for run in runs
@@ -65,7 +85,7 @@ def write_report(run_dirs: Sequence[str | os.PathLike[str]], out: Path | None = 
         raise StepwatchError(
             f"cannot write {out}: {error.strerror}. Choose a file with -o."
         ) from None
-    return out
+    return _Report(out)
 
 
 def _render(digests: Sequence[Digest]) -> str:

@@ -2,7 +2,8 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from stepwatch.utils.errors import UnsupportedError
@@ -13,6 +14,7 @@ _ABSENT = object()
 class Patches:
     def __init__(self) -> None:
         self._undo: list[tuple[Any, str, Any]] = []
+        self._others: list[Callable[[], object]] = []
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Make `owner.name(...)` call `around(original, ...)`."""
@@ -37,7 +39,13 @@ class Patches:
         self._undo.append((mapping, key, mapping[key]))
         mapping[key] = value
 
+    def add_undo(self, undo: Callable[[], object]) -> None:
+        """Have something else taken out together with these patches."""
+        self._others.append(undo)
+
     def undo(self) -> None:
+        while self._others:
+            self._others.pop()()
         while self._undo:
             owner, name, before = self._undo.pop()
             if before is _ABSENT:
@@ -80,3 +88,18 @@ def hide_transients(hooks: dict[int, Any]) -> Callable[[], object]:
 
     vars(hooks)["__reduce_ex__"] = reduce
     return undo
+
+
+@contextmanager
+def without_transients(tables: Iterable[dict[int, Any]]) -> Iterator[None]:
+    """Take the `Transient` hooks out of modules' tables of hooks for a while."""
+    complete = [(table, dict(table)) for table in tables if table]
+    for table, hooks in complete:
+        for key in [key for key, hook in hooks.items() if isinstance(hook, Transient)]:
+            del table[key]
+    try:
+        yield
+    finally:
+        for table, hooks in complete:
+            table.clear()
+            table.update(hooks)

@@ -29,6 +29,7 @@ _TITLES = {
     "hang": "A rank hung",
     "straggler": "A slow rank",
     "starvation": "Starved of data",
+    "data": "The ranks have uneven data",
     "preemption": "Preempted",
     "checkpoint": "Checkpoint trouble",
     "resume": "The resume was not exact",

@@ -62,8 +62,8 @@ def test_the_private_parts_that_we_depend_on_exist():
     def parameters(name):
         return list(inspect.signature(getattr(Trainer, name)).parameters)[1:]
 
-    assert parameters(internals.CLIP) == ["model"]
-    assert parameters(internals.MEASURE) == ["model", "grad_norm"]
+    assert all(hasattr(Trainer, name) for name in internals.BEFORE_CLIPPING)
+    assert parameters(internals.PREPARE_INPUTS) == ["inputs"]
     assert parameters(internals.SAVE) == ["model", "trial"]
     assert parameters(internals.IS_NEW_BEST) == ["metrics", "trial"]
     assert parameters(internals.OUTPUT_DIR) == ["trial"]
@@ -343,12 +343,9 @@ def test_an_epochs_remainder_and_a_stream_without_length(tmp_path):
 
 def test_a_set_up_that_hides_its_updates_is_reported_at_attach(run_dir, said):
     trainer = trainer_for(Job(steps=2), "out")
-    trainer.is_deepspeed_enabled = True  # All that the check reads. DeepSpeed itself is not run.
-    with pytest.raises(sw.UnsupportedError, match=r"GradMonitor needs statistics, but DeepSpeed"):
-        sw.attach(trainer, callbacks=[sw.GradMonitor()])
-    trainer.is_deepspeed_enabled = False
-
     trainer.args.optim = "galore_adamw_layerwise"  # The optimizer given to the trainer is used.
+    with pytest.raises(sw.UnsupportedError, match=r"GradMonitor needs statistics, but the optim"):
+        sw.attach(trainer, callbacks=[sw.GradMonitor()])
     sw.attach(trainer, run_dir=run_dir)
     assert len(said("work here: SpeedMonitor, MemoryMonitor")) == 1
     trainer.train()

@@ -269,7 +269,7 @@ def test_a_batch_that_the_module_skips_has_no_loss_and_no_norm(run_dir):
     )
 
 
-def test_manual_optimization_keeps_the_callbacks_that_work_and_warns(run_dir, said):
+def test_an_optimizer_that_steps_twice_on_a_batch_makes_one_step(run_dir, said):
     class Manual(Model):
         def __init__(self, dropout):
             super().__init__()
@@ -283,17 +283,11 @@ def test_manual_optimization_keeps_the_callbacks_that_work_and_warns(run_dir, sa
 
     job = Job(clip=None)
     trainer = trainer_for(job, ".")
-    handle = sw.attach(trainer, callbacks=[sw.GradMonitor()], run_dir=run_dir)
-    with pytest.raises(sw.UnsupportedError, match=r"GradMonitor needs .*manual optimization"):
-        trainer.fit(model_for(job, Manual))
-    assert trainer.global_step == 0
-
-    handle.detach()
     sw.attach(trainer, run_dir=run_dir)
-    assert len(said("work here: SpeedMonitor, MemoryMonitor")) == 1
     trainer.fit(model_for(job, Manual))
     assert toy.values(run_dir, "train/samples") == [8, 16, 24]
-    assert toy.series(run_dir, "grad/norm") == toy.series(run_dir, "train/loss") == {}
+    assert len(toy.values(run_dir, "grad/norm")) == len(toy.values(run_dir, "train/loss")) == 3
+    assert said() == []
 
 
 def test_a_strategy_that_is_not_tested_is_reported_at_attach(said):
@@ -306,11 +300,11 @@ def test_a_strategy_that_is_not_tested_is_reported_at_attach(said):
         sw.attach(trainer, callbacks=[sw.LRMonitor()])
 
 
-def test_watch_says_that_it_cannot_drive_accelerate_or_fabric(run_dir):
+def test_watch_asks_for_the_library_that_has_prepared_its_objects(run_dir):
     for library, prepare in {
         "Accelerate": Accelerator(cpu=True).prepare,
         "Fabric": Fabric(accelerator="cpu").setup,
     }.items():
         model = toy.Regressor()
-        with pytest.raises(sw.UnsupportedError, match=f"what {library} has prepared"):
+        with pytest.raises(sw.UnsupportedError, match=f"{library} has prepared .* Pass"):
             toy.watch(run_dir, *prepare(model, torch.optim.SGD(model.parameters())))

@@ -289,8 +289,8 @@ def test_bad_arguments_are_named_before_anything_is_written(run_dir, options, me
 
 def test_an_object_whose_step_needs_an_argument_is_refused(run_dir):
     model = toy.Regressor()
-    with pytest.raises(sw.UnsupportedError, match=r"LBFGS.*'closure'"):
-        toy.watch(run_dir, model, torch.optim.LBFGS(model.parameters()))
+    with pytest.raises(sw.ConfigError, match=r"LBFGS.* call watch.step\(closure\)"):
+        toy.train(run_dir, model=model, optimizer=torch.optim.LBFGS(model.parameters()))
     optimizer = torch.optim.SGD(model.parameters())
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
     with pytest.raises(sw.ConfigError, match=r"ReduceLROnPlateau.*step it yourself"):

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState
+from torch.utils.data import SequentialSampler
 from transformers import Trainer, TrainingArguments
 
 import stepwatch as sw
@@ -13,6 +14,10 @@ class Model(TinyLM):
     def state_dict(self, *args, **kwargs):
         # safetensors refuses tied weights.
         return {name: value.clone() for name, value in super().state_dict(*args, **kwargs).items()}
+
+
+def _in_order(trainer, data=None):
+    return SequentialSampler(trainer.train_dataset)
 
 
 def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=None, **arguments):
@@ -42,6 +47,9 @@ def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=N
         "ddp_backend": "gloo" if job.parallel else None,
         "torch_compile_backend": "aot_eager" if job.compiled else None,
     }
+    if not hasattr(TrainingArguments, "train_sampling_strategy"):  # Before 5.0.
+        if defaults.pop("train_sampling_strategy") == "sequential":
+            cls = type(cls.__name__, (cls,), {"_get_train_sampler": _in_order})
     trainer = cls(
         model,
         TrainingArguments(str(output_dir), **{**defaults, **arguments}),
@@ -60,10 +68,12 @@ def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=N
     return trainer
 
 
-def run(job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, **options):
+def run(
+    job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, arguments=(), **options
+):
     output_dir = Path(f"{run_dir}-trainer")
     saving = {"save_strategy": "steps", "save_steps": job.steps} if saves else {}
-    trainer = trainer_for(job, output_dir, model, **saving)
+    trainer = trainer_for(job, output_dir, model, **saving, **dict(arguments))
     if attach:
         sw.attach(trainer, run_dir=run_dir, **{"sinks": [], **options})
     job.scramble()

@@ -82,16 +82,51 @@ def model_for(job, cls=None):
     return model
 
 
-def run(job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, **options):
+def run(
+    job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, arguments=(), **options
+):
     model = model or model_for(job)
     model.job = job
     root = Path(f"{run_dir}-trainer")
     saver = pl.callbacks.ModelCheckpoint(root, every_n_train_steps=job.steps)
     saving = {"callbacks": [saver], "enable_checkpointing": True} if saves else {}
-    trainer = trainer_for(job, root, **saving)
+    trainer = trainer_for(job, root, **saving, **dict(arguments))
     if attach:
         sw.attach(trainer, run_dir=run_dir, **{"sinks": [], **options})
     compiled = torch.compile(model, backend="aot_eager") if job.compiled else model
     job.scramble()
     trainer.fit(compiled, ckpt_path=checkpoint)
     return SimpleNamespace(model=model, trainer=trainer, checkpoint=lambda: saver.best_model_path)
+
+
+class Manual(Model):
+    def __init__(self, dropout=0.0):
+        super().__init__(dropout)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        job, optimizer = self.job, self.optimizers()
+        self.manual_backward(super().training_step(batch, index) / job.accumulate)
+        if (index + 1) % job.accumulate == 0:
+            if job.clip and job.precision != "fp16":
+                self.clip_gradients(optimizer, job.clip, "norm")
+            optimizer.step()
+            self.lr_schedulers().step()
+            optimizer.zero_grad()
+
+    def on_before_optimizer_step(self, optimizer):
+        if self.job.clip and self.job.precision == "fp16":  # Only now are they unscaled.
+            self.clip_gradients(optimizer, self.job.clip, "norm")
+
+
+class ShardedManual(Manual, Sharded):
+    pass
+
+
+def run_manual(job, run_dir, *, model=None, **options):
+    model = model or (ShardedManual if job.parallel == "fsdp2" else Manual)(job.dropout)
+    own = {"accumulate_grad_batches": 1, "gradient_clip_val": None}
+    return run(job, run_dir, model=model, arguments=own, **options)
+
+
+manual = SimpleNamespace(Model=Manual, run=run_manual)

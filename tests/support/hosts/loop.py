@@ -23,6 +23,14 @@ def prepare(job, model):
     return wrapped, *job.optimizer(model), job.train_loader()
 
 
+@torch.no_grad()
+def evaluate(model, batches):
+    model.eval()
+    losses = [model(**each)["loss"] for each in batches]
+    model.train()
+    return sum(losses) / len(losses)
+
+
 def run_by_hand(job):
     """In full precision, with the reduction held back as a careful user would."""
     model = Model(job.dropout)
@@ -48,14 +56,17 @@ def run(job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, 
     model = model or Model(job.dropout)
     if checkpoint:
         model.load_state_dict(checkpoint["model"])
-    wrapped, optimizer, scheduler, loader = prepare(job, model)
+    options = {"scaler": job.scaler(), "accumulate": job.accumulate, **options}
+    return watch_prepared(job, run_dir, model, prepare(job, model), checkpoint, **options)
+
+
+def watch_prepared(job, run_dir, model, prepared, checkpoint, *, casts=True, **options):
+    wrapped, optimizer, scheduler, loader = prepared
     watch = sw.Watch(
         wrapped,
         optimizer,
         scheduler=scheduler,
-        scaler=job.scaler(),
         clip_norm=job.clip,
-        accumulate=job.accumulate,
         run_dir=run_dir,
         **{"sinks": [], **options},
     )
@@ -64,7 +75,7 @@ def run(job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, 
     with watch:
         dtype, evaluated = DTYPES[job.precision], watch.clock.step
         for batch in watch.batches(loader, steps=job.steps):
-            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            with torch.autocast("cpu", dtype, enabled=casts and dtype is not None):
                 loss = wrapped(**batch)["loss"]
             watch.backward(loss)
             watch.step()
@@ -74,12 +85,7 @@ def run(job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False, 
                 and watch.clock.step % job.evaluate_every == 0
             ):
                 evaluated = watch.clock.step
-                with watch.evaluating(), torch.no_grad():
-                    model.eval()
-                    losses = [
-                        wrapped(**each)["loss"] for each in watch.batches(job.evaluation_loader())
-                    ]
-                    watch.log({"loss": sum(losses) / len(losses)})
-                    model.train()
+                with watch.evaluating():
+                    watch.log({"loss": evaluate(wrapped, watch.batches(job.evaluation_loader()))})
     saved = {"model": model.state_dict(), "watch": watch.state_dict()}
     return SimpleNamespace(model=model, checkpoint=lambda: saved)

@@ -48,7 +48,8 @@ def comparable_rows(run_dir):
     ]
 
 
-def assert_rows(run_dir, expected, rel=1e-5):
+def assert_rows(run_dir, expected, rel=1e-5, unknown=()):
+    expected = [{key: row[key] for key in row if key not in unknown} for row in expected]
     assert comparable_rows(run_dir) == [
         pytest.approx(row, rel=rel, abs=rel / 10) for row in expected
     ]

@@ -27,5 +27,8 @@ class MindSporeLearningRates:
     def current(self) -> list[Any]:
         return self._rates
 
+    def self_computed(self) -> dict[int, Any]:
+        return {}
+
     def scale(self, factor: float) -> None:
         raise UnsupportedError("stepwatch cannot change the learning rate in MindSpore")

@@ -13,19 +13,20 @@ from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.arrays import TorchArrays
 from stepwatch.backends.torch.device import TorchDevice
 from stepwatch.backends.torch.flops import TorchFlops
-from stepwatch.backends.torch.gradients import Gradients
+from stepwatch.backends.torch.gradients import Gradients, Layout
 from stepwatch.backends.torch.inspection.activations import TorchActivationProbe
 from stepwatch.backends.torch.inspection.inspector import TorchInspector
 from stepwatch.backends.torch.inspection.probe import TorchProbe
 from stepwatch.backends.torch.inspection.samples import TorchSamples
 from stepwatch.backends.torch.layers import TorchLayers
+from stepwatch.backends.torch.learning_rates import TorchLearningRates
 from stepwatch.backends.torch.own_time import TorchOwnTime
 from stepwatch.backends.torch.parameters import Cover, Parameters
 from stepwatch.backends.torch.precision import TorchPrecision
 from stepwatch.backends.torch.ranks import TorchRanks
 from stepwatch.backends.torch.reruns import TorchReruns
 from stepwatch.backends.torch.snapshots import TorchSnapshots
-from stepwatch.backends.torch.update import TorchLearningRates, TorchUpdate
+from stepwatch.backends.torch.update import TorchUpdate
 from stepwatch.engine.engine import Engine
 from stepwatch.utils.errors import UnsupportedError
 
@@ -46,17 +47,19 @@ class TorchBackend:
         local_rank: int | None = None,
         accumulates: bool,
         wrapped: nn.Module | None = None,
+        layout: Layout | None = None,
     ) -> None:
         """`wrapped` is the module that the trainer calls, if that is not `model`."""
-        self.optimizers = optimizers
+        self._layout = layout
+        self.optimizers = self.stateful_optimizers = optimizers
+        """Under DeepSpeed, the second has the parameters that the optimizer's state is about."""
         self.parameters = Parameters(model, optimizers, cover)
         devices = [tensor.device for tensor in self.parameters.tensors] or [torch.device("cpu")]
         self.device = device or next((each for each in devices if each.type != "cpu"), devices[0])
         self.ranks = TorchRanks(
             model, self.device, data_parallel_size=data_parallel_size, local_rank=local_rank
         )
-        self._scaler = scaler
-        self._gradients = Gradients(self.parameters, self.ranks.world_size)
+        self._gradients = Gradients(self.parameters, self.ranks.world_size, layout)
         self._rates = TorchLearningRates(optimizers)
         self.precision = TorchPrecision(
             model, optimizers, self.device, scaler=scaler, autocast=autocast
@@ -88,10 +91,10 @@ class TorchBackend:
         `extras` are more objects with a `state_dict`, for snapshots to include. `fields` are the
         fields of `Host` that describe the trainer.
         """
-        if "statistics" not in lacks:
+        if "statistics" not in lacks and self._layout is None:
             self._check_same_model()
-        snapshots = TorchSnapshots(self.parameters, self.optimizers, extras or {})
-        self._probe = TorchProbe(self._wrapped, self.optimizers, is_known="layers" not in lacks)
+        snapshots = self._build_snapshots(extras or {})
+        self._probe = self._build_probe(is_known="layers" not in lacks)
         return Host(
             name=name,
             model=wrappers.unwrap(self.parameters.model),
@@ -99,9 +102,9 @@ class TorchBackend:
             arrays=TorchArrays(),
             ranks=self.ranks,
             device=TorchDevice(self.device),
-            own_time=self._own_time,
+            own_time=None if "own_time" in lacks else self._own_time,
             statistics=None if "statistics" in lacks else self._gradients,
-            inspector=None if "statistics" in lacks else self._inspector,
+            inspector=None if lacks.keys() & {"statistics", "inspector"} else self._inspector,
             activations=None if "activations" in lacks else self._activations,
             learning_rates=None if "learning_rates" in lacks else self._rates,
             snapshots=None if "snapshots" in lacks else snapshots,
@@ -122,8 +125,15 @@ class TorchBackend:
         if "updates" in engine.run.host.lacks:
             return None
         return TorchUpdate(
-            engine, self._gradients, self._rates, self.optimizers, self._scaler, self.reruns
+            engine, self._gradients, self._rates, self.optimizers, self.precision, self.reruns
         )
+
+    def control_turn(self, engine: Engine, index: int) -> TorchUpdate:
+        """Return the object that controls the updates of one optimizer that steps on its own."""
+        own = [self.optimizers[index]]
+        parameters = Parameters(self.parameters.model, own, "optimized")
+        gradients = Gradients(parameters, self.ranks.world_size, self._layout)
+        return TorchUpdate(engine, gradients, self._rates, own, self.precision, self.reruns, index)
 
     def before_backward(self, engine: Engine, loss: torch.Tensor) -> None:
         """The trainer's adapter calls this with each loss whose backward pass is about to run."""
@@ -132,6 +142,12 @@ class TorchBackend:
             self.samples.rerun(self.reruns.current, loss)
         else:
             self.samples.watch_backward(loss)
+
+    def _build_snapshots(self, extras: Mapping[str, Any]) -> TorchSnapshots:
+        return TorchSnapshots(self.parameters, self.optimizers, extras)
+
+    def _build_probe(self, *, is_known: bool) -> TorchProbe:
+        return TorchProbe(self._wrapped, self.optimizers, is_known=is_known)
 
     def _release(self) -> None:
         self._rates.remove_factor()
@@ -148,6 +164,6 @@ class TorchBackend:
         digest = zlib.crc32("\n".join(self.parameters.names).encode())
         if len(set(self.ranks.gather(digest).values())) > 1:
             raise UnsupportedError(
-                "the ranks hold different parameters, as in pipeline parallelism, "
-                "so stepwatch cannot give global gradient norms"
+                "the ranks hold different parameters, so stepwatch cannot give global gradient "
+                "norms. In a pipeline of torch.distributed.pipelining, build the schedule first."
             )

@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stepwatch.api.host import Ranks, Statistic
 from stepwatch.backends.torch import wrappers
@@ -18,6 +18,31 @@ _LARGE = 1 << 16
 _FULL_PRECISION = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
+class Layout:
+    """Says which part of each gradient this rank holds, under torch's own kinds of sharding."""
+
+    def __init__(self, model: nn.Module, world_size: int, stages: int = 1) -> None:
+        self.names: Sequence[str] | None = None
+        """Every rank's parameters, if the ranks hold different ones."""
+        self.fsdp1_shards = wrappers.fsdp1_shard_counts(model)
+        self._ranks = world_size // stages
+
+    @property
+    def is_torchs(self) -> bool:
+        """Whether torch's `clip_grad_norm_` sees the whole norm."""
+        return not self.fsdp1_shards and self.names is None
+
+    def piece(self, parameter: Tensor) -> tuple[Tensor, float, bool] | None:
+        """Return the piece, this rank's share in it, and whether it is a partial sum."""
+        grad: Any = parameter.grad
+        if grad is None:
+            return None
+        local, pieces, is_partial = local_piece(grad, self.fsdp1_shards.get(parameter, 1))
+        if is_partial and self.names is not None:  # The other stages have no place for it.
+            local, pieces, is_partial = grad.full_tensor(), 1, False
+        return local, pieces / self._ranks, is_partial
+
+
 class ShardedNorms:
     """One step's norms of sharded gradients. Sum `parts` over all ranks and pass it to `combine`.
 
@@ -26,25 +51,24 @@ class ShardedNorms:
     added up. A value that several ranks hold is divided by their number, so that it counts once.
     """
 
-    def __init__(
-        self, parameters: Parameters, fsdp1_shards: Mapping[Tensor, int], world_size: int
-    ) -> None:
-        self._names = parameters.names
+    def __init__(self, parameters: Parameters, layout: Layout) -> None:
+        self._names = layout.names or parameters.names
         self._partial_sizes: dict[int, int] = {}
         count = len(self._names)
         shards, weights, partials = {}, [], []
         present = [0.0] * count
-        for index, parameter in enumerate(parameters.tensors):
-            if parameter.grad is None:
+        places = {name: index for index, name in enumerate(self._names)}
+        for name, parameter in zip(parameters.names, parameters.tensors, strict=True):
+            if (piece := layout.piece(parameter)) is None:
                 continue
+            index, (local, share, is_partial) = places[name], piece
             present[index] = 1.0
-            local, pieces, is_partial = local_piece(parameter.grad, fsdp1_shards.get(parameter, 1))
             if is_partial:
                 self._partial_sizes[index] = local.numel()
-                partials.append(local.flatten().double() * (pieces / world_size))
+                partials.append(local.flatten().double() * share)
             elif local.numel():
                 shards[index] = local
-                weights.append(pieces / world_size)
+                weights.append(share)
 
         device = parameters.tensors[0].device
         parts = torch.tensor([0.0] * count + present, dtype=torch.float64, device=device)
@@ -73,19 +97,22 @@ class Gradients:
     Replicated gradients are measured when first asked for, and sharded ones on every step.
     """
 
-    def __init__(self, parameters: Parameters, world_size: int) -> None:
+    def __init__(
+        self, parameters: Parameters, world_size: int, layout: Layout | None = None
+    ) -> None:
         self.clip_norm: float | None = math.inf
         self.edited_norm: Tensor | float | None = None
         self.parameters = parameters
-        self.fsdp1_shards = wrappers.fsdp1_shard_counts(parameters.model)
+        self.layout = layout or Layout(parameters.model, world_size)
         self._world_size = world_size
-        self._is_sharded = bool(self.fsdp1_shards) or any(
+        self._is_sharded = not self.layout.is_torchs or any(
             wrappers.is_dtensor(tensor) for tensor in parameters.tensors
         )
         self._sharded: ShardedNorms | None = None
         self._loss_scale: Tensor | None = None
-        self._is_shared = self._is_measured = self._is_exact = False
+        self._is_shared = self._is_measured = self._is_exact = self.is_ahead = False
         self._norm: Statistic | None = None
+        self._measured_ids: list[int] = []
 
     def expect(
         self, *, clip_norm: float | None, loss_scale: Tensor | None, is_shared: bool
@@ -95,24 +122,72 @@ class Gradients:
         `loss_scale` is the factor that they are still scaled by. `is_shared` means that clipping
         will use `exact_total` instead of measuring again.
         """
-        self.clip_norm, self._loss_scale, self._is_shared = clip_norm, loss_scale, is_shared
+        self.clip_norm, self._is_shared = clip_norm, is_shared
+        if not self.is_ahead:
+            self._loss_scale = loss_scale
 
     @property
     def pays_for_clipping(self) -> bool:
         return self._is_shared and self._is_exact
 
-    def begin(self) -> Tensor | None:
+    @property
+    def is_scaled(self) -> bool:
+        return self._loss_scale is not None
+
+    @property
+    def count(self) -> int:
+        """The number of parameters that have a gradient."""
+        if self.is_ahead and not self._is_sharded:
+            return len(self._norm.names) if self._norm else 0
+        return sum(each.grad is not None for each in self.parameters.tensors)
+
+    def measure_ahead(self, loss_scale: Tensor | None) -> None:
+        """Measure now for the next `begin`. Clear `is_ahead` if a backward pass comes between."""
         self.parameters.refresh()
-        self._is_measured = self._is_exact = False
-        self.edited_norm = None
+        self._loss_scale, self.is_ahead = loss_scale, True
         if self._is_sharded:
-            self._sharded = self._measure_shards()
+            self._is_exact, self._sharded = False, self._measure_shards()
+        else:
+            self._measure()
+
+    def begin(self) -> Tensor | None:
+        was_ahead, self.is_ahead = self.is_ahead, False
+        self.edited_norm = None
+        if not was_ahead:
+            self.parameters.refresh()
+            self._is_measured = self._is_exact = False
+            if self._is_sharded:
+                self._sharded = self._measure_shards()
+            elif self._is_shared:
+                self._measure(only_if_exact=True)
+        if self._sharded:
             if self._world_size > 1:
                 return self._sharded.parts
             self.combine(self._sharded.parts.tolist())
-        elif self._is_shared:
-            self._measure(only_if_exact=True)
         return None
+
+    def total_of(self, grads: Sequence[Tensor]) -> Tensor | None:
+        """Return what `get_total_norm` would, if `measure_ahead` has measured each of these."""
+        if not (self.is_ahead and self._is_exact and self._norm and grads):
+            return None
+        ids = list(map(id, grads))
+        if ids == self._measured_ids:
+            total: Tensor = self._norm.total.clone()
+            return total
+        places = {each: place for place, each in enumerate(self._measured_ids)}
+        if not places.keys() >= set(ids):
+            return None
+        norms = self._norm.values[[places[each] for each in ids]]
+        return cast(Tensor, torch.linalg.vector_norm(norms, 2.0))
+
+    def has_changed(self, loss_scale: Tensor | None) -> bool:
+        """Whether the gradients differ from those measured ahead. It waits for the device."""
+        if self._is_sharded or self._norm is None:
+            return False
+        now = Gradients(self.parameters, self._world_size, self.layout)
+        now.measure_ahead(loss_scale)
+        before, after = self._norm.total, now._norm.total if now._norm else None
+        return after is None or bool(before.isfinite() & ~torch.isclose(after, before, 1e-4, 0))
 
     def before_clipping(self, max_norm: float, *, may_be_edited: bool) -> None:
         """Measure again if a hook may have edited the gradients since they were measured."""
@@ -152,7 +227,7 @@ class Gradients:
 
     @torch.no_grad()
     def _measure_shards(self) -> ShardedNorms:
-        return ShardedNorms(self.parameters, self.fsdp1_shards, self._world_size)
+        return ShardedNorms(self.parameters, self.layout)
 
     @torch.no_grad()
     def _measure(self, only_if_exact: bool = False) -> None:
@@ -168,6 +243,8 @@ class Gradients:
             return
         if len(grads) < len(names):
             names = tuple(name for name, grad in zip(names, found, strict=True) if grad is not None)
+        if self.is_ahead:
+            self._measured_ids = list(map(id, grads))
         values = alike_norms(grads) if is_uniform else mixed_norms(grads)
         self._keep(Statistic(names, values, torch.linalg.vector_norm(values, 2.0)))
 

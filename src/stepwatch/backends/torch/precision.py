@@ -28,9 +28,9 @@ class TorchPrecision:
         scaler: Any,
         autocast: torch.dtype | None = None,
     ) -> None:
-        self.scales_loss = is_active(scaler)
-        self._scaler = scaler
-        self._optimizers = optimizers
+        self.use_scaler(scaler)
+        self.stepping = optimizers
+        """The optimizers whose update is next."""
         self._model = model
         self._device_type = device.type
         self._dtype = autocast
@@ -39,18 +39,21 @@ class TorchPrecision:
         self._is_off = False
         self._watching, self._switched = ExitStack(), ExitStack()
 
+    def use_scaler(self, scaler: Any) -> None:
+        self.scaler, self.scales_loss = scaler, is_active(scaler)
+
     def loss_scale(self) -> float:
-        return float(self._scaler.get_scale()) if self.scales_loss else 1.0
+        return float(self.scaler.get_scale()) if self.scales_loss else 1.0
 
     def unscaled(self, values: torch.Tensor) -> torch.Tensor:
         """Unscale values measured during this step's backward passes, without a device sync."""
-        scale: torch.Tensor | None = self._scaler._scale if self.scales_loss else None
+        scale: torch.Tensor | None = self.scaler._scale if self.scales_loss else None
         return values if scale is None else values / scale.to(values.device)
 
     def held_back(self) -> Any:
         if not self.scales_loss:
             return 0.0
-        return sum((will_skip_step(self._scaler, each) for each in self._optimizers), 0.0)
+        return sum((will_skip_step(self.scaler, each) for each in self.stepping), 0.0)
 
     def compute_dtype(self) -> str | None:
         if self._dtype is not None:
@@ -66,7 +69,7 @@ class TorchPrecision:
             self._watching.close()
             if self.scales_loss:
                 self.scales_loss = False
-                stop_scaling(self._scaler, self._switched)
+                stop_scaling(self.scaler, self._switched)
             self._notify_trainer()
             stop_autocast(self._model, self._device_type, self._switched)
         return not keeps_half_weights(self._model)
@@ -177,6 +180,12 @@ def will_skip_step(scaler: Any, optimizer: Optimizer) -> Any:
     state = scaler._per_optimizer_states.get(id(optimizer), {})
     flags = list(state.get("found_inf_per_device", {}).values())
     return torch.stack([each.to(flags[0].device) for each in flags]).max() if flags else 0.0
+
+
+def has_checked_gradients(scaler: Any) -> bool:
+    """A scaler refuses to update its scale until it has."""
+    states = scaler._per_optimizer_states.values() if is_active(scaler) else ()
+    return any(each["found_inf_per_device"] for each in states)
 
 
 def forget_unscaling(scaler: Any, optimizer: Optimizer) -> None:

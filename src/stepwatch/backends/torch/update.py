@@ -1,7 +1,7 @@
 """The only code that changes a torch update: unscaling, clipping, skips and the learning rate."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,47 +10,10 @@ from torch.optim import Optimizer
 
 from stepwatch.backends.torch import precision, weights, wrappers
 from stepwatch.backends.torch.gradients import Gradients, elements
+from stepwatch.backends.torch.learning_rates import TorchLearningRates
+from stepwatch.backends.torch.precision import TorchPrecision
 from stepwatch.backends.torch.reruns import TorchReruns
 from stepwatch.engine.engine import Engine
-from stepwatch.utils.errors import ConfigError
-
-
-class TorchLearningRates:
-    """Reads the learning rates, and applies a factor to them only during the optimizer's step.
-
-    Most schedulers compute the next learning rate from the current one, and would compound it.
-    """
-
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = optimizers
-        self._factor = 1.0
-        self._scheduled: list[tuple[dict[str, Any], Any]] = []
-
-    def current(self) -> list[Any]:
-        rates = [group.get("lr") for group in self._groups()]
-        if self._factor == 1:
-            return rates
-        return [None if rate is None else rate * self._factor for rate in rates]
-
-    def scale(self, factor: float) -> None:
-        if not 0 <= factor < math.inf:
-            raise ConfigError(f"a learning rate factor must be finite and 0 or more, got {factor}")
-        self._factor = factor
-
-    def apply_factor(self) -> None:
-        if self._factor != 1:
-            for group, rate in zip(self._groups(), self.current(), strict=True):
-                if rate is not None:
-                    self._scheduled.append((group, group["lr"]))
-                    group["lr"] = rate
-
-    def remove_factor(self) -> None:
-        while self._scheduled:
-            group, rate = self._scheduled.pop()
-            group["lr"] = rate
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
 
 class TorchUpdate:
@@ -68,18 +31,47 @@ class TorchUpdate:
         gradients: Gradients,
         rates: TorchLearningRates,
         optimizers: Sequence[Optimizer],
-        scaler: Any,
+        mixed: TorchPrecision,
         reruns: TorchReruns,
+        turn: int | None = None,
     ) -> None:
+        """`turn` is the optimizer's index, if this object covers only one of several."""
+        self.turn = turn
         self._engine = engine
         self._reruns = reruns
-        self._gradients = gradients
+        self.gradients = gradients
         self._rates = rates
         self._optimizers = optimizers
-        self._scaler = scaler
+        self._precision = mixed
         self._scaled: list[Optimizer] = []
         """Chosen before the hooks run, since one of them may clear the gradients."""
         self._may_be_edited = engine.hooks.may_edit_measured_gradients
+
+    @property
+    def _scaler(self) -> Any:
+        return self._precision.scaler
+
+    def begin_turn(self) -> None:
+        """Call before `prepare` if the step may have other updates. `Engine.end_turn` follows."""
+        self.take_over()
+        self._reruns.refuse("a step has several updates")
+        self._engine.begin_turn(self.turn)
+
+    def take_over(self) -> None:
+        """Make these optimizers' gradients the ones that the engine measures."""
+        self._engine.run.host.statistics = self.gradients
+        self._precision.stepping = self._optimizers
+
+    def measure_ahead(self) -> None:
+        """Measure the gradients now, because the loop may clip them before `prepare`."""
+        self._scaled = self._scaled_optimizers()
+        are_unscaled = {precision.pending_scale(self._scaler, e) is None for e in self._scaled}
+        if len(are_unscaled) < 2:  # Otherwise no one factor describes them.
+            self.gradients.measure_ahead(self._loss_scale())
+
+    def has_changed_since_ahead(self) -> bool:
+        self._scaled = self._scaled_optimizers()
+        return self.gradients.has_changed(self._loss_scale())
 
     def prepare(
         self,
@@ -115,7 +107,7 @@ class TorchUpdate:
             if scale is not None:
                 (unscale or self.unscale)()
                 scale = self._loss_scale()
-            self._gradients.expect(clip_norm=clip_norm, loss_scale=scale, is_shared=shares_norm)
+            self.gradients.expect(clip_norm=clip_norm, loss_scale=scale, is_shared=shares_norm)
             if reruns.is_on:
                 engine.measure(loss_divisor)
             if not reruns.is_requested:
@@ -141,10 +133,15 @@ class TorchUpdate:
             if precision.pending_scale(self._scaler, optimizer) is not None:
                 self._scaler.unscale_(optimizer)
 
+    def unscale_if_looked_at(self) -> None:
+        """A fused optimizer unscales inside its kernel. Doing it here can change the last bits."""
+        if self._engine.hooks.listens("on_gradients"):
+            self.unscale()
+
     @property
     def shared_norm(self) -> Tensor | None:
         """The total norm, if a trainer that does not clip can log it instead of measuring."""
-        return None if self._may_be_edited else self._gradients.exact_total()
+        return None if self._may_be_edited else self.gradients.exact_total()
 
     def clip(self, max_norm: float, trainers_clip: Callable[[], Any] | None = None) -> Any:
         """Clip bit for bit as a run without stepwatch would.
@@ -155,8 +152,8 @@ class TorchUpdate:
         Returns:
             The norm before clipping, or what `trainers_clip` returns. `None` if neither was used.
         """
-        self._gradients.before_clipping(max_norm, may_be_edited=self._may_be_edited)
-        total = self._gradients.exact_total()
+        self.gradients.before_clipping(max_norm, may_be_edited=self._may_be_edited)
+        total = self.gradients.exact_total()
         if total is None:
             return trainers_clip() if trainers_clip else self._clip_any_layout(max_norm)
         vitals = None if self._may_be_edited else self._engine.run.update.vitals
@@ -166,6 +163,10 @@ class TorchUpdate:
             with torch.no_grad():
                 torch._foreach_mul_(self._grads(), (max_norm / (total + 1e-6)).clamp_(max=1.0))
         return total
+
+    def clip_again(self, max_norm: float) -> None:
+        """Clip the gradients of a closure's later evaluation, which are not measured."""
+        torch.nn.utils.clip_grad_norm_(self.gradients.parameters.tensors, max_norm)
 
     def before_optimizer(self) -> None:
         """Carry out a skip, and put the learning rate factor into the optimizers."""
@@ -181,7 +182,31 @@ class TorchUpdate:
         """Undo the learning rate factor, because the trainer is about to retry the update."""
         self._rates.remove_factor()
 
+    @contextmanager
+    def scaled_rates(self) -> Iterator[None]:
+        """Put the learning rate factor into the optimizers, for a `step` that the loop calls."""
+        self._rates.apply_factor()
+        try:
+            yield
+        finally:
+            self._rates.remove_factor()
+
+    @torch.no_grad()
+    def leave_out(self, optimizer: Optimizer) -> None:
+        """Call in place of a `step` that is skipped. The loop may still read the gradients."""
+        if optimizer in self._scaled:
+            if precision.pending_scale(self._scaler, optimizer) is not None:
+                self._scaler.unscale_(optimizer)  # Or the scaler would refuse to update its scale.
+            if self._engine.run.update.spares_loss_scale:
+                precision.forget_overflow(self._scaler, optimizer)
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.grad.zero_()
+        vars(optimizer)["_opt_called"] = True  # Or its scheduler would warn of a wrong order.
+
     def step_optimizers(self) -> None:
+        """Afterwards, call `update_scale` once in each step."""
         self.before_optimizer()
         if self._engine.applies and precision.is_active(self._scaler):
             for optimizer in self._scaled:
@@ -190,7 +215,9 @@ class TorchUpdate:
             for optimizer in self._optimizers:
                 optimizer.step()
         self.after_optimizer()
-        if self._scaled:
+
+    def update_scale(self) -> None:
+        if precision.has_checked_gradients(self._scaler):
             self._scaler.update()
 
     def _scaled_optimizers(self) -> list[Optimizer]:
@@ -214,16 +241,16 @@ class TorchUpdate:
                     parameter.grad = None
 
     def _grads(self) -> list[Tensor]:
-        tensors = self._gradients.parameters.tensors
+        tensors = self.gradients.parameters.tensors
         return [grad for each in tensors if (grad := each.grad) is not None]
 
     def _clip_any_layout(self, max_norm: float) -> None:
         """Clip with torch where it can, and otherwise with our own norm."""
-        gradients, grads = self._gradients, self._grads()
+        gradients, grads = self.gradients, self._grads()
         model = gradients.parameters.model
         if fsdp1 := list(filter(wrappers.is_fsdp1, wrappers.layers(model))):
             fsdp1[0].clip_grad_norm_(max_norm)
-        elif not gradients.fsdp1_shards and _torch_can_clip(grads):
+        elif gradients.layout.is_torchs and _torch_can_clip(grads):
             torch.nn.utils.clip_grad_norm_(gradients.parameters.tensors, max_norm)
         elif norm := gradients.current_norm(self._engine.run.ranks, is_stale=self._may_be_edited):
             factor = (max_norm / (norm.total + 1e-6)).clamp(max=1.0)

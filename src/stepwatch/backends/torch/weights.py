@@ -17,13 +17,17 @@ def reshard(model: nn.Module) -> None:
 
 
 def local(tensor: Any) -> Tensor:
+    if (partition := getattr(tensor, "ds_tensor", None)) is not None:
+        # ZeRO 3 pads the last partitions, with memory that it need not have written.
+        start = torch.distributed.get_rank(tensor.ds_process_group) * len(partition)
+        tensor = partition[: max(0, tensor.ds_numel - start)]
     piece: Tensor = tensor.to_local() if wrappers.is_dtensor(tensor) else tensor
     return piece
 
 
 def shapes(model: nn.Module) -> dict[str, list[int] | None]:
     return {
-        name: None if nn.parameter.is_lazy(each) else list(each.shape)
+        name: None if nn.parameter.is_lazy(each) else list(getattr(each, "ds_shape", each.shape))
         for name, each in wrappers.named_parameters(model)
     }
 

@@ -35,10 +35,14 @@ def is_ddp(module: object) -> bool:
     return isinstance(module, nn.parallel.DistributedDataParallel)
 
 
+def is_deepspeed(module: object) -> bool:
+    return is_instance(module, "deepspeed.runtime.engine", "DeepSpeedEngine")
+
+
 def is_wrapped_child(parent: nn.Module, name: str) -> bool:
     """Whether `name` is the child that a wrapper wraps. A user's own `module` attribute is not."""
     if name == "module":
-        return is_ddp(parent) or isinstance(parent, nn.DataParallel)
+        return is_ddp(parent) or isinstance(parent, nn.DataParallel) or is_deepspeed(parent)
     return name in _WRAPPED_CHILDREN
 
 

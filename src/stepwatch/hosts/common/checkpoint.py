@@ -184,11 +184,16 @@ def check_before_loading(resume: Resume, host: str, model: nn.Module) -> None:
 
 
 def prepare_optimizers(
-    resume: Resume, plan: Plan, model: nn.Module, optimizers: Sequence[Optimizer], patches: Patches
+    resume: Resume,
+    plan: Plan,
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    patches: Patches,
+    like_rank: int = 0,
 ) -> None:
     """Call before the optimizers load their state. It gives them the groups that the run had."""
     resume.check_optimizer(plan.settings)
-    if saved := Fingerprint.read(resume.folder, 0):
+    if saved := Fingerprint.read(resume.folder, like_rank):
         add_missing_groups(LiveState(model, optimizers), saved.groups, patches)
 
 

@@ -94,6 +94,12 @@ def _weights(path: Path) -> dict[str, Tensor]:
             if tensors:
                 safe_dcp.load_into(tensors, metadata.parent)
                 return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+    if (path / "zero_to_fp32.py").exists():
+        raise CheckpointError(
+            f"{path} has only DeepSpeed's partitions. Run the zero_to_fp32.py in it to join them."
+        )
+    if (path / "pytorch_model.bin").exists():
+        return dict(plain_data.read_tensors(path / "pytorch_model.bin"))
     raise CheckpointError(f"found no weights in {path}")
 
 

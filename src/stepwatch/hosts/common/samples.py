@@ -1,6 +1,8 @@
-"""Lets the guards name a step's samples."""
+"""What stepwatch needs of a loader: its length, and the samples of each step."""
 
 from typing import Any
+
+from torch.utils.data import IterableDataset
 
 from stepwatch.backends.torch.state.seen_samples import SeenSamples
 from stepwatch.engine.plan import Plan
@@ -17,3 +19,13 @@ def tokenizer_of(*owners: Any) -> Any:
     names = ("processing_class", "tokenizer", "processor")
     found = (getattr(owner, name, None) for owner in owners for name in names)
     return next((each for each in found if each is not None), None)
+
+
+def exact_length(loader: Any) -> int | None:
+    # torch only estimates the length of a loader over an iterable dataset.
+    if isinstance(getattr(loader, "dataset", loader), IterableDataset):
+        return None
+    try:
+        return len(loader)
+    except TypeError:
+        return None

@@ -32,6 +32,8 @@ class StateKeeper:
     def __init__(self, run: Run, optimizers: Sequence[Any]) -> None:
         self.stores_optimizer = True
         """False if the user has asked the trainer not to save the optimizer."""
+        self.reads_files = True
+        """False for DeepSpeed's files, which are cut up otherwise. Only buffers are added."""
         self._run = run
         self._optimizers = optimizers
         self._frozen = FrozenWeights()
@@ -64,13 +66,15 @@ class StateKeeper:
             as_built = self.digest_if_as_built(name, tensor)
             saved.tensors[name] = as_built or digest(tensor)
             is_wanted = self.stores_optimizer or not name.startswith(OPTIMIZER)
+            is_wanted &= self.reads_files or name.startswith(BUFFER)
             if is_wanted and not as_built and is_plain(tensor) and name not in saved.sharded:
                 to_store[saved.tensors[name]] = tensor
         path = folder / f"supplement-rank{run.rank}.pt"
         path.unlink(missing_ok=True)  # It is from a failed attempt.
 
         def read_back() -> list[list[str]]:
-            found = stored_tensors.digests_in(folder, set(map(kind_of, to_store.values())))
+            kinds = set(map(kind_of, to_store.values()))
+            found = stored_tensors.digests_in(folder, kinds) if self.reads_files else set()
             return [sorted(found), [each for each in to_store if each not in found]]
 
         run.ranks.barrier()

@@ -163,6 +163,7 @@ class ComposerRun:
         data = internals.train_data(self._trainer) if saves else None
         host = backend.host(
             support.NAME,
+            advice=support.ADVICE,
             trainer=self._trainer,
             lacks=lacks,
             checkpoints=saves,

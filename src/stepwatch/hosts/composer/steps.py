@@ -31,14 +31,14 @@ class Events:
 
     def __init__(self, trainer: Any, patches: Patches) -> None:
         # Keyed by `id`, because hashing and comparing an `Event` is slow.
-        self._before: dict[int, list[Callable[[], None]]] = defaultdict(list)
-        self._after: dict[int, list[Callable[[], None]]] = defaultdict(list)
+        self._before: dict[int, list[Callable[[], object]]] = defaultdict(list)
+        self._after: dict[int, list[Callable[[], object]]] = defaultdict(list)
         patches.wrap(trainer.engine, "run_event", self._around)
 
-    def before(self, event: Event, action: Callable[[], None]) -> None:
+    def before(self, event: Event, action: Callable[[], object]) -> None:
         self._before[id(event)].append(action)
 
-    def after(self, event: Event, action: Callable[[], None]) -> None:
+    def after(self, event: Event, action: Callable[[], object]) -> None:
         self._after[id(event)].append(action)
 
     def _around(self, run_event: Callable[[Any], Any], event: Any) -> Any:

@@ -2,11 +2,18 @@
 
 from typing import Any
 
+from stepwatch.api import advice
 from stepwatch.api.host import Capability
 from stepwatch.backends.torch import wrappers
 from stepwatch.hosts.common.attachment import INSIDE_THE_UPDATE
 
 NAME = "Composer"
+ADVICE = {
+    advice.STEP_SCHEDULER: "the scheduler's `t_warmup`",
+    advice.CLIP: "add `GradientClipping`",
+    advice.SPLIT_DATA: "Pass `sampler=composer.utils.dist.get_sampler(dataset)`",
+    advice.KEEP_SCHEDULER: "Pass the scheduler in `schedulers=`",
+}
 
 _SEVERAL_PASSES = ("LBFGS", "SAMOptimizer")
 

@@ -16,10 +16,13 @@ from stepwatch.api.host import Host, NativeCheckpoints
 from stepwatch.backends.torch import precision
 from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.parameters import Parameters
+from stepwatch.backends.torch.zero.backend import ZeroBackend
+from stepwatch.checkpoint.manager import is_wanted
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.attachment import Attachment
+from stepwatch.hosts.common.prepared import source_of
 from stepwatch.hosts.common.samples import note_indices, tokenizer_of
-from stepwatch.hosts.huggingface import checkpoint, internals, links, support
+from stepwatch.hosts.huggingface import checkpoint, counts, internals, links, support
 from stepwatch.hosts.huggingface.checkpoint import Progress, Saving, save_quantized
 from stepwatch.hosts.huggingface.loggers import Loggers, is_integration, prints
 from stepwatch.hosts.huggingface.resuming import Resuming
@@ -34,6 +37,7 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def attach_to(trainer: Any, attachment: Attachment) -> Callable[[], None]:
     if any(isinstance(each, StepwatchCallback) for each in trainer.callback_handler.callbacks):
         raise ConfigError("stepwatch is already attached to this trainer; detach() that first")
+    support.check_version(trainer, saves=is_wanted(attachment.plan))
     attachment.check(support.NAME, support.lacks(trainer))
     if attachment.plan.is_rehearsal:
         trainer.args.output_dir = str(attachment.plan.folder / "trainer")
@@ -97,7 +101,7 @@ class StepwatchCallback(TrainerCallback):
         self._watch_logs_and_evaluation()
         self._running.wrap(self._trainer.callback_handler, "on_step_end", self._around_step_end)
         if manager:
-            self._saving = Saving(self._trainer, self._attachment, manager, progress)
+            self._saving = Saving(self._trainer, self._attachment, backend, progress)
         else:
             self._running.wrap(self._trainer, internals.SAVE, self._around_save)
             self._running.wrap(self._trainer, internals.IS_NEW_BEST, self._around_is_new_best)
@@ -273,14 +277,31 @@ class StepwatchCallback(TrainerCallback):
             links.remove_dangling(self._trainer.args.output_dir)
 
     def _host(self, *, is_training: bool) -> tuple[TorchBackend, Host]:
+        trainer, lacks = self._trainer, support.lacks(self._trainer)
+        backend = self._backend(sees_updates=is_training and "updates" not in lacks)
+        native = NativeCheckpoints(self._ask_trainer_to_save)
+        host = backend.host(
+            support.NAME,
+            advice=support.ADVICE,
+            trainer=trainer,
+            lacks=lacks,
+            checkpoints=(self._attachment.manager or native) if is_training else None,
+            packages=("transformers", "accelerate", *["deepspeed"] * trainer.is_deepspeed_enabled),
+            objective=support.objective(trainer),
+            count_batch=counts.correction_for(trainer, lambda: self._engine.clock.batch_in_epoch),
+            draws_progress=any(map(prints, trainer.callback_handler.callbacks)),
+        )
+        return backend, host
+
+    def _backend(self, *, sees_updates: bool) -> TorchBackend:
         trainer, accelerator = self._trainer, self._trainer.accelerator
-        optimizer = internals.optimizer_of(trainer) if is_training else None
-        lacks = support.lacks(trainer)
-        optimizers = [] if optimizer is None or "updates" in lacks else [optimizer]
+        if sees_updates and trainer.is_deepspeed_enabled:
+            return ZeroBackend(trainer.model_wrapped)
+        optimizers = [internals.optimizer_of(trainer)] if sees_updates else []
         scales_loss = precision.is_active(accelerator.scaler)
         # The scaler never unscales the gradient of a parameter that the optimizer does not hold.
         strays = Parameters(trainer.model, optimizers, "model").unoptimized if scales_loss else []
-        backend = TorchBackend(
+        return TorchBackend(
             trainer.model,
             optimizers,
             scaler=accelerator.scaler,
@@ -294,20 +315,9 @@ class StepwatchCallback(TrainerCallback):
             accumulates=trainer.args.gradient_accumulation_steps > 1,
             wrapped=trainer.model_wrapped,
         )
-        native = NativeCheckpoints(self._ask_trainer_to_save)
-        host = backend.host(
-            support.NAME,
-            trainer=trainer,
-            lacks=lacks,
-            checkpoints=(self._attachment.manager or native) if is_training else None,
-            packages=("transformers", "accelerate"),
-            objective=support.objective(trainer),
-            draws_progress=any(map(prints, trainer.callback_handler.callbacks)),
-        )
-        return backend, host
 
     def _follow(self, loader: Any, backend: TorchBackend) -> None:
-        trainer, source = self._trainer, internals.source_of(loader)
+        trainer, source = self._trainer, source_of(loader)
         backend.samples.loader = lambda: source
         backend.samples.tokenizer = lambda: tokenizer_of(trainer, trainer.data_collator)
         note_indices(self._attachment.plan, source, self._running)

@@ -17,14 +17,18 @@ from transformers.utils import WEIGHTS_NAME
 
 from stepwatch.api.records import Checkpoint
 from stepwatch.backends.torch import wrappers
+from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.state import rng
 from stepwatch.backends.torch.state.data_position import DataPosition, Place
-from stepwatch.checkpoint.manager import CheckpointManager, is_wanted
+from stepwatch.checkpoint.manager import is_wanted
+from stepwatch.checkpoint.resume import Resume
 from stepwatch.checkpoint.save_job import Payload
 from stepwatch.compression.quantization.recognition import is_torchao_tensor
 from stepwatch.engine.saved_state import check_version
+from stepwatch.hosts.common import zero_checkpoints
 from stepwatch.hosts.common.attachment import Attachment
 from stepwatch.hosts.common.checkpoint import RankState, TorchSaving
+from stepwatch.hosts.common.prepared import plain_loader
 from stepwatch.hosts.huggingface import internals, links
 from stepwatch.hosts.huggingface.buffered import BufferedTensors
 from stepwatch.utils.messages import warn
@@ -67,9 +71,11 @@ class Saving(TorchSaving):
     """Turns the trainer's saves into requests, so stepwatch saves and rotates each step once."""
 
     def __init__(
-        self, trainer: Any, attachment: Attachment, manager: CheckpointManager, progress: Progress
+        self, trainer: Any, attachment: Attachment, backend: TorchBackend, progress: Progress
     ) -> None:
-        super().__init__(attachment.running, trainer.args.device, [internals.optimizer_of(trainer)])
+        super().__init__(attachment.running, trainer.args.device, backend.stateful_optimizers)
+        manager = attachment.manager
+        assert manager is not None
         self._trainer = trainer
         self._attachment = attachment
         self._manager = manager
@@ -87,6 +93,7 @@ class Saving(TorchSaving):
         self._buffered, self._buffered_step = BufferedTensors(trainer), self._engine.clock.step
         self._watches_buffers = is_wanted(attachment.plan)
         self._keeper.stores_optimizer = not trainer.args.save_only_model
+        self._keeper.reads_files = not trainer.is_deepspeed_enabled
         self._keeper.note_frozen()
         manager.start(self._engine, self)
         resumed = progress.resumed
@@ -188,6 +195,11 @@ class Saving(TorchSaving):
         if listens and self._engine.run.rank == 0 and not os.path.lexists(path):
             self._local_copy = shutil.copytree(folder, path)
 
+    def find_state(self, resume: Resume) -> Callable[[], None] | None:
+        if self._trainer.is_deepspeed_enabled:
+            return zero_checkpoints.for_rollback(self._trainer.model_wrapped, resume)
+        return super().find_state(resume)
+
     def pinned_steps(self) -> Sequence[int]:
         best = self._trainer.state.best_global_step
         return [best] if best else []
@@ -281,7 +293,7 @@ class Saving(TorchSaving):
         if clock.epoch:
             self._position.start_persistent_workers()
         if args.dataloader_persistent_workers and _has_evaluated(trainer):
-            loader = internals.unwrapped(trainer.get_eval_dataloader())
+            loader = plain_loader(trainer.get_eval_dataloader())
             DataPosition([loader], doubt).start_persistent_workers()
 
         # Skipping would not advance the workers' random generators, so with workers we replay.
@@ -292,7 +304,7 @@ class Saving(TorchSaving):
             # Use our count. For a stream, the trainer's count includes earlier epochs.
             return loader if replays else skip(loader, consumed)
 
-        patches.wrap(trainer, "get_resumed_dataloader", skipping)
+        patches.wrap(*internals.skipping_of(trainer), skipping)
         return resumed.data if replays else None
 
     def _around_fetch(

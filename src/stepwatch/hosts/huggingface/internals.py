@@ -2,15 +2,16 @@
 
 from typing import Any
 
+import transformers.trainer
 from torch import nn
 
-from stepwatch.utils.imports import is_instance
+from stepwatch.hosts.common.prepared import plain_optimizer
 
-CLIP = "_clip_grad_norm"
-"""Unscales and clips the gradients. No hook runs between the last backward pass and this method."""
+BEFORE_CLIPPING = ("_inner_training_loop", "_run_epoch", "_clip_grad_norm", "_get_grad_norm")
+"""A subclass that overrides one of these may edit the gradients, or clip in a way of its own."""
 
-MEASURE = "_get_grad_norm"
-"""Computes the gradient norm for the trainer's log, even when nothing is clipped."""
+PREPARE_INPUTS = "_prepare_inputs"
+"""Moves a batch to the device. TRL's online trainers generate their samples in it."""
 
 SAVE = "_save_checkpoint"
 """Writes a checkpoint. The `on_save` hook comes only afterwards."""
@@ -34,32 +35,34 @@ LOAD_BEST = "_load_best_model"
 """Loads the best checkpoint, which must be a local folder."""
 
 INIT_STATE = "_init_training_state"
-"""Loads `trainer_state.json`, and returns the epoch and the batch to continue at."""
+"""Loads `trainer_state.json`, and returns the epoch and the batch to continue at. Not in 4.x."""
 
 LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
 """Loads their state over the values that the arguments ask for."""
 
+FOR_TRAINING = ("get_batch_samples", "get_total_train_batch_size", SAVE, IS_NEW_BEST, SAVE_MODEL)
+FOR_CHECKPOINTS = (
+    *("set_initial_training_values", AFTER_STEP, EVALUATE),
+    *(OUTPUT_DIR, LOAD_BEST, LOAD_OPTIMIZER),
+)
+
 
 def optimizer_of(trainer: Any) -> Any:
-    optimizer = trainer.optimizer
-    while type(optimizer).__module__.startswith("accelerate."):
-        optimizer = optimizer.optimizer
-    return optimizer
+    optimizer = plain_optimizer(trainer.optimizer)
+    is_zero = type(optimizer).__module__.startswith("deepspeed.runtime.zero")
+    return optimizer.optimizer if is_zero else optimizer
+
+
+def skipping_of(trainer: Any) -> tuple[Any, str]:
+    """Return the owner and the name of the function that skips an epoch's batches on a resume."""
+    if hasattr(trainer, "get_resumed_dataloader"):
+        return trainer, "get_resumed_dataloader"
+    return transformers.trainer, "skip_first_batches"
 
 
 def model_of(trainer: Any) -> nn.Module:
     """A search drops the model after each trial."""
     return nn.Module() if trainer.model is None else trainer.model
-
-
-def unwrapped(loader: Any) -> Any:
-    return getattr(loader, "base_dataloader", loader)
-
-
-def source_of(loader: Any) -> Any:
-    """Return the loader whose batches this rank gets as they are. A dispatcher splits them."""
-    is_split = is_instance(loader, "accelerate.data_loader", "DataLoaderDispatcher")
-    return None if is_split else unwrapped(loader)
 
 
 def data_parallel_size(trainer: Any) -> int:

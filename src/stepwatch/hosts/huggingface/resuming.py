@@ -13,6 +13,7 @@ from stepwatch.backends.torch.state.data_position import DataPosition, Place
 from stepwatch.backends.torch.state.hyperparameters import Hyperparameters
 from stepwatch.checkpoint import ownership, settings
 from stepwatch.checkpoint.resume import Resume
+from stepwatch.hosts.common import zero_checkpoints
 from stepwatch.hosts.common.attachment import Attachment
 from stepwatch.hosts.common.checkpoint import (
     check_before_loading,
@@ -20,8 +21,13 @@ from stepwatch.hosts.common.checkpoint import (
     prepare_optimizers,
     reapply,
 )
+from stepwatch.hosts.common.prepared import plain_loader
 from stepwatch.hosts.huggingface import internals, support
 from stepwatch.hosts.huggingface.checkpoint import HuggingFaceState, Progress
+
+_OWN_PLACE = (
+    "the batches have changed, and this Trainer derives its place in the data from the step"
+)
 
 
 class Resuming:
@@ -46,7 +52,8 @@ class Resuming:
             patches.wrap(trainer, "set_initial_training_values", self._around_lengths)
         if self._found:
             self.progress.resumed = HuggingFaceState.read(self._found, self._ranks)
-            patches.wrap(trainer, internals.INIT_STATE, self._around_init_state)
+            if hasattr(trainer, internals.INIT_STATE):
+                patches.wrap(trainer, internals.INIT_STATE, self._around_init_state)
             patches.wrap(trainer, internals.LOAD_OPTIMIZER, self._around_load_optimizer)
 
     def _choose(self, given: Any, is_trial: bool) -> Any:
@@ -73,6 +80,8 @@ class Resuming:
             return None if given is True and is_elsewhere else given
         if trainer.model is not None:
             check_before_loading(self._found, support.NAME, trainer.model)
+        if trainer.is_deepspeed_enabled:
+            zero_checkpoints.check_ranks(self._found, ranks.world_size)
         return str(self._found.folder)
 
     def _ask(self) -> None:
@@ -99,7 +108,7 @@ class Resuming:
         self, create: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         scheduler = create(*args, **kwargs)
-        if not support.lacks(self._trainer):
+        if "updates" not in support.lacks(self._trainer):
             optimizer = internals.optimizer_of(self._trainer)
             self._asked = Hyperparameters([optimizer], [self._trainer.lr_scheduler])
         self._ask()
@@ -109,15 +118,18 @@ class Resuming:
         trainer, plan, found = self._trainer, self._attachment.plan, self._found
         assert found is not None
         optimizers = [internals.optimizer_of(trainer)]
-        prepare_optimizers(found, plan, trainer.model, optimizers, self._attachment.patches)
+        if not trainer.is_deepspeed_enabled:  # Its engine has loaded the optimizer already.
+            prepare_optimizers(found, plan, trainer.model, optimizers, self._attachment.patches)
         load(*args, **kwargs)
         reapply(self._asked, found, plan, self._ranks)
 
-    def _around_lengths(self, lengths: Callable[..., Any], args: Any, loader: Any) -> Any:
-        epochs, updates, examples, samples, batch_size, batches, steps = lengths(args, loader)
+    def _around_lengths(
+        self, lengths: Callable[..., Any], args: Any, loader: Any, *more: Any
+    ) -> Any:
+        epochs, updates, *others, steps = lengths(args, loader, *more)
         progress, manager = self.progress, self._attachment.manager
         assert manager is not None
-        progress.position = DataPosition([internals.unwrapped(loader)], manager.doubt)
+        progress.position = DataPosition([plain_loader(loader)], manager.doubt)
         progress.position.has_state = False  # The trainer skips batches even in a stateful loader.
         progress.position.note_samples(self._attachment.patches)
         progress.updates_per_epoch = updates
@@ -127,7 +139,7 @@ class Resuming:
             epochs = math.ceil((steps - progress.step_offset) / updates)
         elif progress.step_offset:
             steps += progress.step_offset
-        return epochs, updates, examples, samples, batch_size, batches, steps
+        return epochs, updates, *others, steps
 
     def _find_place(self, resumed: HuggingFaceState, loader: Any, updates: int) -> None:
         args, progress, clock = self._trainer.args, self.progress, resumed.run["clock"]
@@ -137,6 +149,13 @@ class Resuming:
             args.gradient_accumulation_steps,
         )
         if resumed.updates_per_epoch is None:  # Format version 1 has no position of ours.
+            return
+        now = progress.position.state_dict(0, self._ranks)["batching"]
+        is_same = updates == resumed.updates_per_epoch and resumed.data["batching"] == now
+        if not hasattr(self._trainer, internals.INIT_STATE) and (
+            resumed.step_offset or not is_same
+        ):
+            progress.position.doubt(_OWN_PLACE)
             return
         place = Place(0)
         if done and not args.ignore_data_skip:

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 from transformers import Trainer
 
-from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.update import TorchUpdate
+from stepwatch.backends.torch.zero.backend import ZeroBackend
 from stepwatch.engine.engine import Engine
+from stepwatch.hosts.common.prepared import stop_autocast
 from stepwatch.hosts.huggingface import internals
 from stepwatch.utils.patches import Patches
 
@@ -31,20 +32,30 @@ class Steps:
         self._micro_batches = 1
         self._local_weight: Tensor | float = 1.0
         self._losses: list[Tensor] = []
-        self._was_replaced = False
+        self._was_replaced = self._in_batch = self._awaits_clipping = False
 
         patches.wrap(trainer, "get_batch_samples", self._around_fetch)
         patches.wrap(trainer, "training_step", self._around_training_step)
-        if update := self._update:
-            patches.wrap(trainer.accelerator, "backward", self._around_backward)
-            patches.wrap(trainer.accelerator, "unscale_gradients", self._around_unscale)
-            patches.wrap(trainer, internals.CLIP, partial(self._around_clip, update))
-            patches.wrap(trainer, internals.MEASURE, partial(self._around_measure, update))
-        backend.precision.when_switched_off(lambda: _unwrap_autocast(trainer.model, patches))
-        self._has_stock_clipping = all(
-            getattr(type(trainer), name) is getattr(Trainer, name)
-            for name in (internals.CLIP, internals.MEASURE)
-        ) and "clip_grad_norm_" not in vars(trainer.accelerator)
+        patches.wrap(trainer.callback_handler, "on_pre_optimizer_step", self._around_hooks)
+        if engine.run.host.objective == "reinforcement":
+            patches.wrap(trainer, internals.PREPARE_INPUTS, self._around_rollouts)
+        accelerator, update = trainer.accelerator, self._update
+        self._has_stock_clipping = "clip_grad_norm_" not in vars(accelerator) and all(
+            getattr(type(trainer), name, None) is getattr(Trainer, name, None)
+            for name in internals.BEFORE_CLIPPING
+        )
+        if update:
+            patches.wrap(accelerator, "backward", self._around_backward)
+        if update and isinstance(backend, ZeroBackend):
+            self._update = None  # DeepSpeed makes the whole update inside the last `backward`.
+            patches.wrap(
+                backend.zero.optimizer, "step", partial(self._around_zero, backend, update)
+            )
+        elif update:
+            patches.wrap(accelerator, "unscale_gradients", self._around_unscale)
+            if self._has_stock_clipping:
+                patches.wrap(accelerator, "clip_grad_norm_", partial(self._around_clip, update))
+        backend.precision.when_switched_off(lambda: stop_autocast(trainer.model, patches))
 
     def before_optimizer(self) -> None:
         self._gradients_ready()
@@ -59,6 +70,10 @@ class Steps:
         self._gradients_ready()
         self._engine.mark("zero_grad")
         self._engine.end_step()
+
+    def _around_hooks(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._awaits_clipping = False  # A callback may clip some parameters, or edited gradients.
+        return call(*args, **kwargs)
 
     def _around_fetch(
         self, fetch: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any
@@ -89,7 +104,7 @@ class Steps:
         self, training_step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         engine = self._engine
-        self._losses, self._was_replaced = [], False
+        self._losses, self._was_replaced, self._in_batch = [], False, True
         engine.start_batch(inputs)
         if self._backend.reruns.is_on and not engine.is_rerunning:
             syncs = self._trainer.accelerator.sync_gradients
@@ -98,10 +113,32 @@ class Steps:
         returned = training_step(model, inputs, *args, **kwargs)
         if self._update and not self._losses and engine.hooks.listens("on_loss"):
             engine.run.warn("on_loss is not called: training_step bypasses accelerator.backward")
-        for loss in self._losses or [returned]:
-            engine.add_loss(loss)
-        engine.end_batch()
-        return sum(self._losses) if self._was_replaced else returned
+        self._end_batch(self._losses or [returned])
+        returned = sum(self._losses) if self._was_replaced else returned
+        if self._update and self._trainer.accelerator.sync_gradients and not engine.is_rerunning:
+            self._gradients_ready()  # No hook runs between here and the trainer's clipping.
+            self._awaits_clipping = True
+        return returned
+
+    def _around_rollouts(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The loader yields prompts, and the trainer makes its micro-batch of their completions."""
+        prepared = prepare(*args, **kwargs)
+        if self._in_batch:
+            self._engine.count_prepared(prepared)
+        return prepared
+
+    def _end_batch(self, losses: list[Tensor]) -> None:
+        if self._in_batch:
+            self._in_batch = False
+            for loss in losses:
+                self._engine.add_loss(loss)
+            self._engine.end_batch()
+
+    def _around_zero(
+        self, backend: ZeroBackend, update: TorchUpdate, step: Callable[[], Any]
+    ) -> None:
+        self._end_batch(self._losses)
+        backend.step(self._engine, update, step, ends_epoch=self._ends_epoch)
 
     def _train_again(self, inputs: Any, details: Any) -> None:
         training_step, model, args, kwargs, syncs = details
@@ -111,6 +148,9 @@ class Steps:
     def _around_backward(self, backward: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
         """Capture the loss here, where it is always the micro-batch's share of the update."""
         divisor = self._trainer.accelerator.gradient_accumulation_steps
+        if isinstance(self._backend, ZeroBackend):
+            divides = kwargs.get("scale_wrt_gas", True)
+            divisor = self._backend.zero.engine.gradient_accumulation_steps() if divides else 1
         if self._engine.hooks.listens("on_loss"):
             whole = loss * (self._micro_batches / divisor)
             replacement = self._engine.adjust_loss(whole)
@@ -127,25 +167,33 @@ class Steps:
             unscale(*args, **kwargs)
 
     def _around_clip(
-        self, update: TorchUpdate, clip: Callable[..., Any], *args: Any, **kwargs: Any
+        self,
+        update: TorchUpdate,
+        clip: Callable[..., Any],
+        parameters: Any,
+        max_norm: float,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        self._gradients_ready()
-        if not self._has_stock_clipping:
-            return clip(*args, **kwargs)
-        return update.clip(self._trainer.args.max_grad_norm, partial(clip, *args, **kwargs))
+        """With an infinite limit, the trainer only wants the norm for its log."""
+        original = partial(clip, parameters, max_norm, *args, **kwargs)
+        is_trainers, self._awaits_clipping = self._awaits_clipping, False
+        if not is_trainers:
+            return original()
+        if max_norm != math.inf:
+            return update.clip(max_norm, original)
+        return original() if (norm := update.shared_norm) is None else norm
 
-    def _around_measure(
-        self, update: TorchUpdate, measure: Callable[..., Any], model: Any, grad_norm: Any = None
-    ) -> Any:
-        self._gradients_ready()
-        return measure(model, grad_norm=update.shared_norm if grad_norm is None else grad_norm)
+    @property
+    def _ends_epoch(self) -> bool:
+        clock = self._engine.clock
+        return clock.batch_in_epoch == clock.batches_per_epoch
 
     def _gradients_ready(self) -> None:
         """Prepare the update. Several wrappers call this, and only a step's first call counts."""
         if self._engine.applies is not None:
             return
-        clock, limit = self._engine.clock, self._trainer.args.max_grad_norm
-        ends_epoch = clock.batch_in_epoch == clock.batches_per_epoch
+        ends_epoch, limit = self._ends_epoch, self._trainer.args.max_grad_norm or 0
         if self._update is None:
             self._engine.gradients_ready(ends_epoch=ends_epoch)
             return
@@ -156,10 +204,3 @@ class Steps:
             ends_epoch=ends_epoch,
             train_again=self._train_again,
         )
-
-
-def _unwrap_autocast(model: Any, patches: Patches) -> None:
-    """Accelerate puts autocast inside the model's `forward`."""
-    for module in wrappers.layers(model):
-        if "_original_forward" in vars(module):
-            patches.set(module, "forward", module._original_forward)

@@ -235,7 +235,7 @@ class Hooks(Adapter):
         if clock is not None:
             save = functools.partial(save_natively, trainer, self._attachment.plan.folder, clock)
             checkpoints = self._attachment.manager or NativeCheckpoints(save)
-        sees_updates = clock is not None and not lacks
+        sees_updates = clock is not None and "updates" not in lacks
         backend = TorchBackend(
             trainer.strategy.model,
             trainer.optimizers if sees_updates else [],
@@ -248,6 +248,7 @@ class Hooks(Adapter):
         )
         host = backend.host(
             support.NAME,
+            advice=support.ADVICE,
             trainer=trainer,
             lacks=lacks,
             checkpoints=checkpoints,

@@ -13,7 +13,8 @@ from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.update import TorchUpdate
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.samples import tokenizer_of
-from stepwatch.hosts.lightning import internals
+from stepwatch.hosts.lightning import internals, support
+from stepwatch.hosts.lightning.manual import ManualUpdates
 from stepwatch.utils.patches import Patches
 
 
@@ -38,7 +39,13 @@ class Steps:
         patches.wrap(trainer.fit_loop.epoch_loop, internals.AFTER_FETCH, self._after_fetch)
         # The validation hooks do not cover the loader's set-up or other callbacks' work.
         patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._around_validation)
-        if module.automatic_optimization:
+        self._manual = None
+        if self._update and support.why_observed(trainer, module):
+            self._update, self._manual = (
+                None,
+                ManualUpdates(engine, backend, patches, self._end_batch),
+            )
+        elif module.automatic_optimization:
             patches.wrap(trainer.strategy, "training_step", self._around_training_step)
         if hasattr(plugin, "autocast_context_manager"):
             backend.precision.when_switched_off(
@@ -83,21 +90,23 @@ class Steps:
             self._engine.start_epoch()
         self._in_batch = True
         self._engine.start_batch(batch)
+        if self._manual:
+            self._manual.batch_starts(ends_epoch=self._ends_epoch)
 
     def end_backward(self) -> None:
-        if self._in_batch and self._update:
-            self._in_batch = False
-            self._engine.end_batch()
+        if self._update:
+            self._end_batch()
 
     def end_batch(self) -> bool:
         """End the micro-batch, and return whether it completed a step."""
-        if self._in_batch:
-            self._in_batch = False
-            self._engine.end_batch()
-        if self._trainer.global_step == self._trainer_step:
-            return False
-        self._trainer_step = self._trainer.global_step
-        self._engine.gradients_ready(loss_divisor=self._losses or 1, ends_epoch=self._ends_epoch)
+        self._end_batch()
+        before, self._trainer_step = self._trainer_step, self._trainer.global_step
+        if not (self._manual and self._manual.batch_ends()):
+            if self._trainer_step == before:
+                return False
+            self._engine.gradients_ready(
+                loss_divisor=self._losses or 1, ends_epoch=self._ends_epoch
+            )
         self._losses = 0
         self._engine.end_step()
         return True
@@ -109,6 +118,11 @@ class Steps:
         if self._in_epoch and (self._ends_epoch or not is_stopping):
             self._engine.end_epoch()
         self._in_epoch = False
+
+    def _end_batch(self) -> None:
+        if self._in_batch:
+            self._in_batch = False
+            self._engine.end_batch()
 
     def _before_fetch(self, original: Callable[[], None]) -> None:
         original()

@@ -1,24 +1,26 @@
 """A `Watch` that has started: its engine, its steps and its checkpoints."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from stepwatch.api.clock import Clock, Stage
-from stepwatch.backends.torch.backend import TorchBackend
+from stepwatch.api.clock import Clock, Pause, Stage
+from stepwatch.backends.torch.meetings import Meetings
 from stepwatch.checkpoint import ownership, settings
 from stepwatch.checkpoint.manager import CheckpointManager, is_wanted
 from stepwatch.checkpoint.resume import Resume
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
+from stepwatch.hosts.common.prepared import stop_autocast
 from stepwatch.hosts.common.samples import note_indices
 from stepwatch.hosts.loop.checkpoint import LoopSaving, LoopState
+from stepwatch.hosts.loop.deepspeed import ZeroSaving
 from stepwatch.hosts.loop.resuming import Resuming
 from stepwatch.hosts.loop.steps import Steps
-from stepwatch.hosts.loop.support import NAME, Setup, lacks
+from stepwatch.hosts.loop.support import ADVICE, NAME, Setup
 from stepwatch.utils.errors import OtherRunError
 from stepwatch.utils.messages import INEXACT
 from stepwatch.utils.patches import Patches, Transient, hide_transients
@@ -46,28 +48,28 @@ class LoopRun:
     ) -> None:
         """`data` are the settings from the first `batches()`, if they are known already."""
         self._setup = setup
-        self._backend = backend = TorchBackend(
-            setup.model,
-            setup.optimizers,
+        self._backend = backend = setup.backend(
             scaler=setup.scaler,
-            cover="optimized",
+            cover=setup.cover,
             accumulates=setup.accumulate > 1,
             data_parallel_size=data_parallel_size,
         )
         self.saves_in_batches = self.knows_its_place = self._has_begun = False
-        self.has_read_clock = self._has_had_total = False
+        self.has_read_clock = self._has_had_total = self.has_reported_uneven_data = False
         self.has_outer_loop = False
         """Whether the script asks for one epoch at a time, so that no total is the run's end."""
         self.has_seen_data = data is not None
         self.patches = Patches()
         self._resuming = Resuming(plan, setup, backend, clock)
         settings.ask(plan, data or {})
-        can_save = not lacks(setup)
+        can_save = "checkpoints" not in setup.lacks
         if can_save and not loaded:
             plan = ownership.choose_folder(plan, backend.ranks, self._resuming.weights_mark)
         self.plan = plan
         self._manager = CheckpointManager(plan, backend.ranks) if can_save else None
-        host = backend.host(NAME, lacks=lacks(setup), checkpoints=self._manager, extras=setup.state)
+        host = setup.host(
+            backend, NAME, setup.lacks, advice=ADVICE, checkpoints=self._manager, extras=setup.state
+        )
         with ExitStack() as on_failure:
             on_failure.callback(self.patches.undo)
             if self._manager:
@@ -79,7 +81,11 @@ class LoopRun:
             self.engine = Engine(plan, host, clock, self.resumed.run if self.resumed else None)
             on_failure.push(lambda kind, error, traceback: self.engine.close(error))
             self.steps = Steps(self.engine, setup, backend)
-            self.saving = LoopSaving(self.engine, setup, backend.device, self._resuming.unlisted)
+            self._meetings = Meetings(backend.ranks, compares_collectives=not setup.pipeline)
+            on_failure.callback(self._meetings.close)
+            self._patch_libraries()
+            saving = ZeroSaving if setup.deepspeed else LoopSaving
+            self.saving = saving(self.engine, setup, backend, self._resuming.unlisted)
             if self._manager and is_wanted(plan):
                 self.saving.note_frozen()
             if self._manager:
@@ -175,13 +181,24 @@ class LoopRun:
         values = (value for each in states if isinstance(each, Mapping) for value in each.values())
         return any(type(value) is int and value in near for value in values)
 
-    def step(self) -> bool:
-        self.steps.step()
-        if self._manager and not self.engine.in_step:
-            self._after_update(self._manager)
-        return not self.engine.in_step and self.engine.has_changed_weights
+    def step(self, closure: Callable[[], Any] | None, turn: int | None) -> bool:
+        if closure:
+            self.training_begins()
+        has_updated = self.steps.step(closure) if turn is None else self.steps.take_turn(turn)
+        self._after_update()
+        return has_updated
 
-    def _after_update(self, manager: CheckpointManager) -> None:
+    def end_turns(self) -> None:
+        """The loop turns to something else, so a step in which optimizers took turns is over."""
+        engine = self.engine
+        if engine.in_step and not (engine.closed or engine.is_evaluating or engine.hooks.current):
+            self.steps.end_turns()
+            self._after_update()
+
+    def _after_update(self) -> None:
+        manager = self._manager
+        if manager is None or self.engine.in_step:
+            return
         if not self.saves_in_batches:
             total = self.engine.clock.total_steps
             self.save_point(final=total is not None and self.engine.clock.step >= total)
@@ -198,7 +215,14 @@ class LoopRun:
             self.steps.clean_up_after_break()
 
     @contextmanager
+    def saving_by_script(self) -> Iterator[None]:
+        self._meet("saving()", "saving")
+        with self.engine.saving():
+            yield
+
+    @contextmanager
     def evaluating(self, stage: Stage) -> Iterator[None]:
+        self._meet("evaluating()", "evaluation")
         with self.engine.stage(stage), ExitStack() as hooks:
             hooks.callback(hide_transients(self._setup.model._forward_hooks))
             is_alone = self.engine.run.world_size == 1
@@ -217,6 +241,7 @@ class LoopRun:
         try:
             if error is None and not self.engine.closed and self._backend.ranks.is_connected:
                 self.clean_up_after_break()
+                self.end_turns()
                 if self._manager:
                     self._manager.save_point(final=True)
         except BaseException as failure:
@@ -225,7 +250,27 @@ class LoopRun:
         finally:
             self.steps.sync.defer(False)
             self.patches.undo()
+            self._meetings.close()
             self.engine.close(error)
+
+    def _meet(self, block: str, pause: Pause) -> None:
+        self.end_turns()
+        with self.engine.stopwatch.paused(pause):
+            self._meetings.meet(block, self.engine.clock.step)
+
+    def _patch_libraries(self) -> None:
+        setup, patches = self._setup, self.patches
+        self._backend.precision.when_switched_off(lambda: stop_autocast(setup.model, patches))
+        if setup.pipeline:
+            patches.wrap(setup.pipeline.schedule, "step", self._around_schedule)
+        if setup.deepspeed:  # `Steps` sets it for each micro-batch.
+            patches.set(setup.deepspeed, "_is_gradient_accumulation_boundary", None)
+
+    def _around_schedule(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.clean_up_after_break()
+        if not self.engine.is_evaluating:
+            self.training_begins()
+        return self.steps.around_schedule(step, *args, **kwargs)
 
     def _after_forward(self, *_: Any) -> None:
         """Count a forward pass as a batch, in an evaluation that does not use `batches()`."""

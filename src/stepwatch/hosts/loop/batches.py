@@ -6,22 +6,23 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
-from torch.utils.data import IterableDataset
-
 from stepwatch.backends.torch.state.data_position import DataPosition
 from stepwatch.checkpoint.manager import is_wanted
 from stepwatch.engine.engine import Engine
+from stepwatch.hosts.common import prepared
 from stepwatch.hosts.common.checkpoint import find_place
+from stepwatch.hosts.common.samples import exact_length
 from stepwatch.hosts.loop.adapter import LoopRun
 from stepwatch.utils.errors import StepwatchError
 from stepwatch.utils.imports import is_instance
+from stepwatch.utils.messages import some
 
 T = TypeVar("T")
 _END: Any = object()
 
 
 def evaluation_batches(engine: Engine, loader: Iterable[T], steps: int | None) -> Iterator[T]:
-    length = _exact_length(loader)
+    length = exact_length(loader)
     engine.expect_evaluation_batches(
         length if length is None or steps is None else min(length, steps)
     )
@@ -40,12 +41,18 @@ class TrainingBatches:
         self._steps = running.steps
         self._loader = loader
         self._total = steps
-        self._length = _exact_length(loader)
-        self._position = DataPosition([loader], running.doubt)
+        self._length = exact_length(loader)
+        # A progress bar passes its loader's batches on as they are.
+        self._prepared = loader.iterable if is_instance(loader, "tqdm", "tqdm") else loader  # type: ignore[attr-defined]
+        is_stateful = getattr(self._prepared, "use_stateful_dataloader", False)
+        plain = self._prepared if is_stateful else prepared.plain_loader(loader)
+        self._position = DataPosition([plain], running.doubt)
+        self._position.reads_ahead = prepared.is_accelerates(self._prepared)
+        self._must_agree = self._is_uneven = False
+        self._agree_on_length()
         if is_wanted(running.plan):
             self._position.note_samples(running.patches)
-        # A progress bar passes its loader's batches on as they are.
-        running.follow(loader.iterable if is_instance(loader, "tqdm", "tqdm") else loader)  # type: ignore[attr-defined]
+        running.follow(prepared.source_of(self._prepared))
 
     def passes(self, epochs: int | None, total_steps: int | None) -> Iterator[Any]:
         engine, running, clock = self._engine, self._running, self._engine.clock
@@ -66,6 +73,7 @@ class TrainingBatches:
         while not self._is_done():
             if not is_single_pass:
                 _set_epoch(self._loader, clock.epoch)
+            prepared.set_epoch(self._prepared, clock.epoch)
             step_before, was_resumed = clock.step, running.resumed is not None
             had_batches = yield from self._one_pass()
             if is_single_pass or (running.has_outer_loop and self._is_done()):
@@ -86,7 +94,7 @@ class TrainingBatches:
         engine, steps = self._engine, self._steps
         batches, position = self._begin_pass()
         engine.seek(epoch=engine.clock.epoch, batch_in_epoch=position)
-        batch = self._fetch(batches)
+        batch = self._fetch(batches, agrees=True)
         if batch is _END and not position:
             engine.stopwatch.enter("idle")
             engine.run.warn(
@@ -96,15 +104,16 @@ class TrainingBatches:
             return False
 
         engine.start_epoch()
+        is_in_step = True
         while batch is not _END:
             position += 1
-            ahead = [self._fetch(batches)] if self._must_look_ahead() else []
+            ahead = [self._fetch(batches, agrees=is_in_step)] if self._must_look_ahead() else []
             is_last = position == self._length or any(each is _END for each in ahead)
             self._running.training_begins()
             steps.start_batch(batch, ends_epoch=is_last)
             with self._noticing_break():
                 yield batch
-                steps.end_batch()
+                is_in_step = steps.leave_batch()
                 yield from steps.reruns()
             if is_last:
                 self._position.hold_states()
@@ -113,7 +122,9 @@ class TrainingBatches:
                 self._running.save_point(final=self._is_done())
                 if self._is_done():
                     return True
-            batch = ahead[0] if ahead else self._fetch(batches)
+            if is_last and self._is_uneven:
+                break
+            batch = ahead[0] if ahead else self._fetch(batches, agrees=is_in_step)
         with self._noticing_break():
             yield from steps.finish_epoch()
         engine.set_epoch_length(position)
@@ -166,18 +177,49 @@ class TrainingBatches:
         steps = self._steps
         return self._length is None and steps.sync.exists and not steps.next_step_updates
 
-    def _fetch(self, batches: Iterator[Any]) -> Any:
-        return self._engine.fetch(batches, _END)
+    def _agree_on_length(self) -> None:
+        run = self._engine.run
+        lengths = run.ranks.gather([self._length])
+        known = {rank: length for rank, (length,) in lengths.items() if length is not None}
+        if len(known) < len(lengths):
+            self._length, self._must_agree = None, run.world_size > 1
+        elif len(set(known.values())) > 1:
+            shortest = min(known, key=known.__getitem__)
+            self._length, self._is_uneven = known[shortest], True
+            self._report_uneven([shortest], known[shortest], max(known.values()))
 
+    def _fetch(self, batches: Iterator[Any], *, agrees: bool) -> Any:
+        """Without a length, the ranks must learn before a forward pass that one has run out.
 
-def _exact_length(loader: Any) -> int | None:
-    # torch only estimates the length of a loader over an iterable dataset.
-    if isinstance(getattr(loader, "dataset", loader), IterableDataset):
-        return None
-    try:
-        return len(loader)
-    except TypeError:
-        return None
+        A rank whose loop has skipped a batch is a fetch ahead of the others, and must not ask.
+        """
+        engine = self._engine
+        batch = engine.fetch(batches, _END)
+        if not (self._must_agree and agrees):
+            return batch
+        engine.stopwatch.enter("sync")
+        ranks = engine.run.ranks
+        (ended,) = ranks.sum([float(batch is _END)])
+        if 0 < ended < ranks.world_size:
+            done = engine.clock.batch_in_epoch
+            self._report_uneven(list(ranks.gather(batch is _END or None)), done, None)
+        return _END if ended else batch
+
+    def _report_uneven(self, ranks: list[int], batches: int, longest: int | None) -> None:
+        run, running = self._engine.run, self._running
+        if run.rank or running.has_reported_uneven_data:
+            return
+        running.has_reported_uneven_data = True
+        others = "others had more" if longest is None else f"another has {longest:,}"
+        run.report(
+            "data",
+            f"The loaders are uneven: rank {some(ranks)} ran out of batches while {others}. All "
+            "ranks end each epoch with the shortest, so the others' last batches are not used. To "
+            "use them, give every rank the same number of batches.",
+            action="warn",
+            evidence={"ranks": ranks, "batches": batches, "longest": longest},
+            rank=ranks[0],
+        )
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

@@ -1,5 +1,6 @@
 """The plain loop's checkpoints: copied at the save point, written in the background."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from stepwatch.api.host import Ranks
 from stepwatch.backends.torch import weights, wrappers
+from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.state import plain_data, rng
 from stepwatch.backends.torch.state.data_position import DataPosition
 from stepwatch.backends.torch.state.digests import digest, is_plain, memory_of, replica_checksum
@@ -17,6 +19,7 @@ from stepwatch.backends.torch.state.fingerprint import Fingerprint
 from stepwatch.backends.torch.state.replicas import unlike_rank_zero
 from stepwatch.checkpoint.manifest import rank_file
 from stepwatch.checkpoint.resume import Resume
+from stepwatch.checkpoint.save_job import Payload
 from stepwatch.checkpoint.settings import Changes
 from stepwatch.checkpoint.source import StateCheck
 from stepwatch.engine.engine import Engine
@@ -38,13 +41,15 @@ class LoopState(RankState):
     """The number of batches in an epoch."""
     schedulers: dict[str, Any] | None = None
     """The state of the schedulers that the loop steps itself and has not told `Watch` of."""
+    objects: dict[str, Any] | None = None
+    """Under DeepSpeed, the state of the schedulers and of the objects in `state=`."""
 
 
 class LoopSaving(TorchSaving):
     def __init__(
-        self, engine: Engine, setup: Setup, device: torch.device, unlisted: Mapping[str, Any]
+        self, engine: Engine, setup: Setup, backend: TorchBackend, unlisted: Mapping[str, Any]
     ) -> None:
-        super().__init__(engine, device, setup.optimizers)
+        super().__init__(engine, backend.device, backend.stateful_optimizers)
         self.position: DataPosition | None = None
         self._setup = setup
         self._unlisted = unlisted
@@ -87,7 +92,7 @@ class LoopSaving(TorchSaving):
             return outcome._replace(differs=list({*outcome.differs, OWN_STATE}))
         return outcome
 
-    def payload(self, *, weights_only: bool) -> "LoopPayload":
+    def payload(self, *, weights_only: bool) -> Payload:
         # Imported on the first save: torch's distributed checkpoints take a while to load.
         from stepwatch.backends.torch.state.staging import Staging
         from stepwatch.hosts.loop import saved_objects
@@ -96,6 +101,8 @@ class LoopSaving(TorchSaving):
         packed, tensors = saved_objects.collect(self._setup, weights_only=weights_only)
         saved, keys = (None, {}) if weights_only else self._outline(tensors)
         own, has_own_objects = _own_keys(packed, tensors, ranks)
+        if self._setup.pipeline:  # The stages' names differ anyway.
+            own = {key for key in own if not re.match(r"model/|optimizers/\d+/state/", key)}
         moved = {key: saved_objects.own_key(key, ranks.rank) for key in own}
         self._staging = staging = self._staging or Staging(ranks)
         staging.stage({moved.get(key, key): each for key, each in tensors.items()})
@@ -109,6 +116,7 @@ class LoopSaving(TorchSaving):
             files[saved_objects.objects_file(ranks.rank)] = plain_data.to_bytes(packed)
         about = {"host": NAME, **weights.about(self._setup.model)}
         parameters = [moved.get(key, key) for key in (f"model/{name}" for name in about["shapes"])]
+        about |= self._setup.pipeline.about if self._setup.pipeline else {}
         return LoopPayload(staging, files, about, parameters, saved, keys, ranks.rank)
 
     def _outline(self, tensors: dict[str, Tensor]) -> tuple[Fingerprint, dict[str, str]]:

@@ -16,8 +16,11 @@ from stepwatch.checkpoint.resume import Resume
 from stepwatch.engine import saved_state
 from stepwatch.engine.plan import Plan
 from stepwatch.hosts.common.checkpoint import prepare_optimizers, reapply
+from stepwatch.hosts.common.training import as_list
+from stepwatch.hosts.loop import deepspeed
 from stepwatch.hosts.loop.checkpoint import LoopState
 from stepwatch.hosts.loop.support import NAME, Setup
+from stepwatch.utils.errors import CheckpointError
 from stepwatch.utils.patches import Patches
 
 
@@ -26,12 +29,13 @@ class Resuming:
 
     def __init__(self, plan: Plan, setup: Setup, backend: TorchBackend, clock: Clock) -> None:
         self._setup, self._backend, self._clock = setup, backend, clock
-        listed = [*setup.schedulers, *setup.state.values()]
+        inside = as_list(setup.deepspeed and setup.deepspeed.lr_scheduler)
+        listed = [*setup.schedulers, *inside, *setup.state.values()]
         self.unlisted = unlisted_schedulers(setup.optimizers, listed) if is_wanted(plan) else {}
         self._fresh = {name: copy.deepcopy(e.state_dict()) for name, e in self.unlisted.items()}
         in_state = [each for each in setup.state.values() if hasattr(each, "optimizer")]
         self._asked = Hyperparameters(
-            setup.optimizers, [*setup.schedulers, *in_state], list(self.unlisted.values())
+            setup.optimizers, [*setup.schedulers, *inside, *in_state], list(self.unlisted.values())
         )
         self._loaded_schedulers: dict[str, Any] = {}
         self._initial: _InitialState | None = None
@@ -53,13 +57,22 @@ class Resuming:
         from stepwatch.hosts.loop import saved_objects
 
         setup, ranks = self._setup, self._backend.ranks
-        resume.check_model(NAME, weights.shapes(setup.model))
-        if plan.has_default_folder and ownership.is_in_question(plan, ranks):
+        self._check(resume)
+        if (
+            plan.has_default_folder
+            and ownership.is_in_question(plan, ranks)
+            and not setup.deepspeed
+        ):
             self._initial = _InitialState(plan, setup, self._backend)
         state = LoopState.read(resume, ranks)
-        repair.match_pruning(setup.model, resume.manifest.shapes)
-        prepare_optimizers(resume, plan, setup.model, setup.optimizers, patches)
-        saved_objects.restore(setup, resume, ranks)
+        if setup.deepspeed:
+            resume.check_optimizer(plan.settings)
+            deepspeed.restore(setup, resume, state)
+        else:
+            repair.match_pruning(setup.model, resume.manifest.shapes)
+            like_rank = ranks.rank if setup.pipeline else 0
+            prepare_optimizers(resume, plan, setup.model, setup.optimizers, patches, like_rank)
+            saved_objects.restore(setup, resume, ranks)
         for name, buffer in setup.model.named_buffers():
             if name in state.buffers and state.buffers[name].shape == weights.local(buffer).shape:
                 weights.local(buffer).copy_(state.buffers[name])
@@ -72,6 +85,22 @@ class Resuming:
             self._loaded_schedulers[name] = copy.deepcopy(self.unlisted[name].state_dict())
             self.unlisted[name].load_state_dict(copy.deepcopy(self._fresh[name]))
         return state
+
+    def _check(self, resume: Resume) -> None:
+        setup, saved = self._setup, resume.manifest
+        stages, world_size = setup.pipeline, self._backend.ranks.world_size
+        resume.check_model(NAME, stages.about["shapes"] if stages else weights.shapes(setup.model))
+        if (saved.entry == deepspeed.ENTRY) != bool(setup.deepspeed):
+            raise CheckpointError(
+                f"{resume.folder} was saved with{'out' * bool(setup.deepspeed)} DeepSpeed, "
+                "and can be resumed only in the same way"
+            )
+        if stages and saved.world_size != world_size:
+            raise CheckpointError(
+                f"{resume.folder} holds a pipeline on {saved.world_size} ranks, and this run has "
+                f"{world_size}. Resume on {saved.world_size}, or load what "
+                "`stepwatch export` writes."
+            )
 
     def training_begins(self) -> None:
         loaded, self._loaded_schedulers, self._initial = self._loaded_schedulers, {}, None

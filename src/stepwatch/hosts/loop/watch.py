@@ -1,18 +1,18 @@
 """`Watch`: stepwatch for a training loop of your own."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from stepwatch.api.callback import Callback
-from stepwatch.api.clock import Clock, Stage
+from stepwatch.api.clock import Clock, Stage, evaluation_stage
 from stepwatch.api.host import Scalar
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.sink import Sink
@@ -20,10 +20,12 @@ from stepwatch.backends.torch.state import data_settings
 from stepwatch.config.loading import ConfigSource
 from stepwatch.config.planning import make_plan
 from stepwatch.engine import saved_state
+from stepwatch.hosts.common.prepared import plain_loader, plain_optimizer
+from stepwatch.hosts.common.training import checked_count
 from stepwatch.hosts.loop.adapter import LoopRun
 from stepwatch.hosts.loop.batches import TrainingBatches, evaluation_batches
-from stepwatch.hosts.loop.support import NAME, Setup, checked_count, lacks
-from stepwatch.utils.errors import ConfigError, StepwatchError, unknown
+from stepwatch.hosts.loop.support import NAME, Setup
+from stepwatch.utils.errors import ConfigError, StepwatchError
 
 T = TypeVar("T")
 
@@ -39,10 +41,10 @@ class Watch:
     ```
 
     Args:
-        model: The module as you call it, including any DDP, FSDP or `torch.compile` wrapper. Put
-            several models into an `nn.ModuleDict`.
-        optimizer: An optimizer, or a list of optimizers that step together. An optimizer that needs
-            a closure, such as LBFGS, is refused.
+        model: The module as you call it, including any DDP, FSDP or `torch.compile` wrapper, or a
+            DeepSpeed engine. Put several models into an `nn.ModuleDict`.
+        optimizer: An optimizer, or a list of optimizers. They step together, unless you name one in
+            `backward` and `step`.
         scheduler: A learning rate scheduler, or a list of them. Each is stepped after every update,
             even a skipped or overflowed one. Step a `ReduceLROnPlateau` yourself instead, and pass
             it in `state`.
@@ -50,6 +52,9 @@ class Watch:
         clip_norm: The global norm to clip the optimizers' gradients to, bit for bit as
             `clip_grad_norm_` does. `None` turns clipping off.
         accumulate: The number of micro-batches per update. Call `backward` and `step` for each.
+        accelerator: The `Accelerator` that has prepared the objects. Its scaler and accumulation
+            are used.
+        fabric: The `Fabric` that has set the objects up. Its scaler is used.
         state: More objects for checkpoints and rollback snapshots, by name, such as `{"ema": ema}`.
             Each needs `state_dict()` and `load_state_dict()`.
         total_steps: The length of the run in updates, for a loop that does not pass `steps` to
@@ -82,6 +87,8 @@ class Watch:
         scaler: GradScaler | None = None,
         clip_norm: float | None = None,
         accumulate: int = 1,
+        accelerator: Any = None,
+        fabric: Any = None,
         state: Mapping[str, Any] | None = None,
         total_steps: int | None = None,
         data_parallel_size: int | None = None,
@@ -102,6 +109,8 @@ class Watch:
             clip_norm=clip_norm,
             accumulate=accumulate,
             state=state,
+            accelerator=accelerator,
+            fabric=fabric,
         )
         self._plan = make_plan(
             callbacks=callbacks,
@@ -112,7 +121,7 @@ class Watch:
             run_name=run_name,
             resume=resume,
             objective=objective,
-        ).served_by(NAME, lacks(self._setup))
+        ).served_by(NAME, self._setup.lacks)
         self._total_steps = (
             None if total_steps is None else checked_count("total_steps", total_steps)
         )
@@ -151,6 +160,8 @@ class Watch:
     @property
     def should_stop(self) -> bool:
         """Whether all ranks have agreed to stop, or `total_steps` is reached."""
+        if self._started is not None:
+            self._started.end_turns()
         total = self.clock.total_steps
         is_agreed = self._started is not None and self._started.engine.should_stop
         return is_agreed or (total is not None and self.clock.step >= total)
@@ -180,13 +191,19 @@ class Watch:
             return evaluation_batches(running.engine, loader, steps)
         if not running.has_seen_data:
             totals = {"total_steps": self._total_steps if steps is None else steps}
-            data = {**data_settings.of_loader(loader), **totals, "total_epochs": epochs}
+            data = {
+                **data_settings.of_loader(plain_loader(loader)),
+                **totals,
+                "total_epochs": epochs,
+            }
             if not running.is_run_for(data):
                 running = self._start(data)
         running.note_total(epochs)
         return TrainingBatches(running, loader, steps=steps).passes(epochs, self._total_steps)
 
-    def backward(self, loss: Tensor, *, batch: Any = None, **options: Any) -> None:
+    def backward(
+        self, loss: Tensor, *, batch: Any = None, optimizer: Optimizer | None = None, **options: Any
+    ) -> None:
         """Run the backward pass for one micro-batch, scaling the loss if there is a scaler.
 
         Several losses for one micro-batch add up. `train/loss` is the mean over micro-batches and
@@ -195,31 +212,41 @@ class Watch:
         Args:
             loss: A tensor with one element. Do not divide it for accumulation.
             batch: The micro-batch, to count its samples and tokens in a loop without `batches()`.
+            optimizer: For optimizers that step in turn, the one whose loss this is. The other
+                optimizers' parameters get no gradient from it.
             **options: Arguments for `Tensor.backward`, such as `retain_graph`.
         """
         running = self._training("backward")
         running.training_begins()
-        steps = running.steps
+        if self._setup.pipeline:
+            raise ConfigError("in a pipeline, schedule.step() replaces watch.backward()")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ConfigError(f"watch.backward() takes a loss tensor of one element, got {got}")
-        starts_batch = not steps.in_batch
-        if starts_batch:
-            steps.start_batch(batch, is_late=True)
-        steps.backward(loss, options)
-        if starts_batch:
-            steps.end_batch()
+        running.steps.backward(loss, batch, self._turn_of(optimizer), options)
 
-    def step(self) -> bool:
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, optimizer: Optimizer | None = None
+    ) -> bool:
         """Unscale and clip the gradients, step the optimizers and schedulers, and clear gradients.
 
         With `accumulate=N`, this happens on every Nth call, and on the last call of an epoch.
+
+        Args:
+            closure: For an optimizer such as LBFGS or SAM, a function that computes the loss, calls
+                `watch.backward` and returns the loss. Only the step's first loss is logged.
+            optimizer: For optimizers that step in turn, the one to step, with its schedulers.
 
         Returns:
             Whether the weights were updated. It is false while gradients accumulate, for a skipped
             step, and if `RerunGuard` has the step run again.
         """
-        return self._training("step").step()
+        if closure is not None and not callable(closure):
+            raise ConfigError(f"watch.step() takes a closure or optimizer=, got {closure!r}")
+        turn = self._turn_of(optimizer)
+        if closure and turn is not None:
+            raise ConfigError("watch.step() takes a closure or optimizer=, not both")
+        return self._training("step").step(closure, turn)
 
     def log(self, metrics: Mapping[str, Scalar], *, reduce: Reduce = "mean") -> None:
         """Log your own metrics to the step in progress, or else to the last one completed.
@@ -241,10 +268,7 @@ class Watch:
         Args:
             stage: `validation`, `test` or `predict`.
         """
-        stages = [each for each in get_args(Stage) if each != "train"]
-        if stage not in stages:
-            raise ConfigError(unknown("stage", stage, stages))
-        return self._running().evaluating(stage)
+        return self._running().evaluating(evaluation_stage(stage))
 
     def saving(self) -> AbstractContextManager[None]:
         """Return a context manager for writing your own checkpoint. All ranks must enter it.
@@ -252,7 +276,7 @@ class Watch:
         Every metric so far is in the run folder when the block begins, and the block does not count
         as training time.
         """
-        return self._running().engine.saving()
+        return self._running().saving_by_script()
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's state, for a checkpoint that you write yourself.
@@ -288,6 +312,14 @@ class Watch:
     def close(self) -> None:
         """End the run. Leaving the `with` block does the same."""
         self.__exit__(None, None, None)
+
+    def _turn_of(self, optimizer: Optimizer | None) -> int | None:
+        optimizers = self._setup.optimizers
+        if optimizer is None or self._setup.deepspeed:
+            return None
+        if (plain := plain_optimizer(optimizer)) not in optimizers:
+            raise ConfigError(f"this {type(optimizer).__name__} is not one of Watch's optimizers")
+        return optimizers.index(plain) if len(optimizers) > 1 else None
 
     def _training(self, method: str) -> LoopRun:
         running = self._running()

@@ -4,10 +4,18 @@ from typing import Any, NoReturn
 
 from mindspore import get_auto_parallel_context, nn
 
+from stepwatch.api import advice
 from stepwatch.api.host import Capability
 from stepwatch.utils.errors import UnsupportedError
 
 NAME = "MindSpore"
+ADVICE = {
+    advice.LEARNING_RATE: "`learning_rate=`",
+    advice.STEP_SCHEDULER: "the first values of its schedule",
+    advice.SPLIT_DATA: "Give the dataset `num_shards` and `shard_id`",
+    advice.DROP_LAST: "Pass `drop_remainder=True` to `batch`",
+    advice.KEEP_SCHEDULER: "Pass the schedule to the optimizer",
+}
 
 _ONE_CALL = "MindSpore computes a whole step in one call"
 _ALWAYS: dict[Capability, str] = {

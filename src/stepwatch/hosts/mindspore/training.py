@@ -180,6 +180,7 @@ def make_host(
     )
     return Host(
         name=support.NAME,
+        advice=support.ADVICE,
         trainer=model,
         model=network,
         optimizers=[] if optimizer is None else [optimizer],

@@ -32,6 +32,8 @@ class TrainingStateMonitor(ForwardWatcher):
     keys and the log lines are those of MindFormers.
     """
 
+    needs = ("statistics", "inspector")
+
     config: Annotated[StateConfig | None, built_from_mapping(StateConfig)] = None
     """What to measure and where to send it: a mapping with the keys of `StateConfig`, as in
     MindFormers' `monitor_config`."""
@@ -93,7 +95,7 @@ class TrainingStateMonitor(ForwardWatcher):
 
     @read_only
     def on_before_update(self, run: Run) -> None:
-        if not self._is_due:
+        if not self._is_due or run.update.turns:
             return
         if self._wants_local_norms:
             self._log_local_norms(run)

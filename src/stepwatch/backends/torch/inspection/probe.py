@@ -52,7 +52,7 @@ class TorchProbe:
                 groups.get(each),
                 each.grad is not None,
             )
-            for name, each in self._trainable().items()
+            for name, each in self.trainable().items()
         }
 
     def count_foreign_parameters(self) -> int:
@@ -103,13 +103,13 @@ class TorchProbe:
                 groups[each] = None if name in ddp.parameters_to_ignore else first
         labels = {
             name: _shard_label(each) if wrappers.is_dtensor(each) else groups.get(each, "")
-            for name, each in self._trainable().items()
+            for name, each in self.trainable().items()
             # Beside a DDP, a parameter that it does not cover is the rank's own.
             if each in groups or not groups
         }
         return {
             name: (label, digests.replica_checksum(weights.local(each)))
-            for name, each in self._trainable().items()
+            for name, each in self.trainable().items()
             if (label := labels.get(name)) is not None
         }
 
@@ -157,7 +157,7 @@ class TorchProbe:
         return stop
 
     def watch_clearing(self) -> Callable[[], bool | None]:
-        with_gradient = [each for each in self._trainable().values() if each.grad is not None]
+        with_gradient = [each for each in self.trainable().values() if each.grad is not None]
         optimized = {each for group in self._groups() for each in group}
         sentinels = [each for each in with_gradient if each in optimized or not optimized]
         if not sentinels:
@@ -190,7 +190,7 @@ class TorchProbe:
     def _groups(self) -> list[list[Tensor]]:
         return [group["params"] for each in self._optimizers for group in each.param_groups]
 
-    def _trainable(self) -> dict[str, Tensor]:
+    def trainable(self) -> dict[str, Tensor]:
         weights.reshard(self._model)
         first_names: dict[Tensor, str] = {}
         for name, each in wrappers.named_parameters(self._model):
@@ -199,7 +199,7 @@ class TorchProbe:
         return {name: each for each, name in first_names.items()}
 
     def _readable(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
-        chosen = {k: each for k, each in self._trainable().items() if names is None or k in names}
+        chosen = {k: each for k, each in self.trainable().items() if names is None or k in names}
         return {name: each for name, each in chosen.items() if _is_readable(each)}
 
 

@@ -39,6 +39,8 @@ class DataPosition:
         self._held_states: list[Any] | None = None
         self._seen: SeenSamples | None = None
         self._is_rebatched = False
+        self.reads_ahead = False
+        """Whether a batch is loaded a step before its turn, as by Accelerate's loaders."""
         self.has_state = all(
             hasattr(each, "state_dict") and hasattr(each, "load_state_dict") for each in loaders
         )
@@ -146,6 +148,8 @@ class DataPosition:
             is_shared = not saved.get("rng") or rng.has_moved(saved["rng"])
             if is_shared and rng.has_moved(before) and any(map(_is_stream, self._loaders)):
                 self.doubt("the data stream draws from the global random generator")
+            elif self.reads_ahead and rng.has_moved(before):
+                self.doubt("the dataset draws from the global random generator")
         self._set_own(saved["generators"])
         return iterator
 
@@ -178,6 +182,8 @@ class DataPosition:
             owners += [
                 loader,
                 *(getattr(each, "sampler", None) for each in (loader, batch_sampler)),
+                # Accelerate's shard of a batch sampler.
+                getattr(getattr(batch_sampler, "batch_sampler", None), "sampler", None),
             ]
         found = (getattr(owner, "generator", None) for owner in owners)
         return [each for each in found if isinstance(each, torch.Generator)]

@@ -1,0 +1,1 @@
+"""DeepSpeed's ZeRO, which keeps the gradients, the master weights and the update to itself."""

@@ -1,0 +1,1 @@
+"""What `stepwatch run` does inside a program that knows nothing of stepwatch."""

@@ -1,0 +1,1 @@
+"""Follows updates that the user's own code makes, in `observe` and in Lightning's manual mode."""

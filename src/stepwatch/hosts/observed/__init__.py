@@ -1,0 +1,1 @@
+"""`observe`: stepwatch for a loop that stays as it is."""
