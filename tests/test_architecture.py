@@ -36,7 +36,10 @@ def test_only_the_engine_moves_the_clock():
 
 def test_only_the_update_object_unscales_clips_and_scales_the_rate():
     changes = ("unscale_", "clip_grad_norm_", "forget_overflow", "apply_factor")
-    assert files_that_use(*changes) == {"backends/torch/update.py"}
+    found = {
+        name for name, owner, node in ATTRIBUTES if node.attr in changes and owner != "accelerator"
+    }
+    assert found == {"backends/torch/update.py"}
 
 
 def test_only_three_files_look_at_the_stack():

@@ -19,8 +19,9 @@ from stepwatch.config.loading import load_config
 from stepwatch.config.registry import CALLBACKS
 from stepwatch.engine.saved_state import save_callbacks
 from tests.support import toy
-from tests.support.hosts import HOSTS
+from tests.support.hosts import HOSTS, OBSERVED, WAYS
 from tests.support.hosts.job import Job
+from tests.support.table import is_supported
 
 # Arguments that make a callback install and remember all that it can.
 ARGUMENTS = {
@@ -44,9 +45,26 @@ REQUIRED = {
 CASES = [(name, REQUIRED.get(name, "")) for name in CALLBACKS.built_in] + list(ARGUMENTS.items())
 
 
-@pytest.fixture(params=HOSTS.params)
-def host(request):
-    host = HOSTS[request.param]
+def cases(*, resuming=False):
+    """In the further ways in, all callbacks that the docs allow there run together."""
+    for way in HOSTS.params:
+        for case in CASES:
+            yield pytest.param(
+                *way.values, [case], marks=way.marks, id=" ".join([*way.values, *case])
+            )
+    for way in WAYS.params:
+        (name,) = way.values
+        if not (resuming and name in (*OBSERVED, "deepspeed.watched")):
+            chosen = {key: value for key, value in CASES if is_supported(key, name)}
+            yield pytest.param(name, list(chosen.items()), marks=way.marks, id=name)
+
+
+every_case = pytest.mark.parametrize(("way", "chosen"), list(cases()))
+
+
+@pytest.fixture
+def host(way):
+    host = HOSTS[way]
 
     def run(run_dir, *, steps, **options):
         return host.run(Job(steps=steps, accumulate=2), run_dir, **options)
@@ -55,22 +73,22 @@ def host(request):
     return run
 
 
-@pytest.fixture(params=CASES, ids=" ".join)
-def build(request):
+@pytest.fixture
+def build(chosen):
     path = Path("stepwatch.yaml").absolute()
-    path.write_text("callbacks:\n  {}: {}\n".format(*request.param))
-    return lambda: load_config(path).callbacks[0]
+    path.write_text("callbacks:\n" + "".join(f"  {key}: {value}\n" for key, value in chosen))
+    return lambda: load_config(path).callbacks
 
 
 class Probe(sw.Callback):
-    """Gets hold of the run, and of its neighbour's state as the run starts."""
+    """Gets hold of the run, and of its neighbours' state as the run starts."""
 
-    def __init__(self, neighbour, crash_at=None):
-        self._neighbour, self._crash_at = neighbour, crash_at
+    def __init__(self, neighbours, crash_at=None):
+        self._neighbours, self._crash_at = neighbours, crash_at
 
     def on_start(self, run):
         self.run = run
-        self.state_at_start = save_callbacks([self._neighbour])
+        self.state_at_start = save_callbacks(self._neighbours)
 
     def on_batch_end(self, run):
         if run.step == self._crash_at:
@@ -95,36 +113,48 @@ def installed(model):
         ],
         "files": {file.path for file in psutil.Process().open_files()},
         "children": {child.pid for child in psutil.Process().children()},
+        "patches": [
+            torch.autograd.backward,
+            torch.amp.GradScaler.step,
+            torch.nn.utils.clip_grad._get_total_norm,
+            torch.utils.data.DataLoader.__iter__,
+            sys.exit,
+        ],
         "others": (sys.excepthook, sys.stdout, sys.stderr, gc.isenabled(), len(gc.callbacks)),
     }
 
 
+@every_case
 def test_it_builds_from_yaml_and_runs_without_failing(host, build, run_dir):
-    callback = build()
-    host(run_dir, steps=7, callbacks=[callback], defaults=False)
+    callbacks = build()
+    host(run_dir, steps=7, callbacks=callbacks, defaults=False)
     (start,) = toy.manifest(run_dir)["starts"]
     assert (start["status"], start["end_step"]) == ("finished", 7)
-    assert start["callbacks"][type(callback).__name__]["failures"] == 0
-    assert start["callbacks"][type(callback).__name__]["seconds"] > 0
+    for cost in (start["callbacks"][type(each).__name__] for each in callbacks):
+        assert cost["failures"] == 0 < cost["seconds"]
 
 
+@pytest.mark.parametrize(("way", "chosen"), list(cases(resuming=True)))
 def test_its_state_is_plain_and_is_restored_into_a_new_instance(host, build, run_dir):
     first, second = build(), build()
-    checkpoint = host(run_dir, steps=4, callbacks=[first], saves=True).checkpoint()
-    state = save_callbacks([first])
+    checkpoint = host(run_dir, steps=4, callbacks=first, saves=True).checkpoint()
+    state = save_callbacks(first)
     torch.save(state, file := io.BytesIO())
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == state
     assert json.loads(json.dumps(state)) == state
 
     probe = Probe(second)
-    host(run_dir, steps=6, callbacks=[probe, second], checkpoint=checkpoint)
+    host(run_dir, steps=6, callbacks=[probe, *second], checkpoint=checkpoint)
     assert probe.state_at_start == state
     assert list(toy.series(run_dir, "train/loss")) == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.slow
+@every_case
 @pytest.mark.parametrize("crash_at", [None, 1, 3])
-def test_it_closes_twice_and_leaves_nothing_behind(host, build, run_dir, crash_at, monkeypatch):
+def test_it_closes_twice_and_leaves_nothing_behind(
+    way, host, build, run_dir, crash_at, monkeypatch
+):
     host(run_dir, steps=1, defaults=False)  # Whatever the trainer itself installs for good.
     at_exit = []
 
@@ -134,25 +164,28 @@ def test_it_closes_twice_and_leaves_nothing_behind(host, build, run_dir, crash_a
     monkeypatch.setattr(atexit, "register", lambda function, *_, **__: at_exit.append(function))
     monkeypatch.setattr(atexit, "unregister", unregister)
     model = host.model()
-    before = installed(model)
-    callback = build()
-    assert installed(model) == before
+    seen = torch.nn.Module() if "deepspeed" in way else model  # DeepSpeed leaves hooks of its own.
+    before = installed(seen)
+    callbacks = build()
+    assert installed(seen) == before
 
-    probe = Probe(callback, crash_at)
-    options = {"model": model, "steps": 4, "callbacks": [callback, probe], "sinks": [sw.Console()]}
+    probe = Probe(callbacks, crash_at)
+    options = {"model": model, "steps": 4, "callbacks": [*callbacks, probe]}
     if crash_at:
         with pytest.raises(ZeroDivisionError):
-            host(run_dir, **options)
+            host(run_dir, sinks=[sw.Console()], **options)
     else:
-        host(run_dir, **options)
-    assert installed(model) == before
+        host(run_dir, sinks=[sw.Console()], **options)
+    assert installed(seen) == before
     assert not [each for each in at_exit if "stepwatch" in each.__module__]
 
-    callback.on_close(probe.run)
-    assert installed(model) == before
+    for callback in callbacks:
+        callback.on_close(probe.run)
+    assert installed(seen) == before
 
 
+@every_case
 def test_it_pickles_before_and_after_a_run(host, build, run_dir):
-    callback = pickle.loads(pickle.dumps(build()))
-    host(run_dir, steps=2, callbacks=[callback])
-    assert save_callbacks([pickle.loads(pickle.dumps(callback))]) == save_callbacks([callback])
+    callbacks = pickle.loads(pickle.dumps(build()))
+    host(run_dir, steps=2, callbacks=callbacks)
+    assert save_callbacks(pickle.loads(pickle.dumps(callbacks))) == save_callbacks(callbacks)

@@ -30,7 +30,22 @@ CASES = {
 NOT_IN_HUGGING_FACE = ("noisy", "seeded", "stateful")
 
 
+# The further ways in share the rest with `Watch` or their trainer.
+IN_WAYS = {
+    "workers": ["2", "4", "5"],
+    "epoch_evaluation": ["3", "4"],
+    "ddp": ["2", "4", "5"],
+    "fsdp2": ["5"],
+}
+
+
 def cases(host, ranks):
+    if "deepspeed" in host:
+        stops = {"zero1": ["5"], "zero2": ["2", "4"], "zero3": ["3", "4", "3v"]}
+        return {name: (replace(BASE, parallel=name), at) for name, at in stops.items()}
+    if "." in host:
+        chosen = cases("loop", ranks)
+        return {name: (chosen[name][0], at) for name, at in IN_WAYS.items() if name in chosen}
     return {
         name: case
         for name, case in CASES.items()

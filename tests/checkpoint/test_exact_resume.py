@@ -9,14 +9,21 @@ from stepwatch.hosts.common.export import export
 from tests.checkpoint.stop_and_go import cases
 from tests.hosts.ranks.launch import Launch
 from tests.support import toy
-from tests.support.hosts import HOSTS
+from tests.support.hosts import HOSTS, RESUMING, params
 from tests.support.hosts.job import TinyLM
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("host", HOSTS.params)
+@pytest.mark.parametrize(
+    ("host", "ranks"),
+    [
+        pytest.param(*each.values, ranks, marks=each.marks)
+        for each in HOSTS.params + params(*RESUMING)
+        for ranks in (1, 2)
+        if ranks == 2 or "deepspeed" not in each.values[0]
+    ],
+)
 def test_a_new_process_ends_with_the_bits_of_the_unbroken_run(tmp_path, host, ranks):
     stopped = Launch(tmp_path, "tests.checkpoint.stop_and_go", host, "stop", ranks=ranks)
     runs = {
@@ -48,7 +55,7 @@ def test_a_new_process_ends_with_the_bits_of_the_unbroken_run(tmp_path, host, ra
             elapsed = toy.values(tmp_path / run, "time/elapsed_s")
             assert elapsed == sorted(elapsed)
             assert [each["kind"] for each in sw.read_incidents(tmp_path / run)] == ["preemption"]
-    if ranks > 1:
+    if "fsdp2" in runs:
         assert_exports_whole_weights(tmp_path / "fsdp2-unbroken", expected["fsdp2"])
 
 

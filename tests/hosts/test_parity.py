@@ -64,11 +64,12 @@ def test_loss_norms_rate_and_counts_agree(way, trainer, tmp_path, case, said):
         unknown = ["grad/clipped"] * (
             (name, way, case) == ("trainer", "lightning.manual", "compiled")
         )
-        assert_rows(tmp_path / name, comparable_rows(tmp_path / "loop"), unknown=unknown)
+        exact = 1e-4 if unknown else 1e-5  # A compiled optimizer rounds differently.
+        assert_rows(tmp_path / name, comparable_rows(tmp_path / "loop"), exact, unknown)
         # Half precision is only close to float64, but a scale or a clip would be far off.
-        rel = 1e-5 if job.precision == "32" else 0.2
+        rel = exact if job.precision == "32" else 0.2
         assert_rows(tmp_path / name, expected_rows(job), rel, unknown)
-    assert said() == []
+    assert len(said()) == len(said("grad/clipped is not logged")) == len(unknown)
     assert not job.clip or set(toy.values(tmp_path / "loop", "grad/clipped")) == {0, 1}
 
 

@@ -1,36 +1,23 @@
 """Checks the support table in the docs, each column in its own environment."""
 
 import importlib
-import re
 
 import pytest
 
 import stepwatch as sw
 from stepwatch.config.loading import load_config
 from stepwatch.config.registry import CALLBACKS
-from tests.support import toy
-from tests.support.hosts import EVERY_HOST
+from tests.support import table, toy
+from tests.support.hosts import EVERY_HOST, WAYS
 from tests.support.hosts.job import Job
-from tests.support.processes import ROOT
 from tests.test_contract import REQUIRED
 
 ARGUMENTS = REQUIRED | {"compression": "{recipe: [constant_pruning_modifier]}"}
-COLUMNS = ["loop", "huggingface", "lightning", "composer", "mindspore"]
-
-
-def table():
-    section = (ROOT / "docs/trainers.md").read_text().split("| Callback |")[1].split("\n\n")[0]
-    rows = [line.strip("|").split("|") for line in section.splitlines()[2:]]
-    return {
-        name: dict(zip(COLUMNS, map(str.strip, cells), strict=True))
-        for names, *cells in rows
-        for name in re.findall(r"`(\w+)`", names)
-    }
 
 
 def failures(name, callback, run_dir):
     """`None` if it is refused."""
-    host = importlib.import_module(f"tests.support.hosts.{name}")
+    host = WAYS[name]
     options = {"callbacks": [callback], "defaults": False, "sinks": []}
     try:
         if name == "mindspore":
@@ -45,12 +32,12 @@ def failures(name, callback, run_dir):
 
 
 @pytest.mark.parametrize("key", CALLBACKS.built_in)
-@pytest.mark.parametrize("name", EVERY_HOST)
+@pytest.mark.parametrize("name", EVERY_HOST + WAYS.params)
 def test_the_table_says_what_runs_and_what_is_refused(name, key, tmp_path):
     cls = CALLBACKS.built_in[key]
     (tmp_path / "config.yaml").write_text(f"callbacks:\n  {key}: {ARGUMENTS.get(key, '')}")
     (callback,) = load_config(tmp_path / "config.yaml").callbacks
-    cell = table()[cls.__name__][name]
+    cell = table.cell(key, name)
     assert failures(name, callback, tmp_path / "run") == (0 if cell == "yes" else None)
     if cell not in ("yes", "no"):
         assert cell == '`action="warn"`'

@@ -59,6 +59,9 @@ class BadWeights(sw.Callback):
         if run.step in self.steps:
             for parameter in run.model.parameters():
                 parameter.mul_(self.factor)
+            if "deepspeed" in run.host.packages:  # The next update copies these into the model.
+                for master in list(run.optimizers[0].state):
+                    master.mul_(self.factor)
 
 
 class FlipsBit(sw.Callback):

@@ -10,6 +10,8 @@ SLOW = (
     "test_drill.py",
     "test_any_host.py",
     "test_contract.py",
+    "test_ways.py",
+    "test_run.py",
     "test_two_ranks.py",
     "test_cases.py",
     "test_layouts.py",

@@ -69,8 +69,9 @@ def norm64(tensors):
 
 
 def digest(model):
-    """Of this rank's part of the weights."""
-    owned = (getattr(each, "ds_tensor", each) for each in model.parameters())
+    """Of this rank's part of the weights, or of a list of tensors."""
+    tensors = model if isinstance(model, list) else model.parameters()
+    owned = (getattr(each, "ds_tensor", each) for each in tensors)
     shards = (getattr(each, "_local_tensor", each).detach().float() for each in owned)
     return hashlib.sha256(b"".join(each.numpy().tobytes() for each in shards)).hexdigest()
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 from stepwatch.api.host import Ranks
 from stepwatch.api.records import Checkpoint
 from stepwatch.checkpoint.manifest import MANIFEST, Manifest, measure
-from stepwatch.utils.errors import describe
+from stepwatch.utils.errors import CheckpointError, describe
 from stepwatch.utils.files import atomic_write, sync
 from stepwatch.utils.messages import warn
 
@@ -42,6 +42,10 @@ T = TypeVar("T")
 RETRY_WAITS_S = (0.5, 2.0)
 _NOTE_POLL_S = 0.02
 _ORPHANED_WAIT_S = 30.0
+
+
+class SaveAbandoned(CheckpointError):
+    """This rank has left a save whose collectives the others still wait in, so the run must end."""
 
 
 def retried(action: Callable[[], T]) -> T:
@@ -129,6 +133,8 @@ class SaveJob:
     def _attempt(self, write: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         try:
             return write()
+        except SaveAbandoned:
+            raise
         except Exception as error:
             rank = f"on rank {self._ranks.rank}, " * (self._ranks.world_size > 1)
             return {"fault": f"{rank}{_cause(error, self._staged)}"}

@@ -1,5 +1,6 @@
 """Runs a module's scenarios on real gloo ranks, each a new process."""
 
+import faulthandler
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -19,6 +20,7 @@ from tests.support.processes import environment, free_port
 # done only that. The tests that are about a launcher use the real torchrun.
 _WARM = multiprocessing.get_context("forkserver")
 _WARM.set_forkserver_preload(["tests.hosts.ranks.preloaded"])
+_LONGEST_SCENARIO_S = 180
 
 
 def serve(scenarios):
@@ -32,6 +34,7 @@ def serve(scenarios):
     loader_internals.MP_STATUS_CHECK_INTERVAL = 0.1
     dist.init_process_group("gloo")
     for name, scenario in scenarios.items():
+        faulthandler.dump_traceback_later(_LONGEST_SCENARIO_S, exit=True)
         try:
             result = scenario(folder / name)
         except Exception:

@@ -13,6 +13,7 @@ from tests.support.processes import free_port
 os.environ["DS_ACCELERATOR"] = "cpu"
 
 import deepspeed
+from transformers import Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tests.support.hosts import huggingface
@@ -75,7 +76,24 @@ def watch(job, run_dir, *, model=None, checkpoint=None, attach=True, saves=False
 
 def train(job, run_dir, **options):
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
-    return huggingface.run(job, run_dir, arguments={"deepspeed": config_for(job)}, **options)
+
+    class WithJobsOptimizer(Trainer):
+        """Under DeepSpeed, the Trainer builds both anew."""
+
+        def create_optimizer(self, *args, **kwargs):
+            self.optimizer, self._scheduler = job.optimizer(self.model)
+            return self.optimizer
+
+        def create_scheduler(self, *args, **kwargs):
+            self.lr_scheduler = self._scheduler
+            return self.lr_scheduler
+
+        def _save(self, output_dir=None, state_dict=None):
+            untied = state_dict and {name: each.clone() for name, each in state_dict.items()}
+            super()._save(output_dir, untied)
+
+    arguments = {"deepspeed": config_for(job), "cls": WithJobsOptimizer}
+    return huggingface.run(job, run_dir, arguments=arguments, **options)
 
 
 observed = SimpleNamespace(Model=TinyLM, run=observe)

@@ -47,9 +47,9 @@ def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=N
         "ddp_backend": "gloo" if job.parallel else None,
         "torch_compile_backend": "aot_eager" if job.compiled else None,
     }
-    if not hasattr(TrainingArguments, "train_sampling_strategy"):  # Before 5.0.
-        if defaults.pop("train_sampling_strategy") == "sequential":
-            cls = type(cls.__name__, (cls,), {"_get_train_sampler": _in_order})
+    is_before_5 = not hasattr(TrainingArguments, "train_sampling_strategy")
+    if is_before_5 and defaults.pop("train_sampling_strategy") == "sequential":
+        cls = type(cls.__name__, (cls,), {"_get_train_sampler": _in_order})
     trainer = cls(
         model,
         TrainingArguments(str(output_dir), **{**defaults, **arguments}),

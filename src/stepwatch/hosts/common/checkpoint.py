@@ -21,7 +21,7 @@ from stepwatch.backends.torch.state.repair import add_missing_groups
 from stepwatch.checkpoint import settings
 from stepwatch.checkpoint.manifest import DELIVERED_WEIGHTS, rank_file
 from stepwatch.checkpoint.resume import Resume
-from stepwatch.checkpoint.save_job import Payload
+from stepwatch.checkpoint.save_job import Payload, SaveAbandoned
 from stepwatch.checkpoint.source import Source, StateCheck, Writer
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
@@ -162,6 +162,8 @@ class _TrainerPayload:
             self.save(folder, location)
             for name, data in self.files.items():
                 (folder / name).write_bytes(data)
+        except SaveAbandoned:
+            raise
         except Exception:
             self.ranks.gather(True)
             raise

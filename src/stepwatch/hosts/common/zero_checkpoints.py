@@ -1,11 +1,13 @@
 """What `Watch` and the Hugging Face Trainer share about checkpoints in DeepSpeed's format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from stepwatch.checkpoint.resume import Resume
-from stepwatch.utils.errors import CheckpointError
+from stepwatch.checkpoint.save_job import SaveAbandoned
+from stepwatch.utils.errors import CheckpointError, describe
 
 
 def check_ranks(resume: Resume, world_size: int) -> None:
@@ -14,6 +16,20 @@ def check_ranks(resume: Resume, world_size: int) -> None:
             f"{resume.folder} has DeepSpeed's partitions for {saved} ranks, and this run has "
             f"{world_size}. Resume on {saved}, or convert it with DeepSpeed's ds_to_universal."
         )
+
+
+@contextmanager
+def saving(engine: Any) -> Iterator[None]:
+    """DeepSpeed's save has barriers between its writes, so one that fails cannot be tried again."""
+    try:
+        yield
+    except Exception as error:
+        if engine.world_size == 1:
+            raise
+        raise SaveAbandoned(
+            f"rank {engine.global_rank} could not save under DeepSpeed ({describe(error)}), and "
+            "the other ranks wait for it. The earlier checkpoints are intact."
+        ) from error
 
 
 def load(engine: Any, folder: Path, **options: Any) -> None:

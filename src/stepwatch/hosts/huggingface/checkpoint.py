@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -160,7 +160,10 @@ class Saving(TorchSaving):
         write = self._save_weights if weights_only else self._save_into
 
         def save(folder: Path, location: str) -> None:
-            write(folder, location)
+            trainer = self._trainer
+            is_zero = trainer.is_deepspeed_enabled
+            with zero_checkpoints.saving(trainer.model_wrapped) if is_zero else nullcontext():
+                write(folder, location)
             if "://" in location:  # The upload ends long after `on_save` is due.
                 self._engine.run.ranks.barrier()
                 self._copy_for_on_save(folder)

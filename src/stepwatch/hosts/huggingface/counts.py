@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler
 
 from stepwatch.api.update import Counts
@@ -21,19 +22,27 @@ def correction_for(
     if any(cls.__module__.startswith("trl.") and cls.__name__ in _STACKS_PAIRS for cls in classes):
         return _count_pairs
 
-    def count_flattened(batch: Any, counts: Counts) -> Counts:
-        """The samples lie end to end in one row, and a packed one holds several sequences."""
-        is_padded = bool(getattr(collator, "pad_to_multiple_of", None))
-        samples = _drawn(trainer, batch_in_epoch())
-        if samples is None and not (is_padded or getattr(trainer.args, "packing", False)):
-            positions = batch["position_ids"]
-            samples = (positions == positions[0, 0]).sum()
-        return Counts(samples, None if is_padded else counts.tokens, counts.positions)
-
     flattens = getattr(collator, "padding_free", False) or is_instance(
         collator, "transformers.data.data_collator", "DataCollatorWithFlattening"
     )
-    return count_flattened if flattens else None
+    pad_id = getattr(collator, "pad_token_id", None)
+
+    def count_end_to_end(batch: Any, counts: Counts) -> Counts:
+        """Without a mask, only the positions tell where a row's sequences begin."""
+        if "attention_mask" in batch or "position_ids" not in batch:
+            return counts
+        ids, positions = batch["input_ids"], batch["position_ids"]
+        starts = positions == positions[0, 0]
+        is_token = torch.ones_like(starts)
+        if pad_id is not None:  # The padding is a last sequence. `pad_id` may end real ones too.
+            is_trailing = (ids != pad_id).flip(1).cumsum(1).flip(1) == 0
+            is_token = (is_trailing & starts).cumsum(1) == 0
+        samples = _drawn(trainer, batch_in_epoch()) if flattens else counts.samples
+        if samples is None and not getattr(trainer.args, "packing", False):
+            samples = (starts & is_token).sum()
+        return Counts(samples, is_token.sum(), counts.positions)
+
+    return count_end_to_end if flattens or pad_id is not None else None
 
 
 def _count_pairs(batch: Any, counts: Counts) -> Counts:

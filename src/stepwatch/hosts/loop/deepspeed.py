@@ -25,7 +25,8 @@ class ZeroSaving(LoopSaving):
 
         def save(folder: Path, location: str) -> None:
             if not weights_only:
-                engine.save_checkpoint(str(folder / ENTRY))
+                with zero_checkpoints.saving(engine):
+                    engine.save_checkpoint(str(folder / ENTRY))
             elif not engine.save_16bit_model(str(folder / ENTRY)):
                 raise CheckpointError("set stage3_gather_16bit_weights_on_model_save in DeepSpeed")
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common import prepared
 from stepwatch.hosts.loop.support import Setup
 from stepwatch.utils.errors import ConfigError
+from stepwatch.utils.patches import Patches
 
 
 class Optimizing:
@@ -44,7 +46,8 @@ class Optimizing:
             ends_epoch=ends_epoch,
         )
         if self._engine.applies and limit is not None:
-            self.update.clip(limit)
+            is_sharded = getattr(self._setup.accelerator, "is_fsdp2", False)
+            self.update.clip(limit, partial(self._clip_shards, limit) if is_sharded else None)
         return self._engine.applies
 
     def step(self) -> None:
@@ -99,6 +102,15 @@ class Optimizing:
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for scheduler in self._schedulers:
                 scheduler.step()
+
+    def _clip_shards(self, limit: float) -> None:
+        """Accelerate adds up the norms of shards in another order than torch."""
+        accelerator, patches = self._setup.accelerator, Patches()
+        patches.wrap(accelerator, "unscale_gradients", lambda _: None)
+        try:
+            accelerator.clip_grad_norm_(self.update.gradients.parameters.tensors, limit)
+        finally:
+            patches.undo()
 
     def _finish(self) -> None:
         setup = self._setup

@@ -323,7 +323,6 @@ class ObservedUpdates:
             return None
         return "apply" if self._engine.applies else "skip"
 
-    @_never_compiled
     def _step_with_closure(
         self, optimizer: Optimizer, step: Callable[[Any], Any], closure: Callable[[], Any]
     ) -> Any:
@@ -344,6 +343,7 @@ class ObservedUpdates:
             self._after_step(optimizer)
         return result
 
+    @_never_compiled
     def _begin(self, optimizer: Optimizer) -> bool:
         """Have the ranks agree on this update. Return false if there is nothing to apply."""
         index = self._index_of[optimizer]
