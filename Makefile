@@ -38,7 +38,7 @@ test-deepspeed: .venv/over/deepspeed/.done
 	PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/$(PYTEST) --environment=deepspeed
 
 $(addprefix test-,$(OLDER)): test-%: .venv/over/%/.done
-	PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/$(PYTEST) --environment=older-transformers
+	PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/$(PYTEST) -p no:huggingface_hub --environment=older-transformers
 
 venvs: .venv/.dev .venv/composer/.done .venv/mindspore/.done $(OVERLAYS)
 

@@ -45,6 +45,8 @@ def test_python_samples_run(code):
     names["loader"], names["loss_fn"] = toy.batches(4), torch.nn.MSELoss()
     names["trainer"] = trainer_for(Job(), "out")
     exec(code, names)
+    if "observer" in names:
+        names["observer"].close()
 
 
 @pytest.mark.parametrize("text", samples("yaml"))

@@ -2,6 +2,7 @@ import contextlib
 import re
 import sqlite3
 import string
+import sys
 
 import pytest
 import torch
@@ -24,6 +25,25 @@ EXAMPLES = ROOT / "examples"
 def test_plain_loop():
     assert "step 280" in python(EXAMPLES / "plain_loop.py").stdout
     assert toy.series("runs/plain_loop", "eval/accuracy")[280] > 0.9
+
+
+@pytest.mark.parametrize(
+    "name", ["observed_loop", "accelerate_loop", "fabric_loop", "unedited", "pipeline"]
+)
+def test_each_way_in_learns(name):
+    script = EXAMPLES / f"{name}.py"
+    if name == "unedited":
+        python("-m", "stepwatch", "run", "--", sys.executable, script)
+    else:
+        (torchrun if name == "pipeline" else python)(script)
+    assert min(toy.values(f"runs/{name}", "train/loss")[-10:]) < 0.2
+    assert sw.read_status(f"runs/{name}")["health"] == "healthy"
+
+
+def test_gan():
+    python(EXAMPLES / "gan.py")
+    assert len(toy.values("runs/gan", "optimizer1/grad_norm")) == 256
+    assert sw.read_incidents("runs/gan") == []
 
 
 def test_several_ranks():

@@ -134,6 +134,7 @@ def sizes():
 CASES = {
     "transformer": lambda: times_bare("transformer", options.hosts, 500),
     "defaults": lambda: means("defaults", options.hosts, 2000),
+    "observed": lambda: means("defaults", ("observe", "run"), 2000),
     "reruns": lambda: means("reruns", options.hosts[:1], 1000),
     "mlp": mlp,
     "parts": parts,

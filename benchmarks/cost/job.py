@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.cost import loops
+from benchmarks.cost import loops, observed
 from benchmarks.cost.turns import take_turns
 from stepwatch.demo.model import VOCABULARY, ByteTransformer
 
@@ -38,7 +38,8 @@ def transformer(host, device, steps):
 def defaults(host, device, steps, monitors="defaults"):
     """With almost no warm-up, so that the checks of the first steps are timed too."""
     model, batches = transformer_and_batches(device, count=steps + 20)
-    bare = loops.HOSTS[host](model, adam(model), device)["bare"]
+    build = (loops.HOSTS | {"observe": observed.observe, "run": observed.run})[host]
+    bare = build(model, adam(model), device)["bare"]
     contenders = {"bare": bare, "stepwatch": partial(bare, monitors=monitors), "bare again": bare}
     return take_turns(contenders, batches, steps=steps, device=device, warm_up=5)
 

@@ -28,7 +28,7 @@ def test_hidden_state_is_told_with_what_differs_first(host, run_dir, kind):
     assert incident["evidence"]["exact"] is False
     assert incident["evidence"]["differs"] == [what]
     assert incident["step"] == (7 if kind.startswith("slow_weights") else 6)
-    assert "state=" in incident["message"]
+    assert ("state=" in incident["message"]) == (host is loop)
 
 
 NOISY = Job(steps=12, dropout=0.3, shuffle=True)

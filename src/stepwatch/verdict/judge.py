@@ -163,6 +163,9 @@ class _Judge:
             self._worsen("attention")
             if run.state == "interrupted":
                 self._wrong.append(f"The run was interrupted by {start.get('reason')}")
+        elif run.state == "finished" and not (run.tail or run.step):
+            self._worsen("attention")
+            self._wrong.append("The run ended before any update was seen, so nothing was checked.")
         elif run.state == "stopped" and not ending:
             self._did.append(f"Stopped the run: {start.get('reason')}")
 

@@ -1,10 +1,15 @@
+import sys
+from pathlib import Path
+
 import pytest
 
 import stepwatch as sw
 from tests.hosts.ranks.launch import Launch
+from tests.support import toy
 from tests.support.hosts import deepspeed
 from tests.support.hosts.job import Job, TinyLM
 from tests.support.hosts.reference import assert_rows, expected_rows
+from tests.support.processes import ROOT, free_port, python, torchrun
 
 pytestmark = pytest.mark.deepspeed
 
@@ -64,3 +69,32 @@ def test_settings_that_contradict_the_engines_are_refused():
             sw.Watch(engine, optimizer, **options)
     with pytest.raises(sw.ConfigError, match="must be one engine"):
         sw.observe(engine.module, optimizer)
+
+
+def test_the_example_and_an_unedited_engine_under_run(run_dir):
+    example = ROOT / "examples/deepspeed_loop.py"
+    torchrun(example)
+    losses = toy.values("runs/deepspeed_loop", "train/loss")
+    assert min(losses[-10:]) < 0.2
+
+    Path("bare.py").write_text(
+        example.read_text().partition("with sw.Watch")[0].replace("import stepwatch as sw", "")
+        + "for x, y in loader:\n"
+        + "    engine.backward(nn.functional.cross_entropy(engine(x), y))\n"
+        + "    engine.step()\n"
+    )
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    python(
+        "-m",
+        "stepwatch",
+        "run",
+        "--run-dir",
+        run_dir,
+        "--",
+        sys.executable,
+        *launcher,
+        "--master-addr=127.0.0.1",
+        "bare.py",
+    )
+    assert toy.values(run_dir, "train/loss") == losses[:64]
+    assert toy.values(run_dir, "train/samples")[-1] == 4096

@@ -20,9 +20,12 @@ import stepwatch as sw
 from stepwatch.hosts.huggingface import internals
 from tests.support import toy
 from tests.support.callbacks import Ask, Due, Trace
-from tests.support.hosts.huggingface import trainer_for
+from tests.support.hosts.huggingface import IS_4, trainer_for
 from tests.support.hosts.job import VOCABULARY, Job, dataset
 from tests.support.hosts.reference import expected_rows
+
+only_5 = pytest.mark.skipif(IS_4, reason="4.x has fewer private methods")
+ROUNDING = 1e-4 if IS_4 else 1e-12  # Of the loss in the trainer's own log.
 
 
 class Reporter(TensorBoardCallback):
@@ -58,6 +61,7 @@ def own_log(trainer, key):
     return [(entry["step"], entry[key]) for entry in trainer.state.log_history if key in entry]
 
 
+@only_5
 def test_the_private_parts_that_we_depend_on_exist():
     def parameters(name):
         return list(inspect.signature(getattr(Trainer, name)).parameters)[1:]
@@ -95,13 +99,15 @@ def test_a_real_model_with_unequal_token_counts(tmp_path, smoothing, lora):
             ("lr/group0", "learning_rate"),
         ]:
             assert toy.series(run_dir, ours) == pytest.approx(
-                dict(own_log(trainer, theirs)), rel=1e-6
+                dict(own_log(trainer, theirs)), rel=1e-6, abs=ROUNDING
             )
         names = {key[10:] for key in sw.read_metrics(run_dir)[0] if key.startswith("grad_norm/")}
         assert names == {name for name, each in model.named_parameters() if each.requires_grad}
         return toy.values(run_dir, "train/loss")
 
-    assert train(4) == pytest.approx(train(1), rel=1e-4)
+    accumulated = train(4)
+    if not (IS_4 and smoothing):  # There the trainer adds up the micro-batches' smoothed losses.
+        assert accumulated == pytest.approx(train(1), rel=1e-4)
 
 
 def test_loggers_get_our_metrics_at_the_right_step_and_the_trainers_unchanged(run_dir, capsys):
@@ -213,7 +219,7 @@ def test_a_requested_save_is_not_overruled_by_saving_only_the_best(tmp_path, run
     sw.attach(trainer, callbacks=[Ask("save", 4)], run_dir=run_dir)
     trainer.train()
     assert (tmp_path / "out" / "checkpoint-4").exists()
-    assert trainer.state.best_global_step == 2
+    assert trainer.state.best_metric == toy.series(run_dir, "eval/loss")[2]
 
 
 def test_evaluations_outside_training_raise_their_stages_and_join_the_run(run_dir):
@@ -293,6 +299,7 @@ def test_an_attached_trainer_pickles(run_dir):
     assert list(toy.series(run_dir, "grad/norm")) == [1, 2]
 
 
+@only_5
 def test_a_subclass_with_its_own_loss_and_its_own_clipping(run_dir, said):
     class Custom(Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
@@ -326,7 +333,7 @@ def test_seq2seq_trainer(run_dir):
     assert list(toy.series(run_dir, "grad/norm")) == [1, 2]
 
 
-def test_an_epochs_remainder_and_a_stream_without_length(tmp_path):
+def test_an_epochs_remainder_and_a_stream_without_length(tmp_path, said):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(dataset(20))
@@ -337,8 +344,10 @@ def test_an_epochs_remainder_and_a_stream_without_length(tmp_path):
         trainer.train_dataset = data
         sw.attach(trainer, callbacks=[trace], run_dir=tmp_path / name)
         trainer.train()
-        assert toy.values(tmp_path / name, "train/samples") == [8, 16, 20, 28]
-        assert trace.steps("epoch_end") == [3]
+        carries_over = bool(said("makes no update from a stream's last batches"))
+        expected = [8, 16, 28, 36] if carries_over else [8, 16, 20, 28]
+        assert toy.values(tmp_path / name, "train/samples") == expected
+        assert trace.steps("epoch_end")[0] == 3
 
 
 def test_a_set_up_that_hides_its_updates_is_reported_at_attach(run_dir, said):
@@ -349,5 +358,7 @@ def test_a_set_up_that_hides_its_updates_is_reported_at_attach(run_dir, said):
     sw.attach(trainer, run_dir=run_dir)
     assert len(said("work here: SpeedMonitor, MemoryMonitor")) == 1
     trainer.train()
-    assert toy.series(run_dir, "train/loss") == pytest.approx(dict(own_log(trainer, "loss")))
+    assert toy.series(run_dir, "train/loss") == pytest.approx(
+        dict(own_log(trainer, "loss")), rel=1e-6, abs=ROUNDING
+    )
     assert toy.series(run_dir, "grad/norm") == toy.series(run_dir, "lr/group0") == {}

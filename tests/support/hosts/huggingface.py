@@ -1,6 +1,7 @@
 from pathlib import Path
 from types import SimpleNamespace
 
+import transformers
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import SequentialSampler
@@ -9,15 +10,13 @@ from transformers import Trainer, TrainingArguments
 import stepwatch as sw
 from tests.support.hosts.job import TinyLM, dataset, shard
 
+IS_4 = transformers.__version__.startswith("4.")
+
 
 class Model(TinyLM):
     def state_dict(self, *args, **kwargs):
         # safetensors refuses tied weights.
         return {name: value.clone() for name, value in super().state_dict(*args, **kwargs).items()}
-
-
-def _in_order(trainer, data=None):
-    return SequentialSampler(trainer.train_dataset)
 
 
 def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=None, **arguments):
@@ -47,9 +46,7 @@ def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=N
         "ddp_backend": "gloo" if job.parallel else None,
         "torch_compile_backend": "aot_eager" if job.compiled else None,
     }
-    is_before_5 = not hasattr(TrainingArguments, "train_sampling_strategy")
-    if is_before_5 and defaults.pop("train_sampling_strategy") == "sequential":
-        cls = type(cls.__name__, (cls,), {"_get_train_sampler": _in_order})
+    in_order = IS_4 and defaults.pop("train_sampling_strategy") == "sequential"
     trainer = cls(
         model,
         TrainingArguments(str(output_dir), **{**defaults, **arguments}),
@@ -58,6 +55,8 @@ def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=N
         optimizers=job.optimizer(model),
         callbacks=trainer_callbacks,
     )
+    if in_order:
+        trainer._get_train_sampler = SequentialSampler
     accelerator = trainer.accelerator
     if job.precision == "fp16":  # Accelerate makes no scaler on a CPU.
         accelerator.scaler, accelerator.native_amp = job.scaler(), True

@@ -7,7 +7,10 @@ from torch import nn
 
 from stepwatch.hosts.common.prepared import plain_optimizer
 
-BEFORE_CLIPPING = ("_inner_training_loop", "_run_epoch", "_clip_grad_norm", "_get_grad_norm")
+MEASURE = "_get_grad_norm"
+"""Unscales and measures the gradients even if they are not clipped. Not in 4.x."""
+
+BEFORE_CLIPPING = ("_inner_training_loop", "_run_epoch", "_clip_grad_norm", MEASURE)
 """A subclass that overrides one of these may edit the gradients, or clip in a way of its own."""
 
 PREPARE_INPUTS = "_prepare_inputs"

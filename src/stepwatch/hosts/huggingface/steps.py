@@ -162,9 +162,11 @@ class Steps:
         return backward(loss, **kwargs)
 
     def _around_unscale(self, unscale: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        """Skip the trainer's unscaling after ours, since a scaler refuses to unscale twice."""
+        """A scaler refuses to unscale twice, and stepwatch may have done it already."""
         if self._engine.applies is None:
             unscale(*args, **kwargs)
+        elif self._update:
+            self._update.unscale()
 
     def _around_clip(
         self,
@@ -197,10 +199,12 @@ class Steps:
         if self._update is None:
             self._engine.gradients_ready(ends_epoch=ends_epoch)
             return
+        unscale = self._trainer.accelerator.unscale_gradients
+        always_measures = hasattr(self._trainer, internals.MEASURE)
         self._update.prepare(
             clip_norm=math.inf if limit <= 0 else limit if self._has_stock_clipping else None,
             shares_norm=self._has_stock_clipping and self._backend.parameters.are_the_models,
-            unscale=self._trainer.accelerator.unscale_gradients,
+            unscale=unscale if limit > 0 or always_measures else self._update.unscale_if_looked_at,
             ends_epoch=ends_epoch,
             train_again=self._train_again,
         )

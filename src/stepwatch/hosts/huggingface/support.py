@@ -3,6 +3,8 @@
 from typing import Any
 
 import transformers
+from packaging.version import Version
+from transformers.trainer_utils import has_length
 
 from stepwatch.api import advice
 from stepwatch.api.health import Objective
@@ -25,6 +27,7 @@ ADVICE = {
     advice.KEEP_SCHEDULER: "Pass the scheduler in `optimizers=`, or count from `state.global_step`",
 }
 
+_ENDS_STREAMS_SINCE = Version("5.27.1")
 _TESTED = ("NO", "FSDP", "DEEPSPEED")
 
 
@@ -33,6 +36,13 @@ def check_version(trainer: Any, *, saves: bool) -> None:
     version = f"transformers {transformers.__version__}"
     if missing := _missing(trainer, internals.FOR_TRAINING):
         raise UnsupportedError(f"{version} has no Trainer.{missing}. stepwatch needs 4.57 or 5.x.")
+    is_stream = trainer.train_dataset is not None and not has_length(trainer.train_dataset)
+    is_older = Version(transformers.__version__) < _ENDS_STREAMS_SINCE
+    if is_older and is_stream and trainer.args.gradient_accumulation_steps > 1:
+        warn(
+            f"{version} makes no update from a stream's last batches, and adds their gradients to "
+            f"the next epoch's first. {_ENDS_STREAMS_SINCE} does not."
+        )
     if saves and not hasattr(trainer, internals.INIT_STATE):
         warn(
             f"with {version}, a resume is exact only with the same batch size, accumulation and "
