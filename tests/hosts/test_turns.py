@@ -235,3 +235,24 @@ def test_a_rate_that_the_optimizer_computes_is_right_or_not_logged(tmp_path, sai
     toy.train(tmp_path / "factor", model=model, optimizer=Adafactor(model.parameters()))
     assert toy.values(tmp_path / "factor", "lr/group0") == []
     assert len(said("not logged")) == 1
+
+
+@pytest.mark.slow
+def test_lightnings_automatic_optimization_with_lbfgs(run_dir):
+    from tests.support.hosts import lightning
+
+    class Module(toy.Regressor, lightning.pl.LightningModule):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), 0.1, 3)
+
+        def training_step(self, batch):
+            return self(*batch)
+
+    bare, firsts = with_closures("lbfgs", None, toy.batches(5), None)
+    trainer = lightning.trainer_for(lightning.Job(steps=5, clip=None), ".")
+    sw.attach(trainer, run_dir=run_dir, sinks=[])
+    trainer.fit(model := Module(), torch.utils.data.DataLoader(toy.batches(5), batch_size=None))
+    assert toy.same_weights(model, bare)
+    assert [[row["train/loss"], row["grad/norm"]] for row in sw.read_metrics(run_dir)] == [
+        pytest.approx(each, rel=1e-5) for each in firsts
+    ]

@@ -12,6 +12,10 @@ import stepwatch as sw
 from stepwatch.hosts.automatic.loops import Loops
 from tests.hosts import test_turns
 from tests.support import toy
+from tests.support.hosts import observed
+from tests.support.hosts.job import Job
+from tests.support.table import is_supported
+from tests.test_contract import CASES
 
 
 class Process:
@@ -101,3 +105,16 @@ def test_checkpoints_are_refused_in_a_loop_before_its_first_update():
     ):
         train(model, torch.optim.SGD(model.parameters()))
     assert (toy.same_weights(model, toy.Regressor()), Path("run1").exists()) == (True, False)
+
+
+def test_every_callback_that_the_docs_allow_runs_without_failing():
+    Path("stepwatch.yaml").write_text(
+        "callbacks:\n"
+        + "".join(f"  {k}: {v}\n" for k, v in dict(CASES).items() if is_supported(k, "observed"))
+    )
+    with found("stepwatch.yaml"):
+        observed.run(Job(steps=7, accumulate=2), None, attach=False)
+    (start,) = toy.manifest(Path("run1"))["starts"]
+    assert (start["status"], start["end_step"]) == ("finished", 7)
+    assert len(start["callbacks"]) > 20
+    assert {each["failures"] for each in start["callbacks"].values()} == {0}
