@@ -1,6 +1,7 @@
 """Optimizers that step in turn, and optimizers that take a closure."""
 
 import contextlib
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -167,23 +168,28 @@ class Sam(torch.optim.Optimizer):
         self.param_groups = self.base.param_groups
 
     @torch.no_grad()
-    def step(self, closure):
+    def first_step(self):
         parameters = self.param_groups[0]["params"]
-        before = [each.clone() for each in parameters]
+        self.before = [each.clone() for each in parameters]
         for each in parameters:
             each += 0.01 * each.grad
-        self.zero_grad()
-        with torch.enable_grad():
-            closure()
-        torch._foreach_copy_(parameters, before)
+
+    @torch.no_grad()
+    def second_step(self):
+        torch._foreach_copy_(self.param_groups[0]["params"], self.before)
         self.base.step()
+
+    def step(self, closure):
+        self.first_step()
+        closure()
+        self.second_step()
 
 
 def with_closures(kind, way, data, run_dir):
     """Return the model, and the first loss and norm of each step."""
     model, firsts = toy.Regressor(), []
     optimizer = (
-        Sam(model.parameters()) if kind == "sam" else torch.optim.LBFGS(model.parameters(), 0.1, 3)
+        Sam(model.parameters()) if "sam" in kind else torch.optim.LBFGS(model.parameters(), 0.1, 3)
     )
     start = {"observe": sw.observe, "watch": sw.Watch}.get(way)
     run = start and start(model, optimizer, run_dir=run_dir, sinks=[])
@@ -198,15 +204,20 @@ def with_closures(kind, way, data, run_dir):
                 evaluations.append([loss.item(), toy.norm64(p.grad for p in model.parameters())])
                 return loss
 
-            if kind == "sam":
+            if "sam" in kind:
                 closure()
-            (run if way == "watch" else optimizer).step(closure)
+            if kind == "sam in halves":
+                optimizer.first_step(), closure(), optimizer.second_step()
+            else:
+                (run if way == "watch" else optimizer).step(closure)
             firsts.append(evaluations[0])
     return model, firsts
 
 
-@pytest.mark.parametrize("way", ["observe", "watch"])
-@pytest.mark.parametrize("kind", ["lbfgs", "sam"])
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [*itertools.product(["lbfgs", "sam"], ["observe", "watch"]), ("sam in halves", "observe")],
+)
 def test_a_closures_evaluations_are_one_step_which_a_nan_does_not_touch(kind, way, run_dir):
     data = toy.batches(5)
     bare, expected = with_closures(kind, None, data, None)

@@ -13,7 +13,8 @@ from stepwatch.utils.errors import StepwatchError
 
 _NONE_FOUND = (
     "stepwatch: found no training in this command, so nothing was watched. It looks for a "
-    "trainer's train() or fit(), or a backward pass to a torch optimizer's model. The command's "
+    "trainer's train() or fit(), or a backward pass that reaches the weights of a torch "
+    "optimizer. The command's "
     "Python must have stepwatch installed, and keep PYTHONPATH.\n"
 )
 

@@ -45,7 +45,7 @@ def make_plan(
     if sinks is None and loaded.sinks is None:
         sinks = [Console(), TrainerLoggers()] if has_loggers else [Console()]
     wanted = bool(defaults and loaded.defaults)
-    name = run_name or _script_name()
+    name = run_name or script_name()
     # Absolute, so that a later chdir cannot split the run over two folders.
     folder = Path(Path("runs", name) if run_dir is None else run_dir).expanduser().absolute()
     plan = Plan(
@@ -86,7 +86,7 @@ def _for_notebook(chosen: Sequence[Callback]) -> list[Callback]:
     return []
 
 
-def _script_name() -> str:
+def script_name() -> str:
     if in_notebook():
         return notebook_name()
     script = Path(sys.argv[0] if sys.argv else "")

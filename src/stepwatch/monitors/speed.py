@@ -104,8 +104,8 @@ class SpeedMonitor(Callback):
             self._paused_s = dict(paused_s)
         totals = {
             "time/elapsed_s": clock.elapsed_s,
-            "train/samples": clock.samples,
-            "train/tokens": clock.tokens,
+            "train/samples": None if update.samples is None else clock.samples,
+            "train/tokens": None if update.tokens is None else clock.tokens,
         }
         run.log({key: value for key, value in totals.items() if value is not None}, reduce="none")
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from stepwatch.run_folder.layout import LOCK
-from stepwatch.utils.errors import RunFolderError
+from stepwatch.utils.errors import FolderInUseError
 
 if sys.platform != "win32":
     import fcntl
@@ -34,7 +34,7 @@ class FolderLock:
 
     def __init__(self, folder: Path, name: str = LOCK) -> None:
         self._key = (os.getpid(), (folder / name).resolve())
-        refusal = RunFolderError(
+        refusal = FolderInUseError(
             f"{folder} is in use by a run that is still going. "
             "Stop that run, or give this run a different folder."
         )

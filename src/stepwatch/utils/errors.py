@@ -23,6 +23,10 @@ class RunFolderError(StepwatchError):
     """A run folder cannot be used or read."""
 
 
+class FolderInUseError(RunFolderError):
+    """Another run that is still going has the folder."""
+
+
 class CheckpointError(StepwatchError):
     """A checkpoint cannot be written, or cannot be resumed from."""
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import multiprocessing
 import os
 import random
+import signal
 import sys
 import time
 
@@ -58,7 +60,45 @@ def accelerated():
     finish(model)
 
 
+def sweep():
+    """Two trials that differ in nothing that stepwatch can see."""
+    import lightning.pytorch as pl
+
+    class Model(TinyLM, pl.LightningModule):
+        def training_step(self, batch):
+            return self(**batch)["loss"] + decay * self.gain.square().sum()
+
+        def configure_optimizers(self):
+            optimizer, scheduler = job.optimizer(self)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    job = Job()
+    for decay in (0.0, 0.5):  # noqa: B007
+        options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+        trainer = pl.Trainer(max_steps=job.steps, gradient_clip_val=job.clip, **options)
+        trainer.fit(model := Model(), job.train_loader())
+        finish(model)
+
+
+def hogwild():
+    def work():
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            model(torch.ones(2, 2)).sum().backward()
+            optimizer.step()
+            together.wait(100)
+
+    context, model = multiprocessing.get_context("fork"), nn.Linear(2, 1).share_memory()
+    together, workers = context.Barrier(2), [context.Process(target=work) for _ in range(2)]
+    for each in workers:
+        each.start()
+    for each in workers:
+        each.join()
+    sys.exit(max(each.exitcode for each in workers))
+
+
 def until_signalled():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     model = nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters())
     while True:

@@ -82,6 +82,25 @@ def test_trls_own_command_is_preempted_and_resumed(tmp_path, run_dir):
     assert [each["kind"] for each in sw.read_incidents(run_dir)] == ["preemption"]
 
 
+def test_each_trainer_of_a_script_is_a_run_with_its_own_checkpoints():
+    Path("saving.yaml").write_text("callbacks: {checkpoint_saver: {}}")
+    first, second = digests(run(sys.executable, SCRIPT, "sweep", config="saving.yaml"))
+    assert first.split()[1] != second.split()[1]
+    for run_dir in (Path("run"), Path("run-2")):
+        assert toy.checkpoints(run_dir)[-1] == "ep1-ba6"
+    assert_rows(
+        "run",
+        [{k: v for k, v in row.items() if "grad_norm/" not in k} for row in expected_rows(Job())],
+    )
+
+
+def test_forked_workers_that_are_no_ranks_each_get_a_run():
+    run(sys.executable, SCRIPT, "hogwild")
+    for run_dir in ("run", "run-2"):
+        assert toy.values(run_dir, "train/samples") == [2, 4, 6]
+        assert sw.read_status(run_dir)["state"] == "finished"
+
+
 def test_a_signal_reaches_the_command_once_and_its_ending_is_passed_on(run_dir):
     command = [
         sys.executable,

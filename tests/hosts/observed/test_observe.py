@@ -174,3 +174,58 @@ for _ in range(3):
     python("-c", script, check=False)
     (launch,) = toy.manifest(run_dir)["starts"]
     assert (launch["status"], toy.values(run_dir, "train/samples")) == (status, [2, 4, 6])
+
+
+def test_gradients_that_the_loop_repairs_are_applied(run_dir):
+    def train(run_dir):
+        model, optimizer, observer = start(run_dir)
+        for index, batch in enumerate(toy.batches(6)):
+            optimizer.zero_grad()
+            (model(*batch) + (model.net[0].bias[0] * 0 + index % 3).sqrt()).backward()
+            for each in model.parameters():
+                each.grad.data.nan_to_num_()
+            optimizer.step()
+        if observer:
+            observer.close()
+        return model
+
+    assert toy.same_weights(train(run_dir), train(None))
+    assert all(map(math.isfinite, toy.values(run_dir, "grad/norm")))
+    assert sw.read_incidents(run_dir) == []
+
+
+def test_without_a_loader_a_short_batch_is_known_and_no_place_is_made_up(run_dir):
+    model, optimizer, observer = start(run_dir)
+    data = toy.batches(80, size=64)
+    data[70] = data[70][0][:1] * 3, data[70][1][:1] + 30
+    data[75][0][5] = math.nan
+    with observer:
+        for batch in data:
+            model(*batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    short, nan = (each["message"] for each in sw.read_incidents(run_dir))
+    assert "only 1 sample instead of 64" in short
+    assert ("row 5" in nan, "epoch" in nan) == (True, False)
+
+
+def test_a_loss_that_the_optimizer_maximizes_may_rise(run_dir):
+    model = toy.Regressor()
+    optimizer = torch.optim.Adam(model.parameters(), 0.05, maximize=True)
+    with sw.observe(model, optimizer, run_dir=run_dir, sinks=[]):
+        for batch in toy.batches(200, size=64):
+            (20 / (1 + model(*batch))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    losses = toy.values(run_dir, "train/loss")
+    assert losses[-1] > 10 * losses[0]
+    assert sw.read_status(run_dir)["health"] == "healthy"
+
+
+def test_a_total_is_not_logged_for_steps_that_cannot_be_counted(run_dir):
+    model, optimizer, observer = start(run_dir)
+    with observer:
+        for views, batch in enumerate(toy.batches(2), 1):
+            sum(model(*batch) for _ in range(views)).backward()
+            optimizer.step()
+    assert toy.series(run_dir, "train/samples") == {1: 4}

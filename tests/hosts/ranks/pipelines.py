@@ -106,6 +106,16 @@ def uneven(kind, accumulate, run_dir):
     return [watch.clock.step, watch.clock.epoch, toy.digest(model)]
 
 
+def joined(run_dir):
+    model = nn.parallel.DistributedDataParallel(toy.Regressor())
+    optimizer = torch.optim.SGD(model.parameters())
+    with sw.observe(model, optimizer, run_dir=run_dir, sinks=[]), model.join():
+        for batch in toy.batches(2 + dist.get_rank()):
+            model(*batch).backward()
+            optimizer.step()
+    return toy.digest(model)
+
+
 def evaluates_alone(run_dir):
     model, watch = toy.watch(run_dir, nn.parallel.DistributedDataParallel(toy.Regressor()))
     with watch:
@@ -118,7 +128,7 @@ def evaluates_alone(run_dir):
 
 
 if __name__ == "__main__":
-    scenarios = {each.__name__: each for each in (clipped, resumed, rolled_back, supported)}
+    scenarios = {each.__name__: each for each in (clipped, resumed, rolled_back, supported, joined)}
     for way in ("watch", "observe"):
         scenarios |= {f"{each.__name__}-{way}": partial(each, way) for each in (harmless, nan)}
     for kind in (list, Stream):

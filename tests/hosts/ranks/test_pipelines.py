@@ -86,3 +86,10 @@ def test_uneven_loaders_end_each_epoch_together_and_say_so(launch, kind, accumul
 def test_an_evaluation_on_one_rank_is_named_as_the_cause(tmp_path):
     with pytest.raises(AssertionError, match=r"rank 0 entered evaluating.* but rank 1 went on"):
         Launch(tmp_path, MODULE, "alone")
+
+
+def test_a_loop_inside_join_trains_on_unwatched_and_is_not_called_healthy(launch):
+    first, second = launch.results("joined")
+    assert first == second != toy.digest(toy.Regressor())
+    assert "inside join() is not watched" in (launch.folder / "rank0.log").read_text()
+    assert sw.read_status(launch.folder / "joined")["health"] == "attention"

@@ -28,7 +28,12 @@ def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def evaluates_again(optimizer: Optimizer) -> bool:
-    return bool(required_arguments(optimizer)) or hasattr(optimizer, "second_step")
+    return bool(required_arguments(optimizer)) or has_halves(optimizer)
+
+
+def has_halves(optimizer: Optimizer) -> bool:
+    """The usual SAM also lets the loop make the second evaluation, between two calls."""
+    return hasattr(optimizer, "first_step") and hasattr(optimizer, "second_step")
 
 
 def calls_closure_first(optimizer: Optimizer) -> bool:

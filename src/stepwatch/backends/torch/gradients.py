@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stepwatch.api.host import Ranks, Statistic
-from stepwatch.backends.torch import wrappers
+from stepwatch.backends.torch import weights, wrappers
 from stepwatch.backends.torch.parameters import Parameters
 from stepwatch.utils.errors import ConfigError, unknown
 
@@ -188,6 +188,17 @@ class Gradients:
         now.measure_ahead(loss_scale)
         before, after = self._norm.total, now._norm.total if now._norm else None
         return after is None or bool(before.isfinite() & ~torch.isclose(after, before, 1e-4, 0))
+
+    def forget_if_repaired(self) -> bool:
+        """Drop a non-finite measurement if the loop has since replaced those values."""
+        if not self.is_ahead:
+            return False
+        measured = self._sharded.parts if self._sharded else self._norm and self._norm.total
+        if measured is None or measured.isfinite().all():
+            return False
+        grads = [weights.local(p.grad) for p in self.parameters.tensors if p.grad is not None]
+        self.is_ahead = not (grads and mixed_norms(grads).isfinite().all())
+        return not self.is_ahead
 
     def before_clipping(self, max_norm: float, *, may_be_edited: bool) -> None:
         """Measure again if a hook may have edited the gradients since they were measured."""

@@ -42,7 +42,8 @@ class Discovery:
     def __init__(self, orders: Orders) -> None:
         self.orders = orders
         self._loops: Loops | None = None
-        self._is_starting = self._is_left_alone = self._has_started = False
+        self._is_starting = self._is_left_alone = False
+        self._started = 0
 
     def hooks(self) -> dict[str, Hook]:
         return {
@@ -54,7 +55,7 @@ class Discovery:
 
     def may_start(self) -> bool:
         """A script may make a trial pass before it starts stepwatch, so its source is read too."""
-        if not (self._has_started or self._is_left_alone) and _script_starts_stepwatch():
+        if not (self._started or self._is_left_alone) and _script_starts_stepwatch():
             self._leave_alone()
         return not self._is_left_alone
 
@@ -62,10 +63,11 @@ class Discovery:
     def starting(self) -> Iterator[dict[str, Any]]:
         """Yield the arguments for `attach`."""
         self.orders.training_found()
-        self._is_starting = self._has_started = True
+        self._is_starting = True
+        self._started += 1
         try:
             with _random_untouched():
-                yield self.orders.arguments()
+                yield self.orders.arguments(self._started)
         finally:
             self._is_starting = False
 

@@ -1,11 +1,12 @@
 """Observes a hand-written loop from its first backward pass, when its set-up is complete."""
 
 import gc
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,8 @@ from torch.optim import Optimizer
 from stepwatch.backends.torch import closures, wrappers
 from stepwatch.hosts.automatic.models import Candidates
 from stepwatch.hosts.common.observing.interception import Interception
-from stepwatch.utils.errors import StepwatchError, describe
+from stepwatch.hosts.observed.calls import ModelCalls
+from stepwatch.utils.errors import FolderInUseError, StepwatchError, describe
 from stepwatch.utils.messages import warn
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from stepwatch.hosts.observed.adapter import ObservedRun
 
 _MOST_RUNS = 16
+_MOST_WORKERS = 256
 _RANKS_ARRIVE_S = 30.0
 _STEPS_OF_LIBRARIES = {
     "deepspeed.runtime.engine": ("backward", ["DeepSpeedEngine"]),
@@ -155,11 +158,30 @@ class Loops:
         optimizers = self._outer_optimizers()
         model, calls = candidates.model_of(_parameters_of(optimizers)) or found
         self._stop_waiting()
-        with self._process.starting() as arguments:
-            from stepwatch.hosts.observed.observe import observe_found
+        self._run = self._start_in_free_folder(engine or model, optimizers, calls)
+        return self._run is not None
 
-            self._run = observe_found(engine or model, optimizers, calls, **arguments)
-        return True
+    def _start_in_free_folder(
+        self, model: nn.Module, optimizers: list[Optimizer], calls: ModelCalls | None
+    ) -> "ObservedRun | None":
+        """Workers that are no ranks, as in Hogwild or a sweep, each make a run of their own."""
+        for attempt in itertools.count(1):
+            with self._process.starting() as arguments:
+                from stepwatch.hosts.observed import adapter, observe
+
+                if any(
+                    cast(Any, m)._join_config.enable for m in model.modules() if wrappers.is_ddp(m)
+                ):
+                    warn(adapter.JOIN_IS_UNWATCHED)
+                    break
+                try:
+                    return observe.observe_found(model, optimizers, calls, **arguments)
+                except FolderInUseError:
+                    if attempt == _MOST_WORKERS:
+                        raise
+        if calls:
+            calls.close()
+        return None
 
     def _is_for_all_ranks(self, model: nn.Module) -> bool:
         """Starting a run takes collectives, so a model that one rank trains alone is left out."""

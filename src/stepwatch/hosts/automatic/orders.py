@@ -28,11 +28,15 @@ class Orders(NamedTuple):
         paths = filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")])
         return {"PYTHONPATH": os.pathsep.join(paths), VARIABLE: json.dumps(self._asdict())}
 
-    def arguments(self) -> dict[str, Any]:
-        """Return the arguments for `attach`."""
+    def arguments(self, number: int) -> dict[str, Any]:
+        """Return the arguments for `attach`. Each further training gets a folder of its own."""
+        from stepwatch.config.planning import script_name
+
+        suffix = f"-{number}" * (number > 1)
         if self.config:
             sys.path += [each for each in self.import_paths if each not in sys.path]
-        return {"config": self.config, "run_dir": self.run_dir}
+        run_dir = self.run_dir and self.run_dir + suffix
+        return {"config": self.config, "run_dir": run_dir, "run_name": script_name() + suffix}
 
     def training_found(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,16 +1,20 @@
 """An observed run: what it installs, and how it stops and ends without the loop's help."""
 
 import atexit
+import multiprocessing
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
 
 from stepwatch.api import advice
 from stepwatch.api.clock import Clock, Stage
@@ -37,9 +41,14 @@ from stepwatch.utils.patches import Patches
 
 NAME = "an observed loop"
 ADVICE = {
-    advice.COUNT_SAMPLES: "Pass loader= to sw.observe, which counts the loader's batches",
-    advice.SHOW_BATCH: "pass loader= to sw.observe",
+    advice.COUNT_SAMPLES: "sw.observe(..., loader=loader) would count the loader's batches",
+    advice.SHOW_BATCH: "sw.observe(..., loader=loader) would show it",
 }
+
+JOIN_IS_UNWATCHED = (
+    "a loop inside join() is not watched, since ranks that have run out of data would miss "
+    "stepwatch's collective. sw.Watch ends uneven epochs together, and needs no join()."
+)
 
 _USE_WATCH = "Put the loop inside sw.Watch for that"
 _LACKS: dict[Capability, str] = {
@@ -91,6 +100,7 @@ class ObservedRun:
             self._interception = Interception()
             installed.callback(self._interception.undo)
             loader = self._follow(loader, backend, installed)
+            backend.samples.knows_epochs = loader is not None
             self._steps = steps = Steps(engine, calls, loader)
             self.updates = updates = (
                 ObservedZero(engine, backend, steps)
@@ -105,6 +115,8 @@ class ObservedRun:
             self._installed = installed.pop_all()
         self._open.append(self)
         atexit.register(self._close_at_exit)
+        if multiprocessing.parent_process():  # A forked worker leaves without `atexit`.
+            Finalize(self, _close_in_worker, [weakref.ref(self)], exitpriority=100)
 
     @contextmanager
     def evaluating(self, stage: Stage) -> Iterator[None]:
@@ -183,6 +195,7 @@ class ObservedRun:
         if self.engine.run.world_size > 1:
             # Not `destroy_process_group`, which a script may have imported already. It calls this.
             interception.function(dist.ProcessGroup, "shutdown", self._around_shutdown)
+            interception.function(Join, "__enter__", self._around_join)
 
     def _stop_if_asked(self) -> None:
         """The rest of the last step's loop body has run. The code after the loop may not."""
@@ -231,7 +244,17 @@ class ObservedRun:
             self.close(sys.exception())
         shutdown(group)
 
+    def _around_join(self, enter: Callable[[Any], Any], join: Any) -> Any:
+        self.engine.run.warn(JOIN_IS_UNWATCHED)
+        self.close()
+        return enter(join)
+
     def _close_at_exit(self) -> None:
         if os.getpid() == self._process:
             step, status = self._exit or (None, None)
             self.close(uncaught_exception() or (status if step == self.engine.clock.step else None))
+
+
+def _close_in_worker(reference: "weakref.ref[ObservedRun]") -> None:
+    if run := reference():
+        run.close(sys.exception())

@@ -170,6 +170,7 @@ def observe_found(
     *,
     config: ConfigSource | None,
     run_dir: str | None,
+    run_name: str | None = None,
 ) -> ObservedRun:
     """`observe` for `stepwatch run`, whose `calls` has seen the first forward pass."""
     plan = make_plan(
@@ -178,7 +179,7 @@ def observe_found(
         defaults=True,
         sinks=None,
         run_dir=run_dir,
-        run_name=None,
+        run_name=run_name,
         resume=True,
         objective="auto",
     )

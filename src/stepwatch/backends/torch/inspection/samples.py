@@ -40,12 +40,15 @@ class TorchSamples:
         loader: Returns the training loader. The trainer's adapter sets it.
         tokenizer: Returns the trainer's tokenizer, or `None`.
         split_from: In a trainer that splits each of the loader's batches, that batch's number.
+        knows_epochs: If false, the batches' numbers tell nothing of their place in the data.
     """
 
     def __init__(self) -> None:
         self.loader: Callable[[], Any] = lambda: None
         self.tokenizer: Callable[[], Any] = lambda: None
         self.split_from: int | None = None
+        self.knows_epochs = True
+        self._largest = 0
         self._step: list[_MicroBatch] = []
         self._usual: deque[list[list[Tensor]]] = deque(maxlen=_USUAL_STEPS)
         self._gradients = RowGradients()
@@ -70,7 +73,8 @@ class TorchSamples:
         if self._step:
             self._held_bytes += sum(_size_bytes(each) for _, each in arrays_in(batch))
         held = batch if self._held_bytes <= _MOST_HELD_BYTES else None
-        self._step.append(_MicroBatch(held, number, size, place))
+        self._step.append(_MicroBatch(held, number, size, place if self.knows_epochs else None))
+        self._largest = max(self._largest, size or 0)
 
     def watch_backward(self, loss: Tensor) -> None:
         """The trainer's adapter calls this before each backward pass. The first one counts."""
@@ -103,6 +107,7 @@ class TorchSamples:
                     found = gradient, sizes[row], nonfinite[row], self._base_key(key)
                     samples.append(Sample(index, row, key, place, *found))
         batch_size, batches = batch_size_of(self.loader()), {each.number for each in self._step}
+        batch_size = batch_size if self.knows_epochs else self._largest
         full_size = batch_size and batch_size * len(batches)
         return Rows(samples, unmatched, usual_peak, full_size, self._collator_keeps_order())
 

@@ -87,6 +87,7 @@ class ObservedUpdates:
             or self._is_sharded
             or any(map(wrappers.is_ddp, model.modules()))
         )
+        self._is_between_halves = False
         self._known: tuple[object, set[Tensor]] = None, set()
 
     def intercept(self, interception: Interception) -> None:
@@ -95,6 +96,9 @@ class ObservedUpdates:
         interception.scalers(self._around_scale, self._around_scaler_step)
         for optimizer in self._index_of:
             interception.method(optimizer, "step", partial(self._around_step, optimizer))
+            if closures.has_halves(optimizer):
+                interception.method(optimizer, "first_step", partial(self._around_half, optimizer))
+                interception.method(optimizer, "second_step", partial(self._around_step, optimizer))
 
     def use_scaler(self, scaler: Any) -> None:
         """Say that the next backward pass is that of a loss which `scaler` has scaled."""
@@ -159,9 +163,8 @@ class ObservedUpdates:
     @property
     def _is_foreign_call(self) -> bool:
         """Calls within an intercepted call, from other threads or in an evaluation pass through."""
-        return (
-            self._is_busy or not self._batches.is_training or threading.get_ident() != self._thread
-        )
+        is_within = self._is_busy or self._is_between_halves
+        return is_within or not self._batches.is_training or threading.get_ident() != self._thread
 
     def _while_busy(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._is_busy = True
@@ -311,8 +314,19 @@ class ObservedUpdates:
         self._after_step(optimizer)
         return result
 
+    def _around_half(
+        self, optimizer: Optimizer, first_step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """SAM's first half moves the weights, so the update is decided before it."""
+        plan = self._plan_step(optimizer, None)
+        self._is_between_halves |= plan is not None
+        return None if plan == "skip" else first_step(*args, **kwargs)
+
     @_never_compiled
     def _plan_step(self, optimizer: Optimizer, closure: Any) -> str | None:
+        if self._is_between_halves and not self._is_busy:
+            self._is_between_halves = False
+            return "apply" if self._engine.applies else "skip"
         if self._is_foreign_call:
             return None
         held = self._own.get(self._index_of[optimizer], self._all)
@@ -362,6 +376,8 @@ class ObservedUpdates:
         if (loss := held.loss()) is not None:
             engine.add_loss(loss)
         held.updates += 1
+        if not (held.has_been_clipped or self._backend.precision.scales_loss):
+            held.is_edited |= update.gradients.forget_if_repaired()
         update.prepare(
             clip_norm=self._clip_norm(held),
             shares_norm=held.has_norm,
