@@ -64,6 +64,7 @@ def test_no_file_uses_the_private_names_of_another():
     # Objects of the frameworks happen to have private attributes of these names too.
     foreign = {"_parameters", "_buffers", "_modules", "_scale", "_device", "_network", "_values"}
     foreign |= {"_replace", "_results", "_snapshot", "_handle", "_asdict", "_version"}
+    foreign |= {"_stage", "_stages"}
     trespasses = [
         f"{name}: {owner}.{node.attr}"
         for name, owner, node in ATTRIBUTES

@@ -44,7 +44,8 @@ def test_of_two_ranks_the_one_that_is_behind_is_named(launch, place):
     assert "Rank 1 is behind" in incident["message"]
     stacks = [Path(incident["evidence"]["stacks"], f"rank{r}.txt").read_text() for r in (0, 1)]
     assert ["stuck_in_python" in each for each in stacks] == [False, True]
-    assert "in backward" in stacks[0]
+    # After each batch of a stream, the ranks ask whether one of them has run out.
+    assert ("in _fetch" if place == "data" else "in backward") in stacks[0]
 
 
 @pytest.mark.parametrize("place", ["evaluation", "saving"])

@@ -31,7 +31,9 @@ def packets(host, run_dir):
     """The size of each step's collective, when many keys are logged in the first step only."""
 
     class Sizes(sw.Callback):
-        def on_start(self, run):
+        def on_epoch_start(self, run):
+            if run.clock.epoch:
+                return
             add_up = run.host.ranks.sum
             run.host.ranks.sum = lambda *parts: sizes.append(len(parts[0])) or add_up(*parts)
 

@@ -86,7 +86,7 @@ def assert_still_callable(recorded, present):
         if name in NEVER_PUBLIC:
             continue
         assert name in present
-        if before is None:
+        if before is None or before[:2] == ["value", "names=None"]:  # Python's own, of an enum.
             continue
         now = present[name]
         if start := CORRECTED_DEFAULTS.get(name):

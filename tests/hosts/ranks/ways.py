@@ -12,6 +12,8 @@ from tests.support.toy import digest
 
 
 def layouts(way):
+    if way == "accelerate.watched":
+        return "ddp", "fsdp2", "fsdp2, each batch"
     return ("zero1", "zero2", "zero3") if "deepspeed" in way else ("ddp", "fsdp2")
 
 

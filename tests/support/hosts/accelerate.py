@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import GradientAccumulationPlugin
 from torch.utils.data import DataLoader
 
 from tests.support.hosts import loop
@@ -15,15 +16,18 @@ from tests.support.hosts.observed import drive
 def prepare(job, model):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+    is_sharded = "fsdp2" in (job.parallel or "")
     accelerator = Accelerator(
         cpu=True,
-        gradient_accumulation_steps=job.accumulate,
+        gradient_accumulation_plugin=GradientAccumulationPlugin(
+            num_steps=job.accumulate, sync_each_batch=job.parallel == "fsdp2, each batch"
+        ),
         mixed_precision=job.precision.replace("32", "no"),
     )
     if job.precision == "fp16":  # Accelerate makes no scaler on a CPU.
         accelerator.scaler, accelerator.native_amp = job.scaler(), True
-    if job.parallel == "fsdp2":  # Nor does it choose FSDP there.
-        accelerator.state.distributed_type = DistributedType.FSDP
+    if is_sharded:  # Nor does it choose FSDP there.
+        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2)
         shard(model)
     job.scramble()
@@ -31,6 +35,7 @@ def prepare(job, model):
     scheduler.gamma **= 1 / world_size()  # Accelerate steps it once for each rank.
     loader = DataLoader(job.train_data(), job.batch_size, job.shuffle, num_workers=job.workers)
     wrapped, *others = accelerator.prepare(model, optimizer, scheduler, loader)
+    assert accelerator.is_fsdp2 == is_sharded
     if job.compiled:
         wrapped = torch.compile(wrapped, backend="aot_eager")
     return accelerator, (wrapped, *others)

@@ -51,6 +51,10 @@ def _autocast_modules(model: nn.Module) -> list[nn.Module]:
     return [each for each in wrappers.layers(model) if "_original_forward" in vars(each)]
 
 
+def reduces_each_batch(accelerator: Any) -> bool:
+    return bool(accelerator and accelerator.gradient_state.plugin_kwargs.get("sync_each_batch"))
+
+
 def set_epoch(loader: Any, epoch: int) -> None:
     """A prepared loader counts its own passes, and shuffles by that count."""
     if is_fabrics(loader, "_FabricDataLoader"):

@@ -37,11 +37,11 @@ class Optimizing:
 
     def decide(self, *, loss_divisor: int = 1, ends_epoch: bool) -> bool | None:
         """Return whether the update is to be applied, or `None` if the step is to be run again."""
-        limit = self._setup.clip_norm
+        limit, is_librarys = self._setup.clip_norm, self._setup.accelerator or self._setup.fabric
         self.update.prepare(
             clip_norm=limit or math.inf,
             shares_norm=limit is not None,
-            unscale=self.update.unscale if limit else self.update.unscale_if_looked_at,
+            unscale=self.update.unscale_if_looked_at if is_librarys and not limit else None,
             loss_divisor=loss_divisor,
             ends_epoch=ends_epoch,
         )

@@ -10,6 +10,7 @@ from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.zero.backend import ZeroBackend
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.pipeline import batch_of
+from stepwatch.hosts.common.prepared import reduces_each_batch
 from stepwatch.hosts.loop.gradient_sync import GradientSync
 from stepwatch.hosts.loop.optimizing import Optimizing
 from stepwatch.hosts.loop.support import Setup
@@ -32,6 +33,7 @@ class Steps:
         self._optimizing = Optimizing(engine, setup, update)
         self._turns: Turns | None = None
         self.sync = GradientSync(setup.model)
+        self._reduces_each_batch = reduces_each_batch(setup.accelerator)
         self.accumulated = 0
         """The number of `step` calls since the last update."""
         self.in_batch = self._was_trained_on = self.has_left_loop = False
@@ -325,4 +327,4 @@ class Steps:
 
     def _prepare_next(self) -> None:
         """In turns, a wrapper could not tell whose gradients it holds back, so it reduces all."""
-        self.sync.defer(not (self.next_step_updates or self._turns))
+        self.sync.defer(not (self.next_step_updates or self._turns or self._reduces_each_batch))

@@ -80,7 +80,7 @@ class ObservedRun:
         self.trained = trained
         self.stops_itself = False
         """Whether the loop reads `should_stop`."""
-        self._exit: tuple[int, SystemExit] | None = None
+        self._asked_exit: tuple[int, SystemExit] | None = None
         self._process = os.getpid()
         self._end_earlier_runs()
         backend = trained.backend(
@@ -236,7 +236,7 @@ class ObservedRun:
 
     def _around_exit(self, exit_: Callable[..., None], status: Any = None) -> None:
         """`atexit` is not told the exit code. The script may yet catch this and train on."""
-        self._exit = self.engine.clock.step, SystemExit(status)
+        self._asked_exit = self.engine.clock.step, SystemExit(status)
         exit_(status)
 
     def _around_shutdown(self, shutdown: Callable[[Any], None], group: Any) -> None:
@@ -251,7 +251,7 @@ class ObservedRun:
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._process:
-            step, status = self._exit or (None, None)
+            step, status = self._asked_exit or (None, None)
             self.close(uncaught_exception() or (status if step == self.engine.clock.step else None))
 
 
