@@ -62,10 +62,6 @@ def _median_size(values: Iterable[float]) -> float:
     return statistics.median(map(abs, values))
 
 
-def _parameter_groups(run: Run) -> list[Any]:
-    return [group for each in run.optimizers for group in getattr(each, "param_groups", ())]
-
-
 _latest_step = threading.local()
 
 
@@ -91,8 +87,6 @@ class ObjectiveFinder:
             self._decide(Clue(named, "the script says so"))
         elif run.host.objective:
             self._decide(Clue(run.host.objective, f"it is a {type(run.host.trainer).__name__}"))
-        elif any(group.get("maximize") for group in _parameter_groups(run)):
-            self._decide(Clue("reinforcement", "the optimizer maximizes the loss"))
         elif saved:
             self._take(Clue(*saved))
 

@@ -1,7 +1,6 @@
 """What `stepwatch run` finds within a process."""
 
 import contextlib
-import gc
 from pathlib import Path
 
 import pytest
@@ -35,7 +34,6 @@ class Process:
 
 @contextlib.contextmanager
 def found(config=None):
-    gc.unfreeze()  # Frozen objects are not listed.
     backward = torch.autograd.backward
     with contextlib.closing(Loops(process := Process(config))):
         yield process

@@ -209,19 +209,6 @@ def test_without_a_loader_a_short_batch_is_known_and_no_place_is_made_up(run_dir
     assert ("row 5" in nan, "epoch" in nan) == (True, False)
 
 
-def test_a_loss_that_the_optimizer_maximizes_may_rise(run_dir):
-    model = toy.Regressor()
-    optimizer = torch.optim.Adam(model.parameters(), 0.05, maximize=True)
-    with sw.observe(model, optimizer, run_dir=run_dir, sinks=[]):
-        for batch in toy.batches(200, size=64):
-            (20 / (1 + model(*batch))).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    losses = toy.values(run_dir, "train/loss")
-    assert losses[-1] > 10 * losses[0]
-    assert sw.read_status(run_dir)["health"] == "healthy"
-
-
 def test_a_total_is_not_logged_for_steps_that_cannot_be_counted(run_dir):
     model, optimizer, observer = start(run_dir)
     with observer:
