@@ -129,6 +129,9 @@ class SeenSamples:
             draws = _Draws(self._noted(self._rest[0]), self._rest[2], self._kept)
         else:  # `iter` now, since a sampler may draw its seed in it.
             draws = _Draws(self._noted(iter(self._sampler)), 0, self._kept)
+        # A trainer that counts batches never asks beyond the last.
+        for each in self._iterators:
+            each.is_exhausted |= each.batch(operator.length_hint(self._sampler) - 1) is not None
         self._iterators.add(draws)
         return draws
 
