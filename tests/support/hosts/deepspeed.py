@@ -19,6 +19,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from tests.support.hosts import huggingface
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled on first use.
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch emulates it on any CPU.
 
 
 def config_for(job):

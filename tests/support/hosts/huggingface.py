@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +23,7 @@ class Model(TinyLM):
 def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=None, **arguments):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+    os.environ.pop("ACCELERATE_DYNAMO_BACKEND", None)  # 4.x leaves it set for the next trainer.
     model = model or Model(job.dropout)
     if job.parallel == "fsdp2":
         shard(model)

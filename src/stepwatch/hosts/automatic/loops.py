@@ -141,7 +141,9 @@ class Loops:
             self._stop_waiting()
 
     def _observe(self, candidates: Candidates, engine: nn.Module | None) -> bool:
-        found = candidates.model_of(_parameters_of(list(self._new)))
+        # DeepSpeed has put its flat partitions into the optimizer, in place of the weights.
+        weights = list(engine.parameters()) if engine else _parameters_of(list(self._new))
+        found = candidates.model_of(weights)
         if found is None or not self._is_for_all_ranks(found[0]):
             return False
         if found[1]:
@@ -156,7 +158,9 @@ class Loops:
             self.close()
             return False
         optimizers = self._outer_optimizers()
-        model, calls = candidates.model_of(_parameters_of(optimizers)) or found
+        model, calls = (
+            candidates.model_of(weights if engine else _parameters_of(optimizers)) or found
+        )
         self._stop_waiting()
         self._run = self._start_in_free_folder(engine or model, optimizers, calls)
         return self._run is not None
