@@ -14,8 +14,7 @@ from stepwatch.utils.errors import StepwatchError
 _NONE_FOUND = (
     "stepwatch: found no training in this command, so nothing was watched. It looks for a "
     "trainer's train() or fit(), or a backward pass that reaches the weights of a torch "
-    "optimizer. The command's "
-    "Python must have stepwatch installed, and keep PYTHONPATH.\n"
+    "optimizer. The command's Python must have stepwatch installed, and keep PYTHONPATH.\n"
 )
 
 
@@ -35,7 +34,7 @@ def run(command: Sequence[str], config: Path | None, run_dir: Path | None) -> No
 
 
 def _absolute(path: Path | None) -> str | None:
-    return path and str(path.expanduser().absolute())  # type: ignore[return-value]
+    return str(path.expanduser().absolute()) if path else None
 
 
 def _check(config: Path, command: Sequence[str]) -> list[str]:

@@ -44,8 +44,8 @@ class Episodes:
     counts the steps of the unreported ones. All ranks keep the same state, and rank 0 reports.
     """
 
-    def __init__(self, kind: str, action: str, optimizer: int | None = None) -> None:
-        self.optimizer = optimizer
+    def __init__(self, kind: str, action: str) -> None:
+        self.optimizer: int | None = None
         """Whose turns these are, if optimizers step in turn."""
         self._kind = kind
         self._action = action

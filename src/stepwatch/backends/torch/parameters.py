@@ -1,6 +1,6 @@
 """The parameters that a run's statistics cover."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias
 
 from torch import Tensor, nn
@@ -50,3 +50,7 @@ class Parameters:
         self.tensors = list(covered)
         self.are_the_models = list(map(id, covered)) == list(map(id, in_model))
         self.unoptimized = [tensor for tensor in in_model if tensor not in optimized]
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]

@@ -109,7 +109,8 @@ class Discovery:
         self.orders.training_found()
         self._stop_looking_for_loops()
         if os.environ.get("RANK", "0") == "0":
-            unused = ", without --config and --run-dir" * any(self.orders[:2])
+            has_options = bool(self.orders.config or self.orders.run_dir)
+            unused = ", without --config and --run-dir" * has_options
             warn(f"this script uses stepwatch itself, so `stepwatch run` leaves it alone{unused}")
 
     def _stop_looking_for_loops(self) -> None:

@@ -4,16 +4,17 @@ import gc
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from stepwatch.backends.torch import closures, wrappers
+from stepwatch.backends.torch.parameters import parameters_of
 from stepwatch.hosts.automatic.models import Candidates
 from stepwatch.hosts.common.observing.interception import Interception
 from stepwatch.hosts.observed.calls import ModelCalls
@@ -90,7 +91,7 @@ class Loops:
             self.intercept_libraries()
         self._optimizers = [*(each for each in self._optimizers if each()), weakref.ref(optimizer)]
         self._new.add(optimizer)
-        self._candidates.add(_parameters_of([optimizer]))
+        self._candidates.add(parameters_of([optimizer]))
         if isinstance(optimizer, torch.optim.LBFGS):  # Its first backward pass is within `step`.
             self._waiting.method(optimizer, "step", partial(self._around_closure, optimizer))
 
@@ -105,7 +106,7 @@ class Loops:
 
         scaler, self._scaler = self._scaler, None
         roots = tensors if isinstance(tensors, list | tuple) else [tensors]
-        new = set(_parameters_of(list(self._new)))
+        new = set(parameters_of(self._new))
         is_flattened = any(hasattr(each, "_fsdp_flattened") for each in new)
         if not (new and (is_flattened or reaches(roots, new)) and self._start()):
             return backward(tensors, *args, **kwargs)
@@ -142,7 +143,7 @@ class Loops:
 
     def _observe(self, candidates: Candidates, engine: nn.Module | None) -> bool:
         # DeepSpeed has put its flat partitions into the optimizer, in place of the weights.
-        weights = list(engine.parameters()) if engine else _parameters_of(list(self._new))
+        weights = list(engine.parameters()) if engine else parameters_of(self._new)
         found = candidates.model_of(weights)
         if found is None or not self._is_for_all_ranks(found[0]):
             return False
@@ -159,7 +160,7 @@ class Loops:
             return False
         optimizers = self._outer_optimizers()
         model, calls = (
-            candidates.model_of(weights if engine else _parameters_of(optimizers)) or found
+            candidates.model_of(weights if engine else parameters_of(optimizers)) or found
         )
         self._stop_waiting()
         self._run = self._start_in_free_folder(engine or model, optimizers, calls)
@@ -205,11 +206,11 @@ class Loops:
     def _outer_optimizers(self) -> list[Optimizer]:
         alive = [optimizer for each in self._optimizers if (optimizer := each()) is not None]
         inner = {part for each in alive for part in closures.inner_optimizers(each)}
-        new = set(_parameters_of(list(self._new)))
+        new = set(parameters_of(self._new))
         return [
             each
             for each in alive
-            if each not in inner and (each in self._new or new.isdisjoint(_parameters_of([each])))
+            if each not in inner and (each in self._new or new.isdisjoint(parameters_of([each])))
         ]
 
     def _stop_waiting(self) -> None:
@@ -219,7 +220,3 @@ class Loops:
         self._waiting.undo()
         self._intercepted.clear()
         self._new.clear()
-
-
-def _parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]

@@ -77,9 +77,15 @@ def plain_scheduler(scheduler: Any) -> Any:
     return scheduler.scheduler if library_of(scheduler) else scheduler
 
 
+def without_progress_bar(loader: Any) -> Any:
+    """A progress bar passes its loader's batches on as they are."""
+    while is_instance(loader, "tqdm", "tqdm"):
+        loader = loader.iterable
+    return loader
+
+
 def plain_loader(loader: Any) -> Any:
-    if is_instance(loader, "tqdm", "tqdm"):
-        return plain_loader(loader.iterable)
+    loader = without_progress_bar(loader)
     if is_fabrics(loader, "_FabricDataLoader"):
         return loader._dataloader
     return getattr(loader, "base_dataloader", loader)

@@ -14,7 +14,6 @@ from stepwatch.hosts.common.checkpoint import find_place
 from stepwatch.hosts.common.samples import exact_length
 from stepwatch.hosts.loop.adapter import LoopRun
 from stepwatch.utils.errors import StepwatchError
-from stepwatch.utils.imports import is_instance
 from stepwatch.utils.messages import some
 
 T = TypeVar("T")
@@ -42,8 +41,7 @@ class TrainingBatches:
         self._loader = loader
         self._total = steps
         self._length = exact_length(loader)
-        # A progress bar passes its loader's batches on as they are.
-        self._prepared = loader.iterable if is_instance(loader, "tqdm", "tqdm") else loader  # type: ignore[attr-defined]
+        self._prepared = prepared.without_progress_bar(loader)
         is_stateful = getattr(self._prepared, "use_stateful_dataloader", False)
         plain = self._prepared if is_stateful else prepared.plain_loader(loader)
         self._position = DataPosition([plain], running.doubt)

@@ -30,12 +30,11 @@ from stepwatch.hosts.common.observing.interception import Interception
 from stepwatch.hosts.common.observing.updates import ObservedUpdates
 from stepwatch.hosts.common.observing.zero import ObservedZero
 from stepwatch.hosts.common.pipeline import Pipeline, batch_of
-from stepwatch.hosts.common.prepared import source_of
+from stepwatch.hosts.common.prepared import source_of, without_progress_bar
 from stepwatch.hosts.common.samples import exact_length, note_indices
 from stepwatch.hosts.common.training import Trained
 from stepwatch.hosts.observed.calls import ModelCalls
 from stepwatch.hosts.observed.steps import Steps
-from stepwatch.utils.imports import is_instance
 from stepwatch.utils.messages import warn
 from stepwatch.utils.patches import Patches
 
@@ -161,7 +160,7 @@ class ObservedRun:
                 run.close()
 
     def _follow(self, loader: Any, backend: TorchBackend, installed: ExitStack) -> Any:
-        loader = loader.iterable if is_instance(loader, "tqdm", "tqdm") else loader
+        loader = without_progress_bar(loader)
         if loader is None:
             return None
         run = self.engine.run

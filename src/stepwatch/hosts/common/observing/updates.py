@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from stepwatch.backends.torch import closures, precision, wrappers
 from stepwatch.backends.torch.backend import TorchBackend
+from stepwatch.backends.torch.parameters import parameters_of
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.observing.held import Held, divisor_of, reaches
 from stepwatch.hosts.common.observing.interception import Interception
@@ -65,7 +66,7 @@ class ObservedUpdates:
         # Optimizers of the same parameters are alternatives, as Adam and then LBFGS are.
         firsts: dict[frozenset[Tensor], int] = {}
         self._index_of = {
-            part: firsts.setdefault(frozenset(_parameters_of(optimizer)), index)
+            part: firsts.setdefault(frozenset(parameters_of([optimizer])), index)
             for index, optimizer in enumerate(backend.optimizers)
             for part in (optimizer, *closures.inner_optimizers(optimizer))
         }
@@ -417,7 +418,3 @@ class ObservedUpdates:
         if self._is_turn:
             self._engine.end_turn()
         self._batches.after_update(turn)
-
-
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
