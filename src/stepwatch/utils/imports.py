@@ -1,6 +1,5 @@
 """Import paths and optional packages."""
 
-import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -52,7 +51,14 @@ def require_extra(module: str, extra: str) -> None:
 
 def versions(packages: Iterable[str]) -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for package in ("stepwatch", *packages):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
-    return found
+    return found | {
+        each: version for each in ("stepwatch", *packages) if (version := _version(each))
+    }
+
+
+@functools.cache
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -166,6 +166,10 @@ class Gradients:
             self.combine(self._sharded.parts.tolist())
         return None
 
+    def are_measured_alike(self, grads: Sequence[Tensor]) -> bool:
+        """Whether these are the very gradients that `measure_ahead` has found to be of one kind."""
+        return self.is_ahead and self._is_exact and list(map(id, grads)) == self._measured_ids
+
     def total_of(self, grads: Sequence[Tensor]) -> Tensor | None:
         """Return what `get_total_norm` would, if `measure_ahead` has measured each of these."""
         if not (self.is_ahead and self._is_exact and self._norm and grads):

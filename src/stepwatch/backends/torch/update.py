@@ -160,9 +160,14 @@ class TorchUpdate:
         known = vitals.grad_norm if vitals else None
         # Well under the limit, torch would multiply every gradient by exactly 1.
         if not (known is not None and known + 1e-6 < 0.999 * max_norm):
-            with torch.no_grad():
-                torch._foreach_mul_(self._grads(), (max_norm / (total + 1e-6)).clamp_(max=1.0))
+            self.multiply(self._grads(), max_norm, total)
         return total
+
+    @torch.no_grad()
+    def multiply(self, grads: list[Tensor], max_norm: float, total: Tensor) -> None:
+        """Do the arithmetic of `clip_grad_norm_`, on gradients that are all of one kind."""
+        factor = (max_norm / (total + 1e-6)).clamp_(max=1.0)
+        torch._foreach_mul_(grads, factor.to(grads[0].device))
 
     def clip_again(self, max_norm: float) -> None:
         """Clip the gradients of a closure's later evaluation, which are not measured."""

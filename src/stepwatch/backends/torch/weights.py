@@ -17,6 +17,8 @@ def reshard(model: nn.Module) -> None:
 
 
 def local(tensor: Any) -> Tensor:
+    if type(tensor) is Tensor:
+        return tensor
     if (partition := getattr(tensor, "ds_tensor", None)) is not None:
         # ZeRO 3 pads the last partitions, with memory that it need not have written.
         start = torch.distributed.get_rank(tensor.ds_process_group) * len(partition)

@@ -147,8 +147,6 @@ class Loops:
         found = candidates.model_of(weights)
         if found is None or not self._is_for_all_ranks(found[0]):
             return False
-        if found[1]:
-            found[1].close()
         if self._run:
             self._run.close()
             self._run = None
@@ -156,12 +154,15 @@ class Loops:
         self._runs += 1
         if self._runs > _MOST_RUNS:
             warn(f"the script has built optimizers {_MOST_RUNS} times, so the rest is not watched")
+            if found[1]:
+                found[1].close()
             self.close()
             return False
-        optimizers = self._outer_optimizers()
-        model, calls = (
-            candidates.model_of(weights if engine else parameters_of(optimizers)) or found
-        )
+        optimizers, (model, calls) = self._outer_optimizers(), found
+        if not engine and set(trained := parameters_of(optimizers)) != set(weights):
+            if calls:
+                calls.close()
+            model, calls = candidates.model_of(trained) or found
         self._stop_waiting()
         self._run = self._start_in_free_folder(engine or model, optimizers, calls)
         return self._run is not None

@@ -4,7 +4,6 @@ Gradients are measured before the loop clips them, but the ranks agree only in `
 the loop may add another backward pass, or drop the gradients.
 """
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +17,7 @@ from stepwatch.backends.torch import closures, precision, wrappers
 from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.parameters import parameters_of
 from stepwatch.engine.engine import Engine
+from stepwatch.hosts.common.observing.clipping import ObservedClipping
 from stepwatch.hosts.common.observing.held import Held, divisor_of, reaches
 from stepwatch.hosts.common.observing.interception import Interception
 
@@ -73,6 +73,9 @@ class ObservedUpdates:
         self.indices = set(firsts.values())
         self._own = {i: Held(backend.control_turn(engine, i)) for i in self.indices}
         self._own = self._own if len(self._own) > 1 else {}
+        self._clipping = ObservedClipping(
+            engine, [self._all, *self._own.values()], self._holder_of, batches.before_clipping
+        )
         self.are_in_turn = False
         self._stepped: list[int] = []
         """Those that have stepped in an update that still waits for others."""
@@ -93,7 +96,7 @@ class ObservedUpdates:
 
     def intercept(self, interception: Interception) -> None:
         interception.backward(self.around_backward)
-        interception.clipping(self._around_norm, self._around_clip)
+        interception.clipping(self._clipping.around_norm, self._clipping.around_clip)
         interception.scalers(self._around_scale, self._around_scaler_step)
         for optimizer in self._index_of:
             interception.method(optimizer, "step", partial(self._around_step, optimizer))
@@ -136,7 +139,9 @@ class ObservedUpdates:
                 tensors = self._adjusted(roots[0], is_scaled=is_scaled)
                 roots = [tensors]
                 self._backend.before_backward(engine, tensors)
-            loss = sum((each.detach() for each in roots[1:]), roots[0].detach().clone())
+            loss = roots[0].detach().clone()  # The loop may go on to divide it in place.
+            for each in roots[1:]:
+                loss = loss + each.detach()
             loss = self._backend.precision.unscaled(loss) if is_scaled else loss
         before = {index: each.versions() for index, each in self._own.items()}
         engine.stopwatch.enter("backward")
@@ -228,49 +233,7 @@ class ObservedUpdates:
             self.use_scaler(scaler)
         return scale(scaler, *args, **kwargs)
 
-    # Clipping
-
-    def _around_norm(
-        self,
-        measure: Callable[..., Tensor],
-        tensors: Any,
-        norm_type: float = 2.0,
-        error_if_nonfinite: bool = False,
-        foreach: bool | None = None,
-    ) -> Tensor:
-        grads = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-        held = self._holder_of(grads[0]) if grads else None
-        if held and not held.has_norm:
-            held.has_norm = True
-            self._batches.before_clipping()
-            self._engine.offer_gradients(held.update.turn)
-            held.update.measure_ahead()
-            is_plain = float(norm_type) == 2 and not error_if_nonfinite and foreach is None
-            if is_plain and (total := held.update.gradients.total_of(grads)) is not None:
-                return total
-        if held and float(norm_type) != 2:
-            held.is_edited = True
-        return measure(grads, norm_type, error_if_nonfinite, foreach)
-
-    def _around_clip(
-        self, clip: Callable[..., None], parameters: Any, max_norm: float, *args: Any, **kwargs: Any
-    ) -> None:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        grads = [grad for each in parameters if (grad := each.grad) is not None]
-        held = self._holder_of(grads[0]) if grads else None
-        if held and not held.has_norm:
-            held.has_norm = True
-            held.update.measure_ahead()
-        clip(parameters, max_norm, *args, **kwargs)
-        if held:
-            gradients = held.update.gradients
-            is_whole = len(grads) == gradients.count and not gradients.is_scaled
-            is_whole &= gradients.layout.is_torchs
-            earlier = held.clip_norm if held.has_been_clipped else math.inf
-            held.clip_norm = min(earlier, float(max_norm)) if is_whole and earlier else None
-            held.has_been_clipped = True
-            for each in (self._all, *self._own.values()):
-                each.mark()
+    # Whose gradients they are
 
     def _holder_of(self, grad: Tensor) -> Held | None:
         if self._is_foreign_call or self._stepped:
@@ -344,6 +307,7 @@ class ObservedUpdates:
         """The step's loss and norm are those of the first evaluation."""
         has_begun = False
 
+        @_never_compiled
         def applies() -> bool:
             nonlocal has_begun
             has_begun = self._is_busy = self._begin(optimizer)
@@ -358,7 +322,6 @@ class ObservedUpdates:
             self._after_step(optimizer)
         return result
 
-    @_never_compiled
     def _begin(self, optimizer: Optimizer) -> bool:
         """Have the ranks agree on this update. Return false if there is nothing to apply."""
         index = self._index_of[optimizer]
@@ -380,25 +343,12 @@ class ObservedUpdates:
         if not (held.has_been_clipped or self._backend.precision.scales_loss):
             held.is_edited |= update.gradients.forget_if_repaired()
         update.prepare(
-            clip_norm=self._clip_norm(held),
+            clip_norm=self._clipping.limit(held),
             shares_norm=held.has_norm,
             unscale=update.unscale_if_looked_at,
             ends_epoch=self._batches.ends_epoch,
         )
         return True
-
-    def _clip_norm(self, held: Held) -> float | None:
-        gradients = held.update.gradients
-        if not held.has_been_clipped and gradients.is_ahead and not held.is_edited:
-            # Writing to `.grad.data` shows only in the values, and unscaling in the version too.
-            is_looked_at = held.updates & (held.updates - 1) == 0
-            if held.was_touched() and not self._backend.precision.scales_loss:
-                held.is_edited = True
-            elif is_looked_at:
-                held.is_edited = held.update.has_changed_since_ahead()
-        if held.is_edited:
-            return None
-        return held.clip_norm if held.has_been_clipped else math.inf
 
     @_never_compiled
     def _after_step(self, optimizer: Optimizer) -> None:
