@@ -14,10 +14,10 @@ OLDER := transformers-4.57 transformers-5.17
 OVERLAYS := $(foreach name,deepspeed $(OLDER),.venv/over/$(name)/.done)
 
 NSIGHT := $(CURDIR)/.venv/nsight
-export PATH := $(PATH):$(NSIGHT)/bin
+export PATH := $(PATH):$(NSIGHT)/bin:/usr/sbin
 
 .PHONY: demo check test test-composer test-mindspore test-deepspeed $(addprefix test-,$(OLDER))
-.PHONY: venvs docs lint bench dist nsys browser
+.PHONY: venvs docs lint bench dist nsys browser slurm
 
 demo: .venv/.base
 	$(BIN)/stepwatch demo
@@ -82,6 +82,11 @@ nsys: .venv/.base
 APT := $(if $(filter 0,$(shell id -u)),,sudo )env DEBIAN_FRONTEND=noninteractive apt-get -qq
 browser:
 	command -v chromium || { $(APT) update && $(APT) install -y --no-install-recommends chromium; }
+
+# Without Slurm, its tests are skipped. They start daemons of their own, on loopback.
+slurm: | browser
+	command -v slurmctld || { $(APT) update && \
+		$(APT) install -y --no-install-recommends slurmctld slurmd slurm-client munge; }
 
 # torch goes in first, so that no other package picks a build of its own.
 .venv/.base: pyproject.toml constraints.txt

@@ -5,6 +5,7 @@ import hashlib
 import math
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -37,6 +38,9 @@ class Fault(sw.Callback):
         if self.kind == "slow rank" and 0 <= since < 60:
             time.sleep(0.05)
         if self.kind == "hang" and since == 0 and not (began := run.folder / "began").exists():
+            for thread in threading.enumerate():  # Or it could freeze the last save too.
+                if thread.name == "stepwatch-save":
+                    thread.join()
             began.write_text(str(time.time()))
             while True:
                 ctypes.PyDLL(None).sleep(600)  # Through PyDLL, it keeps the GIL.

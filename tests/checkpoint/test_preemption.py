@@ -136,15 +136,14 @@ def test_a_near_time_limit_leaves_room_for_the_save(run_dir, fake_time, monkeypa
     assert toy.train(run_dir, 100, callbacks=[Slow(), preemption]).clock.step == 4
 
 
-def test_requeue_calls_scontrol_once_after_the_checkpoint_is_safe(run_dir, tmp_path, monkeypatch):
-    scontrol = tmp_path / "scontrol"  # There is no Slurm here.
-    scontrol.write_text(f'#!/bin/sh\necho "$@" $(readlink {run_dir}/checkpoints/latest) >> calls\n')
-    scontrol.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+def test_a_requeue_that_cannot_be_asked_for_is_not_promised(run_dir, monkeypatch):
+    monkeypatch.setenv("PATH", "")
     preemption = sw.Preemption(job_id=5, requeue=True, exit_code=0)
     with pytest.raises(SystemExit, match="0"):
         toy.train(run_dir, callbacks=[Do(2, send(signal.SIGUSR1, signal.SIGTERM)), preemption])
-    assert Path("calls").read_text() == "requeue 5 ep0-ba2\n"
+    (incident,) = sw.read_incidents(run_dir)
+    assert (incident["action"], toy.checkpoints(run_dir)) == ("stop", ["ep0-ba2"])
+    assert "`scontrol show job 5` failed" in incident["message"]
 
 
 @pytest.mark.parametrize(
@@ -197,3 +196,24 @@ toy.train({str(run_dir)!r}, callbacks=[Kill(), sw.Preemption()])
 """)
     torchrun("job.py", ranks=1, check=False)
     assert toy.checkpoints(run_dir) == ["ep0-ba2"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["time_limit=1", "flag_dir='.', job_id='flag'"])
+def test_torchrun_does_not_restart_a_run_that_has_left_on_purpose(run_dir, cause):
+    Path("job.py").write_text(f"""
+import pathlib, time, stepwatch as sw
+from tests.support import toy
+class Slow(sw.Callback):
+    def on_batch_start(self, run, batch):
+        pathlib.Path("flag").touch()
+        time.sleep(0.2)
+try:
+    toy.train({str(run_dir)!r}, 100, callbacks=[Slow(), sw.Preemption({cause})])
+finally:
+    time.sleep(0.5)
+    print("cleaned up")
+""")
+    done = torchrun("--max-restarts=2", "job.py", ranks=1, check=False)
+    assert [each["status"] for each in toy.manifest(run_dir)["starts"]] == ["preempted"]
+    assert done.returncode and "cleaned up" in done.stdout

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import sys
 import time
 from functools import partial
@@ -51,11 +52,39 @@ def train(run_dir, place, stall, action="warn", rank=1):
                 at("saving")  # The other rank goes on, and waits in the next step.
 
 
+def through_batches(run_dir):
+    """One rank's evaluation takes longer than the limit for a batch, and the other waits in it."""
+    watchdog = sw.HangWatchdog(LIMIT_S, "warn", evaluation_timeout=LIMIT_S)
+    model, watch = toy.watch(run_dir, callbacks=[watchdog])
+    with watch:
+        watch.backward(model(*toy.batches(1)[0]))
+        watch.step()
+        with watch.evaluating():
+            for _ in watch.batches(range(25)):
+                time.sleep(0.1 * dist.get_rank())
+
+
+def learning(run_dir, stall):
+    class Stall(sw.Callback):
+        def on_step_start(self, run):
+            if run.step == 6:
+                stall()
+
+    watchdog = sw.HangWatchdog(min_timeout=LIMIT_S)
+    toy.train(run_dir, 8, callbacks=[watchdog, Stall(), sw.CheckpointSaver(save_interval=5)])
+    print(watchdog.state_dict()["learned_s"])
+
+
 if __name__ == "__main__":
     if "RANK" in os.environ:
         slow = partial(time.sleep, 2.5 * LIMIT_S)
         stalls = {"data": stuck_in_python, "backward": stuck_in_python}
         stalls |= {"evaluation": slow, "saving": slow}
-        serve({place: partial(train, place=place, stall=stall) for place, stall in stalls.items()})
+        scenarios = {place: partial(train, place=place, stall=e) for place, e in stalls.items()}
+        serve(scenarios | {"batches": through_batches})
+    elif sys.argv[2:] == ["slow"]:
+        learning(sys.argv[1], partial(time.sleep, 5))
+    elif sys.argv[2:] == ["suspended"]:
+        learning(sys.argv[1], partial(signal.raise_signal, signal.SIGSTOP))
     else:
         train(sys.argv[1], "forward", stuck_with_the_gil, "abort")

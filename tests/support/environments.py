@@ -31,6 +31,7 @@ _IMPORTABLE_ONLY_IN = {
         "checkpoint/test_other_weights.py",
         "checkpoint/test_remote.py",
         "cli",
+        "cluster",
         "compat/test_fkat.py",
         "compat/test_llmcompressor.py",
         "compat/test_neuralops.py",

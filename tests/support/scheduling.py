@@ -1,4 +1,4 @@
-"""Spreads the test files over the workers, so that they end together."""
+"""Spreads the test files over the workers to end together, and keeps garbage collection short."""
 
 import gc
 
@@ -7,6 +7,7 @@ import pytest
 # These start real processes and take minutes. Begun last, one would leave the other cores idle.
 SLOW = (
     "test_exact_resume.py",
+    "test_slurm.py",
     "test_drill.py",
     "test_any_host.py",
     "test_contract.py",
@@ -25,4 +26,11 @@ SLOW = (
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: SLOW.index(item.path.name) if item.path.name in SLOW else len(SLOW))
-    gc.freeze()  # Each full collection would walk the trainers' modules again.
+    gc.freeze()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logfinish():
+    """Accelerate collects in every run, and would walk all modules imported so far each time."""
+    gc.collect()
+    gc.freeze()

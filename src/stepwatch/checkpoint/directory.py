@@ -28,6 +28,7 @@ from stepwatch.engine.plan import Plan
 from stepwatch.run_folder import layout
 from stepwatch.run_folder.readers import latest_value
 from stepwatch.utils.errors import CheckpointError, CheckpointExistsError, ConfigError, describe
+from stepwatch.utils.files import exists_now
 from stepwatch.utils.messages import some, warn
 
 _EVALUATION_CUT = "stepwatch/evaluation_cut"
@@ -394,7 +395,7 @@ def directories_for(plan: Plan, ranks: Ranks) -> list[CheckpointDirectory]:
 def _appears(path: Path) -> bool:
     """Wait up to 10 s for a path to exist, since a network file system may lag."""
     for _ in range(50):
-        if path.exists():
+        if exists_now(path):
             return True
         time.sleep(0.2)
     return False

@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Iterable
@@ -16,14 +15,16 @@ import pydantic
 from stepwatch.api.callback import Callback
 from stepwatch.api.interval import Seconds, as_seconds
 from stepwatch.api.run import Run
+from stepwatch.cluster import restarts, slurm, torchrun
 from stepwatch.utils.configurable import WHOLE, UserPath
-from stepwatch.utils.errors import ConfigError, describe, unknown
+from stepwatch.utils.errors import ConfigError, unknown
 from stepwatch.utils.messages import warn
 from stepwatch.utils.notebooks import in_notebook
 
 _DEFAULT_SIGNALS = tuple(name for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _MAX_MARGIN_S = 120.0
 _CTRL_C = "SIGINT"
+_END_OF_TORCHRUN = "the end of torchrun"
 _shielded: set[int] = set()  # The signals that forked children ignore.
 
 
@@ -124,16 +125,22 @@ class Preemption(Callback):
     """
 
     job_id: int | str | None = None
-    """The job's ID, for `flag_dir` and `requeue`. With `None`, it is `SLURM_JOB_ID`."""
+    """The job's ID, for `flag_dir` and `requeue`. With `None`, it is `SLURM_JOB_ID`.
+
+    In a job array, `requeue` then applies to this task alone.
+    """
 
     time_limit: Seconds | None = None
     """The wall time that this launch may train for, in seconds or as a string such as `3h50m`.
 
-    Slurm's end time applies too, and with `None` it is the only limit.
+    From Slurm 23.02 on, the job's end time applies too. With `None`, that is the only limit.
     """
 
     requeue: bool = False
-    """If true, call `scontrol requeue <job_id>` after the save, except after Ctrl-C."""
+    """If true, have Slurm queue the job again after the save, except after `scancel` or Ctrl-C.
+
+    A job that has started from the same step three times is stopped.
+    """
 
     exit_code: Annotated[int, pydantic.Field(ge=0, le=255), WHOLE] | None = 143
     """The process's exit code, from 0 to 255. With `None`, training returns instead of exiting.
@@ -151,12 +158,15 @@ class Preemption(Callback):
     _catcher: SignalCatcher | None = None
 
     def on_start(self, run: Run) -> None:
-        self._job = os.environ.get("SLURM_JOB_ID") if self.job_id is None else str(self.job_id)
-        if self._job is None and (self.flag_dir or self.requeue):
+        given = None if self.job_id is None else str(self.job_id)
+        self._job = given or slurm.job_id() or ""
+        if not self._job and (self.flag_dir or self.requeue):
             raise ConfigError("Preemption needs a job_id for flag_dir and requeue, outside Slurm")
+        if self.requeue:
+            restarts.check_progress(run, self._job)
         self._cause: str | None = None
-        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._flag = self.flag_dir and self.flag_dir / str(self._job)
+        self._launcher = os.getppid() if torchrun.is_launcher() else None
+        self._flag = self.flag_dir and self.flag_dir / (given or os.environ["SLURM_JOB_ID"])
         self._old_flag = self._flag_state()
         self._next_check = 0.0
         self._step_s = 0.0
@@ -180,6 +190,9 @@ class Preemption(Callback):
         if run.stage != "train":
             self.on_batch_end(run)
 
+    def on_finish(self, run: Run) -> None:
+        restarts.forget(run)
+
     def on_close(self, run: Run) -> None:
         catcher, self._catcher = self._catcher, None
         if catcher:
@@ -187,10 +200,8 @@ class Preemption(Callback):
 
     def on_preempted(self, run: Run, folder: str) -> None:
         rank, cause = min(run.ranks.gather(self._cause).items(), default=(0, "a request"))
-        requeues = self.requeue and cause != _CTRL_C and run.rank == 0
+        requeues, outlook = run.ranks.on_rank_zero(lambda: self._outlook(cause))
         if run.rank == 0:
-            again = "the cell again" if in_notebook() else "the same command"
-            outlook = "the job is queued again" if requeues else f"run {again} to resume"
             forbidden = "Saving is forbidden, so there are only earlier checkpoints, if any, in"
             saved = "The run is saved in" if run.may_save else forbidden
             run.report(
@@ -200,17 +211,47 @@ class Preemption(Callback):
                 action="requeue" if requeues else "stop",
                 evidence={"cause": cause, "seen_on_rank": rank, "folder": folder},
             )
-        if self.exit_code is not None and not (cause == _CTRL_C and in_notebook()):
-            run.request_exit(self.exit_code, after_close=self._requeue if requeues else None)
-        elif requeues:
+        if self.exit_code is None or (cause == _CTRL_C and in_notebook()):
+            if requeues and run.rank == 0:
+                self._requeue()
+            return
+        # After a signal, torchrun has had it too and is ending, or the user wants the restart.
+        is_final = not (cause.startswith("SIG") or cause == _END_OF_TORCHRUN)
+        ends_torchrun = is_final and self.exit_code != 0 and torchrun.would_restart()
+        leave = functools.partial(self._leave, run, requeues=requeues, ends_torchrun=ends_torchrun)
+        run.request_exit(self.exit_code, after_close=leave if requeues or ends_torchrun else None)
+
+    def _outlook(self, cause: str) -> tuple[bool, str]:
+        """Return whether to requeue the job, and what happens next in words."""
+        by_hand = f"run {'the cell again' if in_notebook() else 'the same command'} to resume"
+        if not self.requeue or cause == _CTRL_C:
+            return False, by_hand
+        try:
+            fate = slurm.fate(self._job)
+        except slurm.SlurmError as error:
+            return False, f"{error}, so submit the job again to resume"
+        return fate == "requeue", {
+            "requeue": "the job will be queued again",
+            "queued": "Slurm has queued the job again",
+            "cancelled": "the job was cancelled, so it is not queued again. Submit it to resume",
+        }[fate]
+
+    def _leave(self, run: Run, *, requeues: bool, ends_torchrun: bool) -> None:
+        """Slurm and torchrun both answer with SIGTERM, which must not cut the exit short."""
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        run.ranks.barrier()
+        if requeues and run.rank == 0:
             self._requeue()
+        if ends_torchrun and run.local_rank == 0:
+            torchrun.end_agent()
 
     def _find_cause(self) -> str | None:
         if self._catcher and self._catcher.caught:
             return self._catcher.caught.name
         # torchrun is killed by signals that it does not forward, and its workers are orphaned.
         if self._launcher not in (None, os.getppid()):
-            return "the end of torchrun"
+            return _END_OF_TORCHRUN
         now = time.monotonic()
         if now + 2 * self._step_s >= self._deadline:
             return "the time limit"
@@ -241,8 +282,7 @@ class Preemption(Callback):
         return time.monotonic() + limit - margin
 
     def _requeue(self) -> None:
-        command = ["scontrol", "requeue", str(self._job)]
         try:
-            subprocess.run(command, check=True, timeout=60)
-        except (OSError, subprocess.SubprocessError) as error:
-            warn(f"`{' '.join(command)}` failed ({describe(error)}); submit the job again by hand")
+            slurm.requeue(self._job)
+        except slurm.SlurmError as error:
+            warn(f"{error}; submit the job again by hand")

@@ -38,6 +38,10 @@ class Stopwatch:
         if self.listener:
             self.listener(self._pauses[-1] if self._pauses else phase)
 
+    def tick(self) -> None:
+        """Say that long work within a phase or a pause is making progress."""
+        self.enter(self._phase)
+
     def pause(self, kind: Pause = "idle") -> None:
         self._count_pause()
         if not self._pauses:

@@ -25,6 +25,7 @@ STEP_LOGS = ".steps"
 CSV = "metrics.csv"
 REPORT = "report.html"
 LOCK = ".lock"
+RESTARTS = ".restarts"
 
 RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, ARTIFACTS, CSV, REPORT, MANIFEST)
 """The files of one run. The manifest is last, so that an interrupted move is repeated."""

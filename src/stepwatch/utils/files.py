@@ -45,3 +45,15 @@ def decode_text(data: bytes) -> str:
     # cp437 has a printable character for every byte, so a comment in another code page is harmless.
     encodings = ["utf-8", "cp1252", "cp437"]
     return (UnicodeDammit(data, user_encodings=encodings).unicode_markup or "") if data else ""
+
+
+def exists_now(path: Path) -> bool:
+    """Like `exists`, for a file that another node creates.
+
+    NFS remembers a failed look-up for up to a minute (`lookupcache` and `acdirmax` in nfs(5)), but
+    asks the server whenever a folder is opened.
+    """
+    try:
+        return path.name in os.listdir(path.parent)  # noqa: PTH208
+    except OSError:
+        return False

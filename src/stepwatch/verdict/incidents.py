@@ -31,6 +31,7 @@ _TITLES = {
     "starvation": "Starved of data",
     "data": "The ranks have uneven data",
     "preemption": "Preempted",
+    "restarts": "Restarted without progress",
     "checkpoint": "Checkpoint trouble",
     "resume": "The resume was not exact",
     "settings": "Resumed with other settings",

@@ -19,7 +19,7 @@ Health = Literal["healthy", "recovered", "attention", "failed"]
 
 _RECOVERY_ACTIONS = ("skip", "rollback", "rebase", "fallback", "repair")
 # A later launch resolves these causes.
-_RESOLVED_BY_RESTART = ("preemption", "hang", "crash", "oom", "callback")
+_RESOLVED_BY_RESTART = ("preemption", "hang", "restarts", "crash", "oom", "callback")
 _ACTION_TEXT = {
     "rebase": "Found the rollback needless",
     "fallback": "Resumed from an earlier checkpoint",

@@ -1,5 +1,6 @@
 """Works out from the sentinels' reports which rank causes a hang."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +21,11 @@ _PHASE_TEXT = {
     "saving": "saving",
     "idle": "outside the steps",
 }
+_LEVEL = ", so check the network."
+_BLIND = (
+    " on its CPU, so the cause is a stuck GPU or the network. With TORCH_NCCL_ENABLE_TIMING=1, "
+    "stepwatch can tell which, and name the GPU."
+)
 
 
 def innermost_frame(stacks: str, thread: int) -> str | None:
@@ -32,10 +38,11 @@ def innermost_frame(stacks: str, thread: int) -> str | None:
 def behind(reports: Mapping[int, Report], world_size: int) -> list[int]:
     """Return the ranks that are furthest behind or sent no report. Empty if all are level."""
 
-    def progress(rank: int) -> tuple[int, int, int]:
+    def progress(rank: int) -> tuple[int, ...]:
         # A waiting rank still answers, and has begun a collective that the stuck rank has not.
         report = reports[rank]
-        return report["collectives"], report["step"], report["in_step"]
+        on_device = report.get("on_device", -1)  # A CPU runs ahead of its device, by any amount.
+        return on_device, report["collectives"], report["step"], report["in_step"]
 
     last = min(map(progress, reports))
     ranks = [rank for rank in sorted(reports) if progress(rank) == last]
@@ -54,12 +61,15 @@ def diagnose(reports: Mapping[int, Report], world_size: int, writer: int) -> dic
     if world_size == 1:
         finding = f"The run hangs {place}."
     elif not ranks:
-        finding = f"All ranks hang {place}. No rank is behind, so check the network."
+        is_blind = report.get("is_queued") and "on_device" not in report
+        finding = f"All ranks hang {place}. No rank is behind{_BLIND if is_blind else _LEVEL}"
     elif rank not in reports:
         finding = f"Rank {some(ranks)} is silent, so its node may be gone. The others wait {place}."
     else:
         also = f" So does rank {some(ranks[1:])}." if ranks[1:] else ""
         finding = f"Rank {rank} is behind: it hangs {place}.{also}"
+    if ranks and rank in reports and report["collectives"] > report.get("on_device", math.inf):
+        finding += " Its GPU has not reached a collective that it has queued, so check that GPU."
     if rank in reports and report["collectives"] < 0:
         finding += " It does not answer: a native call holds the GIL, or the process is stopped."
     own = reports[writer]

@@ -7,62 +7,27 @@ writes the incident.
 
 import contextlib
 import json
-import mmap
 import os
 import signal
 import socket
-import struct
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stepwatch.cluster import slurm
 from stepwatch.guards.hang import diagnosis
-from stepwatch.utils.files import atomic_write
-
-_LAYOUT = struct.Struct("<qqq16sdd?")
+from stepwatch.guards.hang.heartbeat import Beat, Heartbeat
+from stepwatch.utils.files import atomic_write, exists_now
 
 ASK_COLLECTIVES, ANNOUNCE = "collectives", "announce"
+MARKS = ("busy", "moving")
 
 _ANSWER_WAIT_S = 1.0
 _REPORTS_WAIT_S = 10.0
 _SINKS_WAIT_S = 1.0
-_INCIDENT_FILE = "incident.json"
-
-
-class Beat(NamedTuple):
-    """A rank's progress, which it writes at the start of each phase."""
-
-    number: int
-    step: int
-    in_step: int
-    """The beats so far in this step. Of two ranks in one step, the one with fewer is behind."""
-    phase: str
-    limit_s: float
-    """The timeout for the next beat."""
-    step_limit_s: float
-    is_pause: bool
-    """Whether `limit_s` is a special timeout, as for a save. Other ranks may have to wait too."""
-
-
-class Heartbeat:
-    """The shared memory through which a rank passes its latest `Beat` to its sentinel."""
-
-    def __init__(self, descriptor: int) -> None:
-        os.ftruncate(descriptor, _LAYOUT.size)
-        self._memory = mmap.mmap(descriptor, _LAYOUT.size)
-
-    def write(self, beat: Beat) -> None:
-        self._memory[:] = _LAYOUT.pack(*beat[:3], beat.phase.encode(), *beat[4:])
-
-    def read(self) -> Beat:
-        values = list(_LAYOUT.unpack(self._memory[:]))
-        values[3] = values[3].rstrip(b"\0").decode()
-        return Beat(*values)
-
-    def close(self) -> None:
-        self._memory.close()
+_INCIDENT_FILE, _REQUEUED_FILE = "incident.json", ".requeued"
 
 
 class Settings(NamedTuple):
@@ -73,13 +38,38 @@ class Settings(NamedTuple):
     rank: int
     world_size: int
     aborts: bool
+    job: str | None
+    """The Slurm job to requeue after an abort."""
     folder: str
     """The same for all ranks of this launch. Each alarm's folder is this path plus `-<n>`."""
     incidents: str
     dump_signal: int
+    kill_signal: int
     heartbeat_fd: int
     stacks_fd: int
     socket_fd: int
+
+
+class Mark:
+    """A small file that any sentinel rewrites, to tell the others that something still goes on."""
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path)
+        self._written: str | None = None
+        self._seen: str | None = None
+
+    def write(self, text: str) -> None:
+        if text != self._written:
+            with contextlib.suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._path.write_text(text)
+                self._written = self._seen = text
+
+    def has_changed(self) -> bool:
+        before = self._seen
+        with contextlib.suppress(OSError):
+            self._seen = self._path.read_text() if exists_now(self._path) else before
+        return self._seen != before
 
 
 class Sentinel:
@@ -87,54 +77,64 @@ class Sentinel:
         self._settings = settings
         self._heartbeat = Heartbeat(settings.heartbeat_fd)
         self._socket = socket.socket(fileno=settings.socket_fd)
-        self._busy = Path(f"{settings.folder}.busy")
-        self._busy_mark: str | None = None
+        self._busy, self._moving = (Mark(f"{settings.folder}.{each}") for each in MARKS)
         self._alarms = self._questions = 0
 
     def watch(self) -> None:
-        seen, stalled_s, waited_s, is_reported = self._heartbeat.read(), 0.0, 0.0, False
+        seen, is_reported = self._heartbeat.read(), False
+        silent_s = stalled_s = waited_s = 0.0
         while os.getppid() == self._settings.pid:
-            poll_s = min(max(seen.step_limit_s / 20, 0.02), 1.0)
-            time.sleep(poll_s)
+            time.sleep(poll_s := seen.poll_s)
             beat = self._heartbeat.read()
-            if beat.number != seen.number:
-                seen, stalled_s, waited_s, is_reported = beat, 0.0, 0.0, False
+            if has_moved := beat.number != seen.number:
+                seen, is_reported = beat, False
+                silent_s = stalled_s = waited_s = 0.0
             else:
-                stalled_s += poll_s  # Not wall time, which also passes while a job is suspended.
+                silent_s += poll_s  # Not wall time, which also passes while we are suspended too.
             if is_reported:
                 continue
-            if self._waits_for_pause(beat, stalled_s):
-                waited_s = stalled_s
+            # A suspended rank does not hang. If the others run on, they raise the alarm.
+            if has_moved or not self._is_suspended():
+                stalled_s += 0 if has_moved else poll_s
+                self._heartbeat.write_stall(beat, stalled_s)
+                if self._waits_for_pause(beat, stalled_s):
+                    waited_s = stalled_s
             is_overdue = stalled_s - waited_s > beat.limit_s
-            if is_overdue or (stalled_s > beat.step_limit_s / 2 and self._alarm_is_raised()):
-                self._raise_alarm(beat, stalled_s)
+            if is_overdue or (silent_s > beat.step_limit_s / 2 and self._alarm_is_raised()):
+                self._raise_alarm(beat, silent_s)
                 is_reported = True
 
+    def _is_suspended(self) -> bool:
+        """By Ctrl-Z or a debugger, neither of which reaches this process."""
+        try:
+            status = Path(f"/proc/{self._settings.pid}/stat").read_bytes()
+        except OSError:
+            return False
+        return status.rpartition(b")")[2].split()[0] in (b"T", b"t")
+
     def _waits_for_pause(self, beat: Beat, stalled_s: float) -> bool:
-        """Return whether another rank is in a pause, which it signals by rewriting a file."""
+        """Return whether another rank is in a pause that this one may have to wait for.
+
+        A rank in a pause of its own waits only for one that is moving, or two would wait for ever.
+        """
         if self._settings.world_size == 1:
             return False
-        with contextlib.suppress(OSError):
-            if beat.is_pause:
-                # Not on every poll: a thousand ranks may be in the same evaluation.
-                mark = f"{self._settings.rank} {int(4 * time.monotonic() / beat.step_limit_s)}"
-                if mark != self._busy_mark:
-                    self._busy.parent.mkdir(parents=True, exist_ok=True)
-                    self._busy.write_text(mark)
-                    self._busy_mark = mark
-            elif stalled_s > beat.step_limit_s / 4:
-                before, self._busy_mark = self._busy_mark, self._busy.read_text()
-                return before != self._busy_mark
-        return False
+        if beat.is_pause:
+            # Not on every poll: a thousand ranks may be in the same evaluation.
+            text = f"{self._settings.rank} {int(4 * time.monotonic() / beat.step_limit_s)}"
+            for mark in (self._busy, self._moving) if not stalled_s else (self._busy,):
+                mark.write(text)
+        watched = self._moving if beat.is_pause else self._busy
+        return stalled_s > beat.step_limit_s / 4 and watched.has_changed()
 
     @property
     def _alarm(self) -> Path:
         return Path(f"{self._settings.folder}-{self._alarms + 1}")
 
     def _alarm_is_raised(self) -> bool:
-        while not self._settings.aborts and (self._alarm / _INCIDENT_FILE).exists():
+        while not self._settings.aborts and exists_now(self._alarm / _INCIDENT_FILE):
             self._alarms += 1  # That alarm ended while this rank was making progress.
-        return self._alarm.exists()
+        return exists_now(self._alarm)
 
     def _raise_alarm(self, beat: Beat, stalled_s: float) -> None:
         settings = self._settings
@@ -162,7 +162,9 @@ class Sentinel:
                 # Wait for rank 0's sinks: the launcher kills all ranks as soon as one dies.
                 time.sleep(1.5 * _SINKS_WAIT_S + _ANSWER_WAIT_S)
             _print(f"killing {place}, because the run hangs. The stacks are in {folder}")
-            self._signal(signal.SIGKILL)  # Other signals can be caught, or dump core.
+            if settings.job:
+                _requeue_once(settings.job, folder / _REQUEUED_FILE, is_writer=is_writer)
+            self._signal(settings.kill_signal)
 
     def _signal(self, number: int) -> None:
         if os.getppid() == self._settings.pid:
@@ -170,13 +172,13 @@ class Sentinel:
                 os.kill(self._settings.pid, number)
 
     def _report(self, beat: Beat, stalled_s: float) -> tuple[dict[str, Any], str]:
-        collectives = self._ask(ASK_COLLECTIVES)
+        counts = self._ask(ASK_COLLECTIVES) or {"collectives": -1}
         stacks = self._stacks()
         report = {
             "step": beat.step,
             "phase": beat.phase,
             "in_step": beat.in_step,
-            "collectives": -1 if collectives is None else collectives,
+            **counts,
             "frame": diagnosis.innermost_frame(stacks, self._settings.thread),
             "stalled_s": round(stalled_s, 1),
             "limit_s": beat.limit_s,
@@ -219,19 +221,14 @@ class Sentinel:
 
         _wait_until(all_have_reported, _REPORTS_WAIT_S)
         found = diagnosis.diagnose(reports, settings.world_size, settings.rank)
-        outcome = (
-            "The job is killed, so that its launcher can restart it."
-            if settings.aborts
-            else "The job is left running."
-        )
         incident = {
             "step": found["step"],
             "time": time.time(),
             "kind": "hang",
             "rank": found["rank"],
             "action": "abort" if settings.aborts else "warn",
-            "message": f"{found['message']} {outcome} Read each rank's stacks in {folder}; "
-            "if the run was only slow, give HangWatchdog a longer timeout.",
+            "message": f"{found['message']} {self._outcome()} Read each rank's stacks in "
+            f"{folder}; if the run was only slow, give HangWatchdog a longer timeout.",
             "evidence": {**found["evidence"], "stacks": str(folder)},
         }
         line = json.dumps(incident)
@@ -242,11 +239,40 @@ class Sentinel:
         _try_write(folder / _INCIDENT_FILE, line)
         return incident
 
+    def _outcome(self) -> str:
+        if not self._settings.aborts:
+            return "The job is left running."
+        if self._settings.job is None:
+            return "The job is killed, so that its launcher can restart it."
+        try:
+            is_cancelled = slurm.fate(self._settings.job) == "cancelled"
+        except slurm.SlurmError as error:
+            return f"The job is killed. {error}, so submit it again."
+        return (
+            f"The job is killed, and {'was cancelled' if is_cancelled else 'will be queued again'}."
+        )
+
+
+def _requeue_once(job: str, done: Path, *, is_writer: bool) -> None:
+    """No rank may die before that, since Slurm would then end the sentinels too."""
+    if not is_writer:
+        _wait_for(done, 2 * slurm.TIMEOUT_S)
+        return
+    try:
+        slurm.requeue(job)
+    except slurm.SlurmError as error:
+        _print(f"{error}; submit the job again by hand")
+    _try_write(done, "")
+
 
 def _await_incident(folder: Path) -> dict[str, Any] | None:
-    if not _wait_until((folder / _INCIDENT_FILE).exists, 2 * _REPORTS_WAIT_S):
+    if not _wait_for(folder / _INCIDENT_FILE, 2 * _REPORTS_WAIT_S + slurm.TIMEOUT_S):
         return None
     return dict(json.loads((folder / _INCIDENT_FILE).read_text()))
+
+
+def _wait_for(path: Path, seconds: float) -> bool:
+    return _wait_until(lambda: exists_now(path), seconds)
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:

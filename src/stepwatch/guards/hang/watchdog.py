@@ -1,6 +1,7 @@
 """`HangWatchdog`, and the code in the training process that feeds its sentinel."""
 
 import contextlib
+import ctypes
 import faulthandler
 import json
 import os
@@ -13,70 +14,32 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.clock import Phase
 from stepwatch.api.interval import Seconds, as_seconds
 from stepwatch.api.records import Incident
 from stepwatch.api.run import Run
-from stepwatch.guards.hang import sentinel
-from stepwatch.guards.hang.sentinel import Beat, Heartbeat
+from stepwatch.cluster import restarts, slurm
+from stepwatch.guards.hang import nccl, sentinel
+from stepwatch.guards.hang.heartbeat import Beat, Heartbeat
+from stepwatch.guards.hang.timeouts import Timeouts
 from stepwatch.run_folder import layout
-from stepwatch.utils.errors import UnsupportedError
+from stepwatch.run_folder.readers import read_incidents
+from stepwatch.utils.errors import ConfigError, UnsupportedError
 from stepwatch.utils.messages import warn
-
-_STEP_FACTOR = 10
-_EARLY_FACTOR = 2
-# torch.compile and DDP finish setting up only in the second and third step.
-_LEARNING_STEPS = 3
 
 _ROOT = Path(sentinel.__file__).parents[3]
 _PROGRAM = f"import sys; sys.path.append({str(_ROOT)!r}); import {sentinel.__name__} as s; s.main()"
 
 
-class Timeouts:
-    """The timeout for each phase of a run. Without `fixed_s`, it learns the one for steps."""
-
-    def __init__(
-        self,
-        *,
-        fixed_s: float | None,
-        least_s: float,
-        first_step_s: float,
-        evaluation_s: float,
-        saving_s: float,
-    ) -> None:
-        self.step_s = least_s if fixed_s is None else fixed_s
-        self._learns = fixed_s is None
-        self._first_step_s = first_step_s
-        self._pauses: dict[Phase, float] = {
-            "evaluation": evaluation_s,
-            "saving": saving_s,
-            "idle": max(evaluation_s, saving_s),
-        }
-        self._since = time.monotonic()
-        self._factor = 0
-
-    def allowance(self, phase: Phase, steps_done: int) -> float | None:
-        """Learn from the last phase. Return the new phase's timeout, or `None` to use `step_s`."""
-        is_early = steps_done < (_LEARNING_STEPS if self._learns else 1)
-        allowance = self._pauses.get(phase)
-        if self._learns:
-            now = time.monotonic()
-            self.step_s = max(self.step_s, self._factor * (now - self._since))
-            self._since = now
-            # Early steps count too: a later recompilation takes about as long as the first one.
-            self._factor = 0 if allowance else _EARLY_FACTOR if is_early else _STEP_FACTOR
-        if is_early:
-            allowance = max(allowance or 0.0, self._first_step_s)
-        return allowance and max(allowance, self.step_s)
-
-
 class SentinelLink:
     """Starts a rank's sentinel, and answers its requests from a thread, which needs the GIL."""
 
-    def __init__(self, run: Run, folder: Path, first: Beat, *, aborts: bool) -> None:
+    def __init__(
+        self, run: Run, folder: Path, first: Beat, *, aborts: bool, job: str | None
+    ) -> None:
         self._run = run
         self._is_closing = False
         with contextlib.ExitStack() as parts:
@@ -97,9 +60,11 @@ class SentinelLink:
                 run.rank,
                 run.world_size,
                 aborts,
+                job,
                 str(folder),
                 str(layout.rank_folder(run.folder, run.rank) / layout.INCIDENTS),
                 number,
+                _kill_signal(parts),
                 *descriptors,
             )
             with theirs:
@@ -126,16 +91,37 @@ class SentinelLink:
     def _answer(self) -> None:
         with contextlib.suppress(OSError), self._socket.makefile() as questions:
             for number, question, content in map(json.loads, questions):
-                answer: int | None = True
+                answer: object = True
                 if question == sentinel.ANNOUNCE:
                     self._run.forward_incident(Incident(**content))
                 else:
                     ranks = self._run.ranks
-                    answer = ranks.collectives_begun() if ranks.is_connected else None
+                    answer = None
+                    if ranks.is_connected:
+                        answer = {"collectives": ranks.collectives_begun(), **nccl.progress()}
                 self._socket.sendall(json.dumps([number, answer]).encode() + b"\n")
         if not self._is_closing:
             rank = self._run.rank
             warn(f"HangWatchdog's process for rank {rank} has died, so hangs are not detected")
+
+
+def _kill_signal(undo: contextlib.ExitStack) -> int:
+    """Return a signal that ends this process, whatever its threads are doing."""
+    if os.getpid() != 1:
+        return signal.SIGKILL
+    # From inside its container, PID 1 gets only signals that it handles. This handler needs no GIL.
+    number, libc = signal.SIGRTMIN + 8, ctypes.CDLL(None)
+    libc.signal(number, libc["_exit"])
+    undo.callback(libc.signal, number, None)
+    return number
+
+
+def _killed_steps(run: Run) -> list[tuple[int, float]]:
+    return [
+        (each["step"], max(report["limit_s"] for report in each["evidence"]["ranks"].values()))
+        for each in read_incidents(run.folder)
+        if (each["kind"], each["action"]) == ("hang", "abort") and each["evidence"].get("ranks")
+    ]
 
 
 class HangWatchdog(Callback):
@@ -150,7 +136,7 @@ class HangWatchdog(Callback):
     timeout: Seconds | None = None
     """How long one phase of a step may take, in seconds or as a time string such as `5min`. If
     unset, the timeout is learned: 10 times the longest phase so far. Phases of the first three
-    steps, which may compile, count only 2 times."""
+    steps, which may compile, count only 2 times. A resume keeps what was learned."""
     action: Literal["abort", "warn"] = "abort"
     """What to do after writing the stacks and the incident. `abort` kills all ranks, and `warn`
     leaves the job running."""
@@ -164,18 +150,30 @@ class HangWatchdog(Callback):
     does not see the batches, it applies to the whole evaluation."""
     save_timeout: Seconds = "30min"
     """The timeout for saving a checkpoint, in seconds or as a time string."""
+    requeue: bool = False
+    """If true, have Slurm queue the job again after an abort. A job that has started from the same
+    step three times is stopped."""
 
     _link: SentinelLink | None = None
+    _learned_s: float = 0.0
 
     def on_start(self, run: Run) -> None:
         if not hasattr(faulthandler, "register"):
             raise UnsupportedError("HangWatchdog needs POSIX signals, which Windows does not have")
+        job = slurm.job_id() if self.requeue and self.action == "abort" else None
+        if self.requeue and job is None:
+            raise ConfigError('HangWatchdog(requeue=True) needs a Slurm job and action="abort"')
+        if job:
+            restarts.check_progress(run, job)
+        if not run.clock.step:
+            self._learned_s = 0.0
         self._limits = Timeouts(
             fixed_s=None if self.timeout is None else as_seconds(self.timeout),
-            least_s=as_seconds(self.min_timeout),
+            least_s=max(as_seconds(self.min_timeout), self._learned_s),
             first_step_s=as_seconds(self.first_step_timeout),
             evaluation_s=as_seconds(self.evaluation_timeout),
             saving_s=as_seconds(self.save_timeout),
+            killed=dict(run.ranks.on_rank_zero(lambda: _killed_steps(run))),
         )
         self._first_step = run.clock.step
         self._beat = Beat(0, run.clock.step, 0, "idle", 0.0, 0.0, True)
@@ -183,15 +181,26 @@ class HangWatchdog(Callback):
             lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         )
         self._folder = run.artifacts.folder / f"hang-{name}"
-        self._link = SentinelLink(
-            run, self._folder, self._next_beat(run, "idle"), aborts=self.action == "abort"
-        )
+        first, aborts = self._next_beat(run, "idle"), self.action == "abort"
+        self._link = link = SentinelLink(run, self._folder, first, aborts=aborts, job=job)
+        self._limits.longest_stall = lambda: link.heartbeat.longest_stall(self._beat)
+
+    def on_finish(self, run: Run) -> None:
+        restarts.forget(run)
 
     def on_close(self, run: Run) -> None:
         link, self._link = self._link, None
         if link:
             link.close()
-            Path(f"{self._folder}.busy").unlink(missing_ok=True)
+            del self._limits
+            for mark in sentinel.MARKS:
+                Path(f"{self._folder}.{mark}").unlink(missing_ok=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"learned_s": self._learned_s}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._learned_s = state.get("learned_s", 0.0)
 
     @read_only
     def on_phase(self, run: Run, phase: Phase) -> None:
@@ -200,8 +209,10 @@ class HangWatchdog(Callback):
 
     def _next_beat(self, run: Run, phase: Phase) -> Beat:
         last, limits = self._beat, self._limits
-        allowance = limits.allowance(phase, run.clock.step - self._first_step)
-        step = run.clock.step + 1 if phase == "data" else run.step
+        step, before_s = run.clock.step + 1 if phase == "data" else run.step, limits.step_s
+        allowance = limits.allowance(phase, step, run.clock.step - self._first_step)
+        if limits.step_s > before_s:
+            self._learned_s = limits.step_s
         self._beat = Beat(
             last.number + 1,
             step,

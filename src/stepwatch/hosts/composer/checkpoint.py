@@ -271,7 +271,11 @@ class Saving(TorchSaving):
             done = find_place(self._position, resumed, done, found, ranks).done
             state.timestamp = state.timestamp.copy(batch_in_epoch=done)
             rest = self._position.within_epoch(
-                resumed.data, lambda: iter(loader), batches=done, epoch=epoch
+                resumed.data,
+                lambda: iter(loader),
+                batches=done,
+                epoch=epoch,
+                tick=self._engine.stopwatch.tick,
             )
         length = state.dataloader_len
         return itertools.islice(rest, None if length is None else max(0, int(length) - done))

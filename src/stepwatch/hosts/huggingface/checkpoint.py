@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.utils import WEIGHTS_NAME
 
@@ -305,7 +306,17 @@ class Saving(TorchSaving):
 
         def skipping(skip: Callable[..., Any], loader: Any, _: int) -> Any:
             # Use our count. For a stream, the trainer's count includes earlier epochs.
-            return loader if replays else skip(loader, consumed)
+            if replays:
+                return loader
+            rest = skip(loader, consumed)
+            if isinstance(getattr(source := plain_loader(rest), "dataset", None), IterableDataset):
+                patches.wrap(source, "collate_fn", ticking)  # A stream is skipped by reading it.
+            return rest
+
+        def ticking(collate: Callable[..., Any], samples: Any) -> Any:
+            if not self._engine.in_step and self._engine.clock.step == self._engine.first_step:
+                self._engine.stopwatch.tick()
+            return collate(samples)
 
         patches.wrap(*internals.skipping_of(trainer), skipping)
         return resumed.data if replays else None
@@ -318,7 +329,11 @@ class Saving(TorchSaving):
         if replay:
             with self._engine.stopwatch.paused():
                 self._position.within_epoch(
-                    replay, lambda: batches, batches=clock.batch_in_epoch, epoch=0
+                    replay,
+                    lambda: batches,
+                    batches=clock.batch_in_epoch,
+                    epoch=0,
+                    tick=self._engine.stopwatch.tick,
                 )
         elif self._fetches == 1:
             self._position.mark("iter")

@@ -182,7 +182,11 @@ class Saving(TorchSaving):
             batches = find_place(self._position, resumed, batches, found, ranks).done
             internals.set_batch_in_epoch(trainer, batches)
             self._position.within_epoch(
-                resumed.data, start, batches=batches, epoch=trainer.current_epoch
+                resumed.data,
+                start,
+                batches=batches,
+                epoch=trainer.current_epoch,
+                tick=self._engine.stopwatch.tick,
             )
             internals.set_fetched(fetcher, batches)
         self._engine.waited_for_data(None)

@@ -152,7 +152,11 @@ class TrainingBatches:
                     ranks = engine.run.ranks
                     done = find_place(self._position, resumed, done, running.checkpoint, ranks).done
                     batches = self._position.within_epoch(
-                        saved, lambda: iter(self._loader), batches=done, epoch=engine.clock.epoch
+                        saved,
+                        lambda: iter(self._loader),
+                        batches=done,
+                        epoch=engine.clock.epoch,
+                        tick=engine.stopwatch.tick,
                     )
                 elif engine.clock.epoch:
                     self._position.between_epochs(saved, exhausts=bool(self._length))

@@ -122,9 +122,18 @@ class DataPosition:
         return Place(_in_proportion(done, before, now) // multiple * multiple)
 
     def within_epoch(
-        self, saved: dict[str, Any], start: Callable[[], Iterator[Any]], *, batches: int, epoch: int
+        self,
+        saved: dict[str, Any],
+        start: Callable[[], Iterator[Any]],
+        *,
+        batches: int,
+        epoch: int,
+        tick: Callable[[], None],
     ) -> Iterator[Any]:
-        """Return the iterator from `start`, advanced by `batches`. The caller restores the RNG."""
+        """Return the iterator from `start`, advanced by `batches`. The caller restores the RNG.
+
+        `tick` is called for each replayed batch, so that a long replay is not taken for a hang.
+        """
         self._marks = saved["marks"]
         if self._is_rebatched:
             iterator = start()
@@ -143,6 +152,7 @@ class DataPosition:
                 next(iterator, None)
             before = rng.capture()
             for _ in range(batches - 1):  # Not `islice`, whose `iter` would reset some iterators.
+                tick()
                 next(iterator, None)
             # If the replay ends where the run was, nothing else drew numbers between its batches.
             is_shared = not saved.get("rng") or rng.has_moved(saved["rng"])

@@ -1,0 +1,1 @@
+"""What stepwatch asks of Slurm and torchrun."""
