@@ -8,7 +8,7 @@ PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 
 DEVICE ?= cpu
 ON_A_DEVICE := cost endurance save_pause fault_drill kill_drill
-BENCHMARKS := startup $(ON_A_DEVICE) report_scale health online_learning causes instabilities flipped_bits
+BENCHMARKS := startup $(ON_A_DEVICE) many_ranks eight_ranks report_scale health online_learning causes instabilities flipped_bits
 
 OLDER := transformers-4.57 transformers-5.17
 OVERLAYS := $(foreach name,deepspeed $(OLDER),.venv/over/$(name)/.done)
@@ -17,7 +17,7 @@ NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin:/usr/sbin
 
 .PHONY: demo check test test-composer test-mindspore test-deepspeed $(addprefix test-,$(OLDER))
-.PHONY: venvs docs lint bench dist nsys browser slurm
+.PHONY: venvs docs lint bench dist nsys browser slurm gpu-check
 
 demo: .venv/.base
 	$(BIN)/stepwatch demo
@@ -57,6 +57,11 @@ bench: .venv/.dev .venv/composer/.done
 
 bench-%: .venv/.dev
 	$(BIN)/python -m benchmarks.$* $(if $(filter $*,$(ON_A_DEVICE)),--device $(DEVICE))
+
+# With the Python at hand. It installs nothing.
+gpu-check: DEVICE = cuda
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu_check --device $(DEVICE)
 
 bench-instabilities: .venv/.dev
 	$(BIN)/python -m benchmarks.causes.instabilities

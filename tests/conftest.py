@@ -15,6 +15,7 @@ os.environ.update(
 )
 torch.set_num_threads(1)
 
+pytest.register_assert_rewrite("tests.engine.late")
 pytest_plugins = ["tests.support.environments", "tests.support.scheduling"]
 
 

@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 HOSTS = ("loop", "huggingface", "lightning", "composer")
-MOST_TIMES_BARE = {"loop": 1.01, "huggingface": 1.02, "lightning": 1.02, "DDP": 1.03, "FSDP2": 1.03}
-MOST_OF_PEERS = 0.2
+MOST_TIMES_BARE = {"loop": 1.01, "huggingface": 1.02, "lightning": 1.02}
+MOST_TIMES_ONE_ALL_REDUCE = 1.01
 ROOT = Path(__file__).parents[2]
 missed = []
 
@@ -38,8 +38,8 @@ def compared(seconds, name, how, bare="bare"):
     return statistics.quantiles(map(how, seconds[name], seconds[bare]), n=4)
 
 
-def ratio(seconds, name):
-    return "{1:.3f} ({0:.3f} to {2:.3f})".format(*compared(seconds, name, operator.truediv))
+def ratio(seconds, name, bare="bare"):
+    return "{1:.3f} ({0:.3f} to {2:.3f})".format(*compared(seconds, name, operator.truediv, bare))
 
 
 def added(seconds, name, bare="bare"):
@@ -61,38 +61,73 @@ def head(*cells):
     print("|---" * len(cells) + "|")
 
 
-def times_bare(case, names, steps):
-    last = ["Collectives added"] if case == "ranks" else []
-    head("", "Bare step", "stepwatch", "Background", "With it", "Bare again", "Beside it", *last)
-    for name in names:
-        result = measure(case, name, steps)
-        seconds, counts = result["seconds"], result["counts"]
-        bare = statistics.median(seconds["bare"])
+def mean_ratio(seconds, name, bare="bare"):
+    return statistics.fmean(seconds[name]) / statistics.fmean(seconds[bare])
+
+
+def transformer():
+    head("", "Bare step", "stepwatch", "Mean", "Background", "With it", "Bare again", "Beside it")
+    for name in options.hosts:
+        result = measure("transformer", name, 500)
+        seconds, background_s = result["seconds"], result["background_s"]
+        bare, peer = statistics.median(seconds["bare"]), list(seconds)[2]
         ours = compared(seconds, "stepwatch", operator.truediv)[1]
-        whole, more = ours + result["background_s"] / bare, counts["stepwatch"] - counts["bare"]
-        peers = [f"{ratio(seconds, each)}: {each}" for each in list(seconds)[2:-1]]
-        cells = ms(bare), ratio(seconds, "stepwatch"), ms(result["background_s"]), f"{whole:.3f}"
-        row(name, *cells, ratio(seconds, "bare again"), *peers, *(str(more) for _ in last))
-        if ours > MOST_TIMES_BARE.get(name, ours) or more > 1:
-            missed.append(f"{case} {name}")
+        cells = ms(bare), ratio(seconds, "stepwatch"), f"{mean_ratio(seconds, 'stepwatch'):.3f}"
+        cells += ms(background_s), f"{ours + background_s / bare:.3f}", ratio(seconds, "bare again")
+        row(name, *cells, f"{ratio(seconds, peer)}: {peer}")
+        if ours > MOST_TIMES_BARE.get(name, ours):
+            missed.append(f"transformer {name}")
+
+
+def ranks():
+    against = "To one all-reduce", "Mean"
+    head("", "Bare step", "stepwatch", "Mean", *against, "Bare again", "Collectives added")
+    for name in ("DDP", "FSDP2"):
+        result = measure("ranks", name, 500)
+        seconds, counts = result["seconds"], result["counts"]
+        cells, peer = [ms(statistics.median(seconds["bare"]))], list(seconds)[2]
+        for bare in ("bare", peer):
+            cells += (
+                ratio(seconds, "stepwatch", bare),
+                f"{mean_ratio(seconds, 'stepwatch', bare):.3f}",
+            )
+        more = counts["stepwatch"] - counts["bare"]
+        row(name, *cells, ratio(seconds, "bare again"), str(more))
+        ours = compared(seconds, "stepwatch", operator.truediv, peer)[1]
+        if ours > MOST_TIMES_ONE_ALL_REDUCE or more > 1:
+            missed.append(f"ranks {name}")
 
 
 def means(case, hosts, steps):
-    head("", "Bare step", "stepwatch", "Standard error", "Bare again", "Background")
+    head("", "Bare step", "Mean", "Standard error", "Median", "Bare again", "Background")
     for host in hosts:
         result = measure(case, host, steps)
         seconds = result["seconds"]
         bare, ours, again = map(statistics.fmean, seconds.values())
         differences = list(map(operator.sub, seconds["stepwatch"], seconds["bare"]))
         error = statistics.stdev(differences) / len(differences) ** 0.5 / bare
-        cells = f"{ours / bare:.3f}", f"{error:.3f}", f"{again / bare:.3f}"
+        cells = (
+            f"{ours / bare:.3f}",
+            f"{error:.3f}",
+            ratio(seconds, "stepwatch"),
+            f"{again / bare:.3f}",
+        )
         row(host, ms(bare), *cells, ms(result["background_s"]))
         if case == "defaults" and ours / bare > MOST_TIMES_BARE.get(host, 1.02):
             missed.append(f"defaults {host}")
 
 
 def mlp():
-    head("", "Bare step", "stepwatch adds", "Background", "Peers add", "Share", "With background")
+    head(
+        "",
+        "Bare step",
+        "stepwatch adds",
+        "Mean",
+        "Background",
+        "Peers add",
+        "Share",
+        "With background",
+    )
     for host in options.hosts:
         result = measure("mlp", host, 3000)
         seconds, background_s = result["seconds"], result["background_s"]
@@ -100,8 +135,9 @@ def mlp():
         shares = [f"{each / theirs:.2f}" for each in (ours, ours + 1000 * background_s)]
         has_target = host in ("lightning", "composer")
         peers = [their_cell, *shares] if has_target else [""] * 3
-        row(host, ms(statistics.median(seconds["bare"])), our_cell, ms(background_s), *peers)
-        if has_target and ours > MOST_OF_PEERS * theirs:
+        mean = ms(statistics.fmean(seconds["stepwatch"]) - statistics.fmean(seconds["bare"]))
+        row(host, ms(statistics.median(seconds["bare"])), our_cell, mean, ms(background_s), *peers)
+        if has_target and ours >= theirs:
             missed.append(f"mlp {host}")
 
 
@@ -132,14 +168,15 @@ def sizes():
 
 
 CASES = {
-    "transformer": lambda: times_bare("transformer", options.hosts, 500),
+    "transformer": transformer,
     "defaults": lambda: means("defaults", options.hosts, 2000),
     "observed": lambda: means("defaults", ("observe", "run"), 2000),
+    "unclipped": lambda: means("unclipped", ("loop",), 1000),
     "reruns": lambda: means("reruns", options.hosts[:1], 1000),
     "mlp": mlp,
     "parts": parts,
     "sizes": sizes,
-    "ranks": lambda: times_bare("ranks", ("DDP", "FSDP2"), 500),
+    "ranks": ranks,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -35,13 +35,17 @@ def transformer(host, device, steps):
     )
 
 
-def defaults(host, device, steps, monitors="defaults"):
+def defaults(host, device, steps, monitors="defaults", **options):
     """With almost no warm-up, so that the checks of the first steps are timed too."""
     model, batches = transformer_and_batches(device, count=steps + 20)
     build = (loops.HOSTS | {"observe": observed.observe, "run": observed.run})[host]
-    bare = build(model, adam(model), device)["bare"]
+    bare = build(model, adam(model), device, **options)["bare"]
     contenders = {"bare": bare, "stepwatch": partial(bare, monitors=monitors), "bare again": bare}
     return take_turns(contenders, batches, steps=steps, device=device, warm_up=5)
+
+
+def unclipped(host, device, steps):
+    return defaults(host, device, steps, clip=None)
 
 
 def reruns(host, device, steps):
@@ -131,7 +135,7 @@ if __name__ == "__main__":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    cases = transformer, defaults, reruns, mlp, parts, size, ranks
+    cases = transformer, defaults, unclipped, reruns, mlp, parts, size, ranks
     measure = {each.__name__: each for each in cases}[case]
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         measured = measure(argument, device, int(steps))

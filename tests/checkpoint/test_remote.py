@@ -1,17 +1,25 @@
 """`s3://` against a moto server on loopback."""
 
+import os
+import threading
 import uuid
+from collections import Counter
 
 import boto3
 import fsspec
 import pytest
+import s3fs
+from botocore.exceptions import EndpointConnectionError
 from moto.server import ThreadedMotoServer
 from safetensors.torch import load_file
 
 import stepwatch as sw
+from stepwatch.checkpoint import save_job
 from stepwatch.checkpoint.inspection import verify
-from stepwatch.checkpoint.storage import remote
+from stepwatch.checkpoint.storage import lease
 from stepwatch.hosts.common.export import export
+from tests.gpu.helpers import At
+from tests.hosts.ranks.launch import Launch
 from tests.support import toy
 from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
@@ -89,7 +97,7 @@ def test_damage_is_passed_over_and_a_killed_upload_is_cleared(url, run_dir):
 
 
 def test_a_live_job_is_refused_and_a_dead_ones_lease_runs_out(url, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "RENEW_S", 0.5)
+    monkeypatch.setattr(lease, "RENEW_S", 0.5)
     with (
         toy.watch(tmp_path / "first", callbacks=[saver(url)])[1],
         pytest.raises(sw.RunFolderError, match="in use"),
@@ -102,3 +110,62 @@ def test_a_live_job_is_refused_and_a_dead_ones_lease_runs_out(url, tmp_path, mon
 def test_a_bucket_that_does_not_exist_is_named_before_training(endpoint, run_dir):
     with pytest.raises(sw.CheckpointError, match="cannot use s3://no-such-bucket/run"):
         toy.train(run_dir, callbacks=[saver("s3://no-such-bucket/run")])
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Counts the calls to S3. While `down` is set, they fail as botocore's do in an outage."""
+    calls, call = Counter(), s3fs.S3FileSystem._call_s3
+
+    async def counting(self, method, *args, **kwargs):
+        if calls["down"] and (calls["down"] is True or calls["down"] in kwargs.get("Key", "")):
+            raise EndpointConnectionError(endpoint_url="the bucket")
+        calls[method, kwargs.get("Key")] += 1
+        return await call(self, method, *args, **kwargs)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counting)
+    monkeypatch.setattr(save_job, "RETRY_WAITS_S", (0,))
+    return calls
+
+
+@pytest.mark.parametrize("monitor", [None, "train/loss"])
+def test_an_outage_as_a_save_begins_costs_only_that_save(url, run_dir, requests, monitor):
+    def switch(run):
+        for thread in threading.enumerate():
+            if thread.name == "stepwatch-save":
+                thread.join()
+        requests["down"] = run.step == 7
+
+    callbacks = [saver(url, save_interval=4, monitor=monitor), At(7, switch), At(10, switch)]
+    assert toy.train(run_dir, 12, callbacks=callbacks).clock.step == 12
+    (incident,) = sw.read_incidents(run_dir)
+    assert incident["action"] == "continue" and "EndpointConnectionError" in incident["message"]
+    assert names(url) == ["12", "4", "latest"]
+
+
+def test_an_outage_during_a_resume_is_not_taken_for_damage(url, run_dir, requests):
+    toy.train(run_dir, 2, callbacks=[saver(url)])
+    requests["down"] = "2/objects.pt"
+    with pytest.raises(sw.CheckpointError, match=r"cannot read .*/2 \(.*EndpointConnectionError"):
+        toy.train(run_dir, 4, callbacks=[saver(url)])
+
+
+def test_a_resume_downloads_each_file_once(url, run_dir, requests):
+    toy.train(run_dir, 1, callbacks=[saver(url)])
+    toy.train(run_dir, 2, callbacks=[saver(url)])
+    assert requests["get_object", "run/1/__0_0.distcp"] == 1
+
+
+@pytest.mark.skipif(os.geteuid(), reason="only root can give each rank a disk of its own")
+def test_nodes_need_no_shared_disk(endpoint, url, tmp_path):
+    launch = Launch(tmp_path, "tests.checkpoint.own_disks", endpoint, url)
+    for name in ("loop", "huggingface", "lightning"):
+        for rank, result in enumerate(launch.results(name)):
+            assert result["resumed"] == result["unbroken"] and result["steps"] == [4, 5]
+            assert [each for each in result["sent"] if "stepwatch-rank" in each] == [
+                f"stepwatch-rank{rank}.pt"
+            ]
+            assert result["left"] == []
+        assert [damage for _, damage, _ in verify(f"{url}/{name}")] == [None, None]
+    for refusal in launch.results("local"):
+        assert "rank 1 cannot see what rank 0 writes" in refusal

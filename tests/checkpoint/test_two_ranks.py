@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import stepwatch as sw
@@ -48,3 +50,12 @@ def test_one_ranks_failure_commits_nothing_and_all_learn_of_it(launch, name):
     assert [each.name for each in launch.folder.glob(f"failing-{name}/checkpoints/*")] == [
         ".stepwatch-lock"
     ]
+
+
+def test_the_ranks_share_the_verification_and_never_wait_long_in_one_collective(launch):
+    (first, (rounds,)), (second, _) = launch.results("slow disk")
+    manifest = json.loads(
+        (launch.folder / "slow disk/checkpoints/ep0-ba2/manifest.json").read_text()
+    )
+    assert first and second and sorted(first + second) == sorted(manifest["files"])
+    assert rounds >= 2

@@ -11,8 +11,7 @@ import pytest
 import stepwatch as sw
 from tests.support import slurm as cluster
 from tests.support import toy
-from tests.support.processes import ROOT
-from tests.support.slurm import wait_until
+from tests.support.processes import ROOT, wait_until
 
 pytestmark = [
     pytest.mark.slow,

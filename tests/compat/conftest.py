@@ -17,7 +17,7 @@ def allocator(monkeypatch):
     }
     stats["allocation"] = {"all": {"allocated": 70, "freed": 60}}
     monkeypatch.setattr(
-        backend, "TorchDevice", lambda _: device.TorchDevice(torch.device("cuda", 0))
+        backend, "TorchDevice", lambda _: device.TorchDevice([torch.device("cuda", 0)])
     )
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Some GPU")
     monkeypatch.setattr(

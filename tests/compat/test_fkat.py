@@ -25,13 +25,13 @@ from stepwatch.compat.fkat import (
 from stepwatch.gpu import driver
 from tests.compat.helpers import assert_rebuilds, defaults_of
 from tests.gpu.conftest import snapshot
-from tests.gpu.helpers import At, artifacts, wait_for
+from tests.gpu.helpers import At, artifacts
 from tests.gpu.test_nsys import steps_in
 from tests.gpu.test_nvtx import timeline as timeline
 from tests.support.callbacks import Due
 from tests.support.hosts import lightning
 from tests.support.hosts.job import Job
-from tests.support.processes import python
+from tests.support.processes import python, wait_until
 
 
 def fit(run_dir, *callbacks, job=None, **arguments):
@@ -213,7 +213,10 @@ def test_xid_performs_the_later_keys_action_and_reports_the_unlisted(run_dir, sa
             file.writelines(f"[1.0] NVRM: Xid (PCI:0000:9b:00): {code}, oh\n" for code in codes)
 
     def errors(*codes):
-        return lambda _: (happen(*codes), wait_for(lambda: len(xid.monitor.waiting) == len(codes)))
+        return lambda _: (
+            happen(*codes),
+            wait_until(lambda: len(xid.monitor.waiting) == len(codes)),
+        )
 
     log, broad, narrow = Path("kernel.log"), Action(), Action()
     happen(13)  # Before the job.

@@ -67,7 +67,7 @@ def test_memory_is_in_mib_and_reaches_the_history_and_tensorboard(run_dir, alloc
 def test_memory_on_mps_and_on_a_cpu(run_dir, monkeypatch):
     train(run_dir, neuralops.MemoryCallback())
     assert [key for key in sw.read_metrics(run_dir)[0] if "memory" in key] == ["memory/rss_bytes"]
-    monkeypatch.setattr(backend, "TorchDevice", lambda _: device.TorchDevice(torch.device("mps")))
+    monkeypatch.setattr(backend, "TorchDevice", lambda _: device.TorchDevice([torch.device("mps")]))
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 5 * 2**19)
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 2**30)
     trainer = train(run_dir, neuralops.MemoryCallback())

@@ -11,7 +11,8 @@ from stepwatch.checkpoint.manifest import MANIFEST
 from stepwatch.engine import sink_worker
 from tests.gpu.helpers import At
 from tests.support import toy
-from tests.support.callbacks import Ask
+from tests.support.callbacks import Ask, Keep
+from tests.support.processes import wait_until
 
 
 class Archive(sw.Sink):
@@ -136,3 +137,29 @@ def test_the_next_start_delivers_the_artifacts_that_a_killed_one_left(run_dir, a
     (run_dir / "artifacts" / "stacks.txt").touch()
     assert start(4) == ["stacks.txt"]
     assert start(6) == []
+
+
+def test_a_sink_that_connects_late_gets_every_record_once(run_dir, monkeypatch):
+    class Late(Keep):
+        queue_size = 8
+        attempts = 0
+
+        def open(self, run):
+            self.attempts += 1
+            if not is_up.is_set():
+                raise ConnectionError
+
+    def come_up(run):
+        wait_until(lambda: sink.attempts > 1)
+        is_up.set()
+        wait_until(lambda: len(sink.rows) >= 50)
+
+    monkeypatch.setattr("stepwatch.engine.sink_worker.RETRY_S", 0.01)
+    toy.train(run_dir, 3, callbacks=[sw.CheckpointSaver()])
+    is_up, sink = threading.Event(), Late()
+    callbacks = [At(5, lambda run: run.report("spike", "early")), At(60, come_up)]
+    toy.train(run_dir, 62, data=toy.batches(12), callbacks=callbacks, sinks=[sink])
+    losses = [(row.step, row.metrics["train/loss"]) for row in sink.rows]
+    assert losses == list(toy.series(run_dir, "train/loss").items())[3:]
+    assert [each.message for each in sink.incidents] == ["early"]
+    assert toy.manifest(run_dir)["starts"][1]["sinks"][0]["dropped"] == 0

@@ -1,4 +1,6 @@
-import time
+from contextlib import contextmanager
+
+import torch.distributed as dist
 
 import stepwatch as sw
 
@@ -25,13 +27,16 @@ class Files(sw.Sink):
         self.sizes[name] = path.stat().st_size
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def artifacts(run_dir):
     folder = run_dir / "artifacts"
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+@contextmanager
+def one_rank(device):
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

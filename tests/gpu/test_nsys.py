@@ -13,10 +13,10 @@ import pytest
 
 import stepwatch as sw
 from stepwatch.gpu.nsys import command
-from tests.gpu.helpers import artifacts, wait_for
+from tests.gpu.helpers import artifacts
 from tests.support import toy
 from tests.support.hosts import HOSTS
-from tests.support.processes import python, torchrun
+from tests.support.processes import python, torchrun, wait_until
 
 pytestmark = [
     pytest.mark.slow,
@@ -67,7 +67,7 @@ def test_each_report_has_exactly_its_steps_even_after_a_crash(name, run_dir):
     nsys("export", "-t", "sqlite", "-o", "crash.sqlite", _unpacked(Path("copies", names[1])))
     query = "SELECT value FROM NVTX_EVENTS JOIN StringIds ON textId = id"
     assert ("exception ZeroDivisionError",) in sqlite3.connect("crash.sqlite").execute(query)
-    wait_for(lambda: f"stepwatch-{first[0]}" not in nsys("sessions", "list"))
+    wait_until(lambda: f"stepwatch-{first[0]}" not in nsys("sessions", "list"))
 
 
 def _unpacked(report):

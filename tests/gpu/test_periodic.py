@@ -7,9 +7,10 @@ import pytest
 
 import stepwatch as sw
 from stepwatch.gpu import driver
-from tests.gpu.helpers import At, wait_for
+from tests.gpu.helpers import At
 from tests.support import toy
 from tests.support.hosts.job import Job, dataset
+from tests.support.processes import wait_until
 
 
 class Moments(sw.EmptyCache):
@@ -82,7 +83,7 @@ def test_evaluations_and_forked_workers_keep_collecting(run_dir):
 
 def two_more_samples(nvml):
     count = nvml.samples
-    wait_for(lambda: nvml.samples > count + 2)
+    wait_until(lambda: nvml.samples > count + 2)
 
 
 def test_gpu_metrics_are_in_their_units_and_a_brief_throttle_is_not_missed(run_dir, nvml):
@@ -119,7 +120,7 @@ def test_training_does_not_wait_for_a_slow_driver_and_logs_no_guess(run_dir, nvm
     toy.train(run_dir, 20, callbacks=[sw.GpuMonitor(), last])
     assert samples_meanwhile[0] < 19
     assert "gpu/power_w" not in sw.read_metrics(run_dir)[0]
-    wait_for(lambda: nvml.users == 0)
+    wait_until(lambda: nvml.users == 0)
 
 
 @pytest.mark.parametrize("missing", ["GetPowerUsage", "GetCurrentClocksEventReasons"])

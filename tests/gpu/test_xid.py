@@ -11,10 +11,11 @@ from stepwatch.gpu.xid import sources
 from stepwatch.gpu.xid.actions import by_code
 from stepwatch.gpu.xid.catalogue import look_up
 from stepwatch.gpu.xid.parsing import XidError, address, parse
-from tests.gpu.helpers import At, wait_for
+from tests.gpu.helpers import At
 from tests.support import toy
 from tests.support.faults import incidents, outline
 from tests.support.hosts.job import Job
+from tests.support.processes import wait_until
 
 SHAPES = [
     ("NVRM: Xid (0000:04:00): 8, Channel 00000002", (8, "0000:04:00", "Channel 00000002")),
@@ -153,7 +154,7 @@ def append(log, text, xid):
     def do(run):
         with log.open("a") as file:
             file.write(text)
-        wait_for(lambda: xid._watcher.waiting)
+        wait_until(lambda: xid._watcher.waiting)
 
     return do
 
@@ -239,7 +240,7 @@ def test_dmesg_is_never_given_an_argument(log, monkeypatch):
 def test_nvml_and_the_log_tell_of_one_error_once_and_other_jobs_gpus_only_warn(run_dir, log, nvml):
     def happen(run):
         nvml.events += [(0, 79), (1, 63)]
-        wait_for(lambda: len(incidents(run_dir)) == 2)
+        wait_until(lambda: len(incidents(run_dir)) == 2)
         append(log, line(63), xid)(run)
 
     xid = sw.Xid(kernel_log=log)
@@ -265,7 +266,7 @@ def test_a_lost_gpu_is_named_and_counts_if_the_job_uses_it(
 ):
     def lose(run):
         nvml.lost = 0
-        wait_for(lambda: xid._watcher.waiting)
+        wait_until(lambda: xid._watcher.waiting)
 
     xid = sw.Xid(kernel_log=log)
     spread = At(1, lambda _: monkeypatch.setattr(driver, "devices_in_use", lambda: in_use))
@@ -277,7 +278,7 @@ def test_a_lost_gpu_is_named_and_counts_if_the_job_uses_it(
 def test_nvml_alone_learns_which_recovery_is_needed(run_dir, log, nvml):
     def happen(run):
         nvml.events.append((1, 154))
-        wait_for(lambda: xid._watcher.waiting)
+        wait_until(lambda: xid._watcher.waiting)
 
     xid = sw.Xid(kernel_log=log)
     toy.train(run_dir, 4, callbacks=[xid, At(2, happen)])

@@ -34,8 +34,8 @@ def packets(host, run_dir):
         def on_epoch_start(self, run):
             if run.clock.epoch:
                 return
-            add_up = run.host.ranks.sum
-            run.host.ranks.sum = lambda *parts: sizes.append(len(parts[0])) or add_up(*parts)
+            add_up = run.host.ranks.start_sum
+            run.host.ranks.start_sum = lambda *parts: sizes.append(len(parts[0])) or add_up(*parts)
 
         def on_step_end(self, run):
             if run.step == 1:

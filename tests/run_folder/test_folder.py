@@ -3,6 +3,7 @@ import json
 import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 import stepwatch as sw
 from stepwatch.run_folder import writer
 from tests.support import toy
-from tests.support.processes import environment
+from tests.support.processes import environment, wait_until
 
 
 def test_non_finite_values_are_strict_json_and_floats_again(run_dir):
@@ -202,3 +203,20 @@ def test_a_backlog_at_its_limit_makes_the_caller_wait(tmp_path, monkeypatch):
     lines.close()
     assert written_before_wait == [11]
     assert len(sw.read_metrics(tmp_path)) == 50
+
+
+@pytest.mark.parametrize("at", [8, 30])
+def test_a_run_whose_folder_is_deleted_says_so_and_saves_again(run_dir, at):
+    class Deletes(sw.Callback):
+        def on_step_start(self, run):
+            if run.step == at:
+                wait_until(lambda: toy.values(run_dir, "train/loss"))
+                shutil.rmtree(run_dir)
+            if run.step == 13 > at:
+                wait_until((run_dir / "metrics.jsonl").exists)
+
+    toy.train(run_dir, 30, callbacks=[Deletes(), sw.CheckpointSaver(save_interval=100)])
+    assert [each["kind"] for each in sw.read_incidents(run_dir)] == ["folder"]
+    assert toy.manifest(run_dir)["starts"][0]["status"] == "finished"
+    assert len(toy.checkpoints(run_dir)) == (2 if at == 8 else 1)
+    assert "was deleted" in str(sw.read_status(run_dir))

@@ -7,9 +7,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import stepwatch as sw
-from tests.gpu.helpers import wait_for
 from tests.support import toy
-from tests.support.processes import free_port
+from tests.support.processes import free_port, wait_until
 
 
 def scrape(port):
@@ -33,7 +32,7 @@ def test_a_scrape_gives_the_latest_values_on_loopback_only(run_dir):
                 seen.update(scrape(port))
                 return seen.get(("stepwatch_incidents_total", "a", "spike", "warn")) == 6
 
-            wait_for(
+            wait_until(
                 lambda: sink._server and is_complete() and seen.get(("stepwatch_step", "a")) == 6
             )
             sockets = psutil.Process().net_connections()

@@ -2,11 +2,13 @@ import math
 import sys
 
 import pytest
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.summary.writer import event_file_writer
 
 import stepwatch as sw
 from tests.support import toy
+from tests.support.callbacks import Ask
 
 
 def events(folder):
@@ -46,6 +48,14 @@ def test_steps_repeated_after_a_resume_appear_once(run_dir, tmp_path, monkeypatc
         4,
         5,
     ]
+
+
+@pytest.mark.slow
+def test_the_reader_of_todays_tensorboard_drops_them_at_the_first_resume_too(run_dir):
+    toy.train(run_dir, 5, callbacks=[Ask("save", 2)], sinks=[sw.TensorBoard()])
+    toy.train(run_dir, 4, sinks=[sw.TensorBoard()])
+    read = plugin_event_accumulator.EventAccumulator(str(run_dir / "tensorboard")).Reload()
+    assert [event.step for event in read.Tensors("train/loss")] == [1, 2, 3, 4]
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

@@ -1,9 +1,14 @@
-"""W&B in its offline mode and MLflow on sqlite, read back with their own code."""
+"""W&B in its offline mode and MLflow's server on loopback, read back with their own code."""
 
+import contextlib
 import json
 import math
+import os
+import signal
+import subprocess
 import sys
 import threading
+import urllib.request
 
 import pytest
 from mlflow import MlflowClient
@@ -12,6 +17,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 import stepwatch as sw
 from tests.gpu.helpers import At
 from tests.support import toy
+from tests.support.processes import environment, free_port, wait_until
 
 
 def busy(run):
@@ -32,9 +38,46 @@ def crash_and_resume(run_dir, make_sink, between=lambda: None):
     assert [each["sinks"][0]["failures"] for each in toy.manifest(run_dir)["starts"]] == [0, 0]
 
 
+@pytest.fixture
+def server(tmp_path):
+    """Returns its address, and a function that starts it."""
+    port = free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
+    command += ["--workers=1", f"--backend-store-uri=sqlite:///{tmp_path}/mlflow.db"]
+    variables = {**environment(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+
+    def answers():
+        assert started[0].poll() is None
+        with contextlib.suppress(OSError):
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").status == 200
+        return False
+
+    def start():
+        started.append(subprocess.Popen(command, env=variables, start_new_session=True))
+        wait_until(answers)
+
+    started = []
+    yield f"http://127.0.0.1:{port}", start
+    for each in started:
+        os.killpg(each.pid, signal.SIGKILL)
+        each.wait()
+
+
 @pytest.mark.slow
-def test_mlflow_has_one_run_with_metrics_incidents_and_files(run_dir, tmp_path):
-    uri, statuses = f"sqlite:///{tmp_path}/mlflow.db", []
+def test_mlflow_has_one_run_with_metrics_incidents_and_files(
+    run_dir, tmp_path, server, monkeypatch, said
+):
+    (uri, start), statuses = server, []
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+
+    def start_late(run):
+        wait_until(lambda: said("MLflow failed"))
+        start()
+        wait_until(lambda: said("MLflow has connected"))
+
+    toy.train(tmp_path / "early", 12, callbacks=[At(9, start_late)], sinks=[sw.MLflow(uri)])
+    (early,) = MlflowClient(uri).search_runs(["0"])
+    assert len(MlflowClient(uri).get_metric_history(early.info.run_id, "train/loss")) == 12
 
     def only_run():
         client = MlflowClient(uri)
@@ -104,6 +147,9 @@ def test_wandb_goes_on_under_one_id_with_metrics_incidents_and_files(
     assert files[0] == ("file", {"a.txt"})
     on_disk = {path.name for path in sw.latest_checkpoint(run_dir).iterdir()}
     assert [kind for kind, _ in files[1:]] == ["model"] * 2 and files[-1][1] == on_disk
+    assert not [*tmp_path.glob("[DC]*/**/*.distcp"), *tmp_path.glob("CACHE/artifacts/**/*/*")]
+    assert len(list(tmp_path.glob("DATA/artifacts/staging/*"))) == 1  # a.txt
+    assert len(list(run_dir.glob("wandb/offline-*/**/manifest.json"))) == 2
 
 
 def test_a_tracker_that_hangs_holds_up_neither_saves_nor_the_end(run_dir, said, monkeypatch):

@@ -11,9 +11,9 @@ from stepwatch.api.sink import RunInfo
 from stepwatch.config.loading import load_config
 from stepwatch.report.page import write_report
 from stepwatch.sinks import webhook
-from tests.gpu.helpers import At, wait_for
+from tests.gpu.helpers import At
 from tests.support import toy
-from tests.support.processes import free_port
+from tests.support.processes import free_port, wait_until
 
 SECRET = "T0000/B0000/hush-hush"
 
@@ -60,12 +60,12 @@ def test_an_incident_is_posted_as_text_that_calls_nobody(run_dir, slack):
 
 
 def test_a_flood_shares_one_message_but_an_ending_does_not_wait(run_dir, slack):
-    callbacks = [spike(1), At(2, lambda _: wait_for(lambda: slack.posts))]
+    callbacks = [spike(1), At(2, lambda _: wait_until(lambda: slack.posts))]
     callbacks += [
         *map(spike, range(3, 40)),
         At(40, lambda run: run.report("hang", "", action="abort")),
     ]
-    callbacks.append(At(41, lambda _: wait_for(lambda: len(slack.posts) == 2)))
+    callbacks.append(At(41, lambda _: wait_until(lambda: len(slack.posts) == 2)))
     toy.train(run_dir, 41, callbacks=callbacks, sinks=[sw.Webhook(slack.url)], defaults=False)
     lines = slack.posts[1]["text"].splitlines()
     assert len(slack.posts) == 2 and lines[1].startswith("33 earlier") and "hang at" in lines[-1]

@@ -37,6 +37,8 @@ _IMPORTABLE_ONLY_IN = {
         "compat/test_neuralops.py",
         "compression/test_company.py",
         "config/test_loading.py",
+        "gpu/test_gpu_check.py",
+        "gpu/test_on_each_device.py",
         "guards/test_online_learning.py",
         "hosts/automatic",
         "hosts/huggingface",

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -43,3 +44,11 @@ def torchrun(*arguments, ranks=2, **options):
     return python(
         *launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments, **options
     )
+
+
+def wait_until(condition, seconds=150):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return found

@@ -8,10 +8,9 @@ import re
 import socket
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
-from tests.support.processes import environment, free_port
+from tests.support.processes import environment, free_port, wait_until
 
 CONFIGURATION = """
 ClusterName=test
@@ -48,14 +47,6 @@ PartitionName=graceful Nodes=localhost PriorityTier=1 PreemptMode=CANCEL GraceTi
 """
 _FIRST_JOBS = itertools.count(1000, 10)
 """Jobs of several clusters run at once, and the recipe takes their ports from their IDs."""
-
-
-def wait_until(condition, seconds=150):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.1)
-    return found
 
 
 class Slurm:

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from stepwatch.api.clock import Phase
 from stepwatch.api.host import Array, Capability, Ranks
@@ -14,6 +14,7 @@ from stepwatch.utils.misplaced import refuse_if_a_trainer_asks
 
 T = TypeVar("T")
 Hook = TypeVar("Hook", bound=Callable[..., Any])
+ResultsNeeded: TypeAlias = Literal["now", "later", "later, with nonfinite skipped", "never"]
 
 
 class Callback(Configurable):
@@ -263,6 +264,25 @@ class Callback(Configurable):
     def get_needs(self) -> tuple[Capability, ...]:
         """Return `needs`. Override this if the needs depend on the callback's arguments."""
         return self.needs
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        """Return when this callback needs the current step's loss, norm and counts.
+
+        On a GPU, a step waits for them only if some callback answers `now`. This is asked just
+        before the update, and the answer must be the same on all ranks. A subclass that overrides
+        a hook of the step must override this too, or it counts as `now`.
+
+        Args:
+            run: The run.
+
+        Returns:
+            `now`, which is the default. Or `later`: `on_before_update` and `on_step_end` may then
+            come after the next step's backward pass. `run` describes the earlier step in them, but
+            the model has moved on, and the update can no longer be skipped. With
+            `later, with nonfinite skipped`, the device itself skips a step whose loss or gradients
+            are not finite. Or `never`: the hooks come on time, but may find no results in `run`.
+        """
+        return "now"
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state to save in checkpoints, as tensors and plain Python values.

@@ -1,5 +1,6 @@
 """A run's counters, and the names of its stages and phases."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
@@ -52,6 +53,8 @@ class Clock:
         latest: The counters as of the latest step.
         previous: The counters as of the step before it.
         epoch_start: The counters as of the start of this epoch.
+        complete: Set while the latest step's counts are still on the device, and `latest` lacks
+            them. It waits, and returns the whole reading.
     """
 
     step: int = 0
@@ -63,16 +66,22 @@ class Clock:
     latest: Reading = _ZERO
     previous: Reading = _ZERO
     epoch_start: Reading = _ZERO
+    complete: Callable[[], Reading] | None = None
 
     @property
     def samples(self) -> int | None:
         """The samples so far, over all data-parallel ranks."""
-        return self.latest.samples
+        return self._whole.samples
 
     @property
     def tokens(self) -> int | None:
         """The tokens so far, over all data-parallel ranks, without padding."""
-        return self.latest.tokens
+        return self._whole.tokens
+
+    @property
+    def _whole(self) -> Reading:
+        complete = self.complete
+        return complete() if complete else self.latest
 
     @property
     def elapsed_s(self) -> float:
@@ -130,6 +139,16 @@ class Clock:
         if not self.batch_in_epoch:
             self.epoch_start = self.latest
 
+    def correct(self, reading: Reading) -> None:
+        """Replace the latest reading, whose counts have now arrived.
+
+        Args:
+            reading: The whole reading.
+        """
+        if self.epoch_start is self.latest:
+            self.epoch_start = reading
+        self.latest, self.complete = reading, None
+
     def finish_epoch(self) -> None:
         """Count an epoch as complete."""
         self.epoch_start = self.latest
@@ -159,7 +178,7 @@ class Clock:
             "batch_in_epoch": self.batch_in_epoch,
             "previous": self.previous._asdict(),
             "epoch_start": self.epoch_start._asdict(),
-            "latest": self.latest._asdict(),
+            "latest": self._whole._asdict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -112,12 +112,37 @@ class Ranks(Protocol):
 
         Args:
             numbers: Floats to add up.
-            held: Tensors from `Arrays.hold`, to add up element by element.
+            held: Tensors from `Arrays.hold`, to add up element by element. A float may stand for
+                a tensor of one element.
             own: Numbers or one-element tensors that every rank should get without adding them up.
 
         Returns:
             One flat list, with the sums of `numbers`, then the sums of `held`, then each rank's
             `own` in rank order.
+        """
+
+    def start_sum(
+        self, numbers: Sequence[float], held: Sequence[Array] = (), own: Sequence[Scalar] = ()
+    ) -> tuple[Array, Callable[[], list[float]]]:
+        """Like `sum`, but without waiting for the device.
+
+        Args:
+            numbers: As in `sum`.
+            held: As in `sum`.
+            own: As in `sum`.
+
+        Returns:
+            The result as a tensor, and a function that waits for it and returns it as a list.
+        """
+
+    def start_max(self, numbers: Sequence[float]) -> Callable[[], list[float]]:
+        """Start taking each number's maximum over the ranks. All must call it, with equal sizes.
+
+        Args:
+            numbers: Floats that are not NaN.
+
+        Returns:
+            A function that waits for the maxima. Call it before the next `start_max`.
         """
 
     def collectives_begun(self) -> int:
@@ -377,8 +402,12 @@ class Snapshots(Protocol):
     def keep_running_statistics(self) -> None:
         """Copy the model's buffers, such as BatchNorm statistics. Only the engine calls this."""
 
-    def put_back_running_statistics(self) -> None:
-        """Restore those buffers after a skipped step. Only the engine calls this."""
+    def put_back_running_statistics(self, condition: Array | None = None) -> None:
+        """Restore those buffers after a skipped step. Only the engine calls this.
+
+        Args:
+            condition: If given, a boolean on the device that says whether to restore them.
+        """
 
 
 class Precision(Protocol):
@@ -463,13 +492,17 @@ class Device(Protocol):
         """The accelerator's name, or `None` on a CPU."""
 
     @property
+    def count(self) -> int:
+        """The number of devices that this rank's model is spread over."""
+
+    @property
     def cuda_index(self) -> int | None:
         """The CUDA device's index, or `None` on any other device."""
 
     def memory(self) -> Mapping[str, float]:
         """Return the allocator's figures by name, such as `allocated_bytes`. Empty on a CPU.
 
-        This does not wait for the device.
+        Of several devices, each figure is the highest. This does not wait for the device.
         """
 
     def free_bytes(self) -> float | None:
@@ -724,7 +757,7 @@ class Host:
     - `"torch"`: the run trains with torch, so torch's allocator, profiler and devices apply.
     - `"vitals"`: stepwatch reads the loss and the gradient norm on every step, into
       `run.update.vitals`, and restores BatchNorm buffers after a skipped step. It costs one wait
-      for the device in each step.
+      for the device in each step, unless `results_needed` allows them to come later.
 
     An attribute for a capability that the trainer lacks is `None`.
 

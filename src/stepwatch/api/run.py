@@ -230,18 +230,6 @@ class Run(ABC):
         """
 
     @abstractmethod
-    def start_gather(self, message: Any) -> Callable[[bool], dict[int, Any] | None]:
-        """Like `ranks.gather`, but inside the next steps' collectives. All ranks must call it.
-
-        Args:
-            message: A JSON value.
-
-        Returns:
-            A function that returns the values by rank, or `None` while they are on their way. If
-            all ranks pass it true, it finishes at once, with collectives of its own.
-        """
-
-    @abstractmethod
     def record_check(self, name: str, outcome: Outcome) -> None:
         """Tell the verdict what a check has found so far. Only rank 0's calls count.
 

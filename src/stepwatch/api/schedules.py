@@ -323,6 +323,16 @@ SCHEDULES: dict[str, type[Schedule]] = {
 _COMBINING = ("all_of", "any_of", "not")
 
 
+def follows(when: object, *units: str) -> bool:
+    """Whether a schedule is known to be made only of intervals in these units."""
+    schedule = as_schedule(when)
+    if type(schedule) in (AllOf, AnyOf, Not):
+        return all(follows(part, *units) for part in vars(schedule)["parts"])
+    if type(schedule) in (Every, Elapsed):
+        return vars(schedule)["interval"].unit in units
+    return type(schedule) in (Never, Always, Fixed)
+
+
 def as_schedule(value: object) -> Schedule:
     """Convert anything that `When` accepts to a schedule. `Schedule` lists the forms."""
     if isinstance(value, Schedule):

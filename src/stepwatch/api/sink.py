@@ -68,7 +68,9 @@ class Sink(Configurable):
     fed_by_host: ClassVar[bool] = False
 
     def open(self, run: RunInfo) -> None:
-        """Called first, once per launch. If it raises, only `close` is called afterwards.
+        """Called first. If it raises, it is called again later, after ever longer waits.
+
+        Once it succeeds, the sink gets this launch's records from their start.
 
         Args:
             run: The run's name, folder and first step.
@@ -88,13 +90,17 @@ class Sink(Configurable):
             incident: What went wrong.
         """
 
-    def write_file(self, name: str, path: Path) -> None:
-        """Store a checkpoint or an artifact. Returning confirms that it is stored.
+    def write_file(self, name: str, path: Path) -> bool | None:
+        """Store a checkpoint or an artifact.
 
         Args:
             name: The name to store it under, such as `gpt/checkpoints/ep1-ba500`.
             path: The checkpoint's folder, or the artifact's file.
+
+        Returns:
+            `False` to say that it is not stored for good. Anything else confirms it.
         """
+        return None
 
     @property
     def takes_files(self) -> bool:

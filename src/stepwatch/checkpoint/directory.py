@@ -8,14 +8,15 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepwatch.api.host import Ranks
 from stepwatch.api.schedules import Never
-from stepwatch.checkpoint import naming, retention
+from stepwatch.checkpoint import naming, retention, transfer
+from stepwatch.checkpoint.disks import Disks
 from stepwatch.checkpoint.manifest import DELIVERED_WEIGHTS, SCORED_WEIGHTS, Ending, Manifest
 from stepwatch.checkpoint.save_job import Payload, SaveJob, retried
 from stepwatch.checkpoint.saver import CheckpointSaver
@@ -25,10 +26,10 @@ from stepwatch.checkpoint.storage.store import Entry, Store, in_order
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.plan import Plan
+from stepwatch.engine.waiting import patiently_on_rank_zero
 from stepwatch.run_folder import layout
 from stepwatch.run_folder.readers import latest_value
 from stepwatch.utils.errors import CheckpointError, CheckpointExistsError, ConfigError, describe
-from stepwatch.utils.files import exists_now
 from stepwatch.utils.messages import some, warn
 
 _EVALUATION_CUT = "stepwatch/evaluation_cut"
@@ -46,7 +47,7 @@ class Score(NamedTuple):
 class CheckpointDirectory:
     """Names, commits and deletes one saver's checkpoints.
 
-    Only rank 0 reads or changes the folder. The other ranks only write into a staging folder.
+    Only rank 0 lists and commits. Every rank writes, uploads and verifies some of the files.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class CheckpointDirectory:
         """Each checkpoint's scores and whether it is suspect. The lock makes both safe to keep."""
         self._unwritten: dict[str, Score] = {}
         self._pointer: str | None = None
-        self._is_shared = ranks.world_size == 1
+        self._disks: Disks | None = None
         self._mutex = threading.RLock()
 
     def lock(self) -> None:
@@ -103,7 +104,8 @@ class CheckpointDirectory:
         saver, values = self.saver, naming.name_values(engine.run)
         self.saved_step = engine.clock.step
         self._pointer = saver.latest_filename and saver.latest_filename.format_map(values)
-        name, sequence, token = self._ranks.on_rank_zero(lambda: self._reserve(engine, values))
+        disks, reserve = self.disks(), functools.partial(self._reserve, engine, values)
+        name, sequence, token = patiently_on_rank_zero(self._ranks, reserve)
         manifest = Manifest(
             run_id=engine.outputs.run_id,
             sequence=sequence,
@@ -116,19 +118,23 @@ class CheckpointDirectory:
             **payload.about,
         )
         artifact = saver.artifact_name and saver.artifact_name.format_map(values).lstrip("/")
+        if artifact and engine.outputs.takes_files and not disks.are_one:
+            engine.run.warn("sinks get no checkpoints, since no node has all of their files")
+            artifact = None
         is_cut = engine.is_evaluating
         own_score = score if score and score.step == manifest.step else None
 
-        def commit(staged: Path, is_healthy: bool) -> str:
+        def commit(staged: Path, is_healthy: bool, sent: Container[str]) -> str:
             nonlocal name
-            if not is_healthy and self.store.has(name):  # Never overwrite finite weights.
+            # Never overwrite finite weights.
+            if not is_healthy and self.store.can_replace() and self.store.has(name):
                 name = f"{name}-{token[:8]}"
             # Before the commit, or a kill could leave the best checkpoint without its score.
             retried(
                 lambda: self._annotate(LocalStore(staged.parent), staged.name, own_score, is_cut)
             )
             try:
-                files = retried(lambda: self.store.commit(staged, name))
+                files = retried(lambda: self.store.commit(staged, name, sent))
             finally:
                 self._forget(name)
             self.skipped.discard(name)
@@ -138,41 +144,38 @@ class CheckpointDirectory:
             self.apply_retention(engine.outputs.run_id, spare=name)
             return self.store.location(name)
 
-        location = self.store.location(name)
         return SaveJob(
-            payload,
-            manifest,
-            self._ranks,
-            staged=self.store.staging(token),
-            location=location,
-            commit=commit,
+            payload, manifest, self._ranks, store=self.store, name=name, disks=disks, commit=commit
         )
 
-    def check_shared(self) -> None:
-        """Check that all ranks see the folder, before a save depends on it. Call on all ranks."""
-        if self._is_shared:
-            return
+    def disks(self) -> Disks:
+        """Find out which ranks share the folder that files are written to. Call on all ranks."""
+        if self._disks is None:
+            if self._ranks.world_size > 1:
+                patiently_on_rank_zero(self._ranks, self.lock)
+            folder = self.store.staging("").parent
+            disks = Disks.find(folder, self._ranks)
+            if self.is_local and not disks.are_one:
+                raise CheckpointError(
+                    f"rank {disks.groups[1][0]} cannot see what rank 0 writes to {folder}. "
+                    "Checkpoints need a folder that all ranks share, or a remote save_folder."
+                )
+            self._disks = disks
+            self._clear_own_scratch()
+            self._ranks.barrier()
+        return self._disks
 
-        def leave_probe() -> str:
-            self.lock()
-            probe = self.store.staging(uuid.uuid4().hex)
-            probe.mkdir(parents=True)
-            return str(probe)
-
-        probe = Path(self._ranks.on_rank_zero(leave_probe))
-        cannot_see = self._ranks.gather(None if _appears(probe) else True)
-        if self._ranks.rank == 0:
-            probe.rmdir()
-        if cannot_see:
-            raise CheckpointError(
-                f"rank {min(cannot_see)} cannot see what rank 0 writes to {probe.parent}. "
-                "Checkpoints need a folder that all ranks share."
-            )
-        self._is_shared = True
+    def fetch(self, name: str) -> str | None:
+        """Bring a checkpoint to `store.local_folder`, and describe any damage. On all ranks."""
+        disks = Disks.shared_by(self._ranks) if self.is_local else self.disks()
+        return transfer.fetch(self.store, name, self._ranks, disks)
 
     def would_be_best(self, run_id: str, score: float) -> bool:
         new = retention.Candidate("", sys.maxsize, True, self._loss(score))
-        return new in retention.best([*self._candidates(run_id), new], self.saver.keep_best)
+        try:
+            return new in retention.best([*self._candidates(run_id), new], self.saver.keep_best)
+        except OSError:  # The store is unreachable. Try to save, which reports it if it lasts.
+            return True
 
     def find(self, run_id: str, step: int) -> str | None:
         entries = self._own_entries(run_id)
@@ -246,6 +249,7 @@ class CheckpointDirectory:
                     retried(functools.partial(self.store.unmark_suspect, name))
 
     def close(self, outputs: Outputs | None) -> None:
+        self._clear_own_scratch()
         if self._unlock is None:
             return
         if outputs is None or self.saved_step is None:
@@ -266,6 +270,11 @@ class CheckpointDirectory:
     @property
     def is_local(self) -> bool:
         return isinstance(self.store, LocalStore)
+
+    def _clear_own_scratch(self) -> None:
+        """On its own disk, rank 0 does this as it takes and releases the lock."""
+        if self._disks and self._disks.is_leader and self._ranks.rank and not self.is_local:
+            shutil.rmtree(self.store.staging("").parent, ignore_errors=True)
 
     def _release_lock(self) -> None:
         unlock, self._unlock = self._unlock, None
@@ -390,15 +399,6 @@ def directories_for(plan: Plan, ranks: Ranks) -> list[CheckpointDirectory]:
         unscheduled = CheckpointSaver(save_interval=Never())
         directories.append(CheckpointDirectory(unscheduled, plan, ranks, len(savers), home))
     return directories
-
-
-def _appears(path: Path) -> bool:
-    """Wait up to 10 s for a path to exist, since a network file system may lag."""
-    for _ in range(50):
-        if exists_now(path):
-            return True
-        time.sleep(0.2)
-    return False
 
 
 def check_room(directories: Sequence[CheckpointDirectory], step: int) -> None:

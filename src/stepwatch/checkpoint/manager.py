@@ -1,5 +1,6 @@
 """Checkpointing for one launch: resuming, saving at save points, and closing."""
 
+import functools
 import os
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
@@ -24,6 +25,7 @@ from stepwatch.checkpoint.source import Source
 from stepwatch.checkpoint.verification import ResumeCheck
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
+from stepwatch.engine.waiting import patiently_on_rank_zero
 from stepwatch.utils.errors import CheckpointError, describe
 from stepwatch.utils.messages import some, warn
 
@@ -82,28 +84,26 @@ class CheckpointManager:
         """
         self._is_explicit = given is not None
 
-        def choose() -> str | None:
+        def lock() -> None:
             for directory in self.directories:
                 if is_wanted(self._plan) or directory.store.names():
                     directory.lock()
-            if given is not None:
-                return resume.given(given, self._plan.folder / ".transfer-0")
-            return (
-                resume.newest_good(self.directories, self._faults)
-                if searches and self._plan.resume
-                else None
-            )
 
-        folder = self._ranks.on_rank_zero(choose)
+        patiently_on_rank_zero(self._ranks, lock)
         for directory in self.directories if is_wanted(self._plan) else ():
-            directory.check_shared()
+            directory.disks()
+        folder = None
+        if given is not None:
+            folder = resume.given(given, self._plan.folder / ".transfer-0", self._ranks)
+        elif searches and self._plan.resume:
+            folder = resume.newest_good(self.directories, self._ranks, self._faults)
         self.resumed = Resume.at(folder) if folder else None
         return self.resumed
 
     def check_room(self, step: int) -> None:
         """Refuse to overwrite later checkpoints. Call this before the run folder is changed."""
         if self.resumed is None or self._is_explicit:
-            self._ranks.on_rank_zero(lambda: check_room(self.directories, step))
+            patiently_on_rank_zero(self._ranks, lambda: check_room(self.directories, step))
 
     def start(self, engine: Engine, source: Source) -> None:
         self._engine, self._source = engine, source
@@ -181,7 +181,7 @@ class CheckpointManager:
         for directory in self.directories:
             if directory.saved_step is not None and directory.saved_step >= since_step:
                 directory.saved_step = None  # This step may have to be saved again.
-        return self._ranks.on_rank_zero(mark)
+        return patiently_on_rank_zero(self._ranks, mark)
 
     def trust(self, locations: Collection[str]) -> None:
         self._finish_save()
@@ -203,22 +203,25 @@ class CheckpointManager:
                 return sorted(steps, reverse=True)
             return []
 
-        return self._ranks.on_rank_zero(find)
+        return patiently_on_rank_zero(self._ranks, find)
 
     def restore(self, step: int) -> bool:
         self._finish_save()
         run_id = self._running.outputs.run_id
 
-        def fetch() -> str | None:
-            for directory in self._resumable():
-                store = directory.store
-                with suppress(OSError):
-                    name = directory.find(run_id, step)
-                    if name and (entry := store.entry(name)) and store.is_usable(entry):
-                        return str(store.fetch(name))
+        def find(directory: CheckpointDirectory) -> str | None:
+            with suppress(OSError):
+                if step in directory.usable_steps(run_id):
+                    return directory.find(run_id, step)
             return None
 
-        folder = self._ranks.on_rank_zero(fetch)
+        folder = None
+        for directory in self._resumable():
+            with suppress(CheckpointError):
+                name = patiently_on_rank_zero(self._ranks, functools.partial(find, directory))
+                if name and not directory.fetch(name):
+                    folder = directory.store.local_folder(name)
+                    break
         load = self._source.find_state(Resume.at(folder)) if folder else None
         if self._ranks.gather(None if load else True) or load is None:
             return False
@@ -228,9 +231,9 @@ class CheckpointManager:
     def save_point(self, *, final: bool = False) -> None:
         """Write any checkpoints that are due. Call on all ranks, with `final` if training ends."""
         engine = self._running
-        # Only rank 0 knows that the save has ended. The next step's collective informs the others.
-        if self._ranks.rank == 0 and self._save and self._save[1].is_done:
-            engine.requests.add("finish saving", "it is committed", unanimous=False)
+        # Only one rank may know that the save has ended. The next step's collective tells the rest.
+        if self._save and self._save[1].has_news:
+            engine.requests.add("finish saving", "it has ended", unanimous=False)
         if "finish saving" in engine.requests.agreed:
             self._finish_save()
         self.note_due()
@@ -263,13 +266,13 @@ class CheckpointManager:
 
     def best_for_trainer(self, step: int, *, local: bool) -> str | None:
         self._finish_save()
-        store = self._main.store
-
-        def find() -> str | None:
-            name = self._main.find(self._running.outputs.run_id, step)
-            return name and (str(store.fetch(name)) if local else store.location(name))
-
-        return self._ranks.on_rank_zero(find)
+        main, run_id = self._main, self._running.outputs.run_id
+        name = patiently_on_rank_zero(self._ranks, lambda: main.find(run_id, step))
+        if not (name and local) or main.is_local:
+            return name and main.store.location(name)
+        if fault := main.fetch(name):
+            raise CheckpointError(f"cannot load {main.store.location(name)}: {fault}")
+        return str(main.store.local_folder(name))
 
     def close(self, error: BaseException | None = None) -> None:
         engine = self._engine
@@ -384,8 +387,8 @@ class CheckpointManager:
         if self._ranks.rank == 0:
             directory.apply_retention(engine.outputs.run_id)
         is_current = score[0] == engine.clock.step != directory.saved_step
-        return is_current and self._ranks.on_rank_zero(
-            lambda: directory.would_be_best(engine.outputs.run_id, score[1])
+        return is_current and patiently_on_rank_zero(
+            self._ranks, lambda: directory.would_be_best(engine.outputs.run_id, score[1])
         )
 
     def _write_due(self, *, is_last_chance: bool = False) -> None:
@@ -402,7 +405,6 @@ class CheckpointManager:
         with engine.saving():
             for directory in directories:
                 self._finish_save()  # The next capture reuses the previous save's buffers.
-                directory.check_shared()
                 payload = self._source.capture(weights_only=directory.saver.weights_only)
                 self._pass_on_scores(directory)
                 self._note_needs()
@@ -418,10 +420,10 @@ class CheckpointManager:
                     self._finish_save(is_last_chance=is_last_chance)
 
     def _finish_save(self, *, is_last_chance: bool = False, alone: bool = False) -> None:
+        self._running.requests.withdraw("finish saving")
         if self._save is None:
             return
         (directory, save), self._save = self._save, None
-        self._running.requests.withdraw("finish saving")
         with self._running.stopwatch.paused("saving"):
             fault = save.wait_alone() if alone else save.wait()
             if not alone:

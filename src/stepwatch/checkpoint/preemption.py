@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import pydantic
 
-from stepwatch.api.callback import Callback
+from stepwatch.api.callback import Callback, ResultsNeeded
 from stepwatch.api.interval import Seconds, as_seconds
 from stepwatch.api.run import Run
 from stepwatch.cluster import restarts, slurm, torchrun
@@ -189,6 +189,9 @@ class Preemption(Callback):
     def on_stage_end(self, run: Run) -> None:
         if run.stage != "train":
             self.on_batch_end(run)
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        return "never"
 
     def on_finish(self, run: Run) -> None:
         restarts.forget(run)

@@ -14,7 +14,8 @@ class StepRecorder(Callback):
 
     def __init__(self, batch_checksum: Callable[[Any], Scalar | None]) -> None:
         self._batch_checksum = batch_checksum
-        self._checksums: list[Scalar] = []
+        self._checksums: dict[int, list[Callable[[], list[float]]]] = {}
+        """By step, since one step's results may come after the next one's batches."""
         self._rates: list[Scalar | None] = []
         self._pending: Callable[[], StepRecord] | None = None
 
@@ -28,9 +29,12 @@ class StepRecorder(Callback):
     def on_batch_start(self, run: Run, batch: Any) -> None:
         if self.is_recording and run.stage == "train":
             # A trainer that runs out of memory starts the step again.
-            del self._checksums[run.update.micro_batches - 1 :]
-            if (checksum := self._batch_checksum(batch)) is not None:
-                self._checksums.append(checksum)
+            copies, arrays = self._checksums.setdefault(run.step, []), run.host.arrays
+            del copies[run.update.micro_batches - 1 :]
+            if arrays.is_array(checksum := self._batch_checksum(batch)):
+                copies.append(arrays.fetch([arrays.hold(checksum)]))
+            elif checksum is not None:
+                copies.append([checksum].copy)
 
     @read_only
     def on_before_update(self, run: Run) -> None:
@@ -40,7 +44,9 @@ class StepRecorder(Callback):
 
     def on_step_end(self, run: Run) -> None:
         self.flush(run)
-        if self.is_recording:
+        if not self.is_recording:
+            self._checksums.clear()
+        else:
             self._pending = self._start_copy(run)
             # Reading the vitals has waited for the device already. Otherwise read a step later.
             if run.update.vitals or run.host.device.name is None:
@@ -53,18 +59,18 @@ class StepRecorder(Callback):
 
     def _start_copy(self, run: Run) -> Callable[[], StepRecord]:
         arrays, update, step = run.host.arrays, run.update, run.step
-        checksums, self._checksums = self._checksums, []
-        batch = sum(checksums[1:], checksums[0]) if checksums else None
-        values = [batch, update.loss, update.vitals and update.vitals.grad_norm, *self._rates]
+        checksums = self._checksums.pop(step, [])
+        values = [update.loss, update.vitals and update.vitals.grad_norm, *self._rates]
         held = [arrays.hold(each) for each in values if arrays.is_array(each)]
         wait = arrays.fetch(held) if held else list
 
         def finish() -> StepRecord:
             read = iter(wait())
-            batch, loss, norm, *rates = (
+            loss, norm, *rates = (
                 next(read) if arrays.is_array(each) else None if each is None else float(each)
                 for each in values
             )
+            batch = sum(wait_for()[0] for wait_for in checksums) if checksums else None
             return StepRecord(step, batch, loss, norm, rates)
 
         return finish

@@ -1,15 +1,19 @@
 """Chooses the checkpoint to resume from."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from stepwatch.api.host import Ranks
+from stepwatch.checkpoint import transfer
 from stepwatch.checkpoint.directory import CheckpointDirectory
+from stepwatch.checkpoint.disks import Disks
 from stepwatch.checkpoint.manifest import MANIFEST, SUSPECT, Ending, Manifest
 from stepwatch.checkpoint.storage.local import LocalStore
-from stepwatch.checkpoint.storage.locations import locate
+from stepwatch.checkpoint.storage.locations import locate, open_store
 from stepwatch.checkpoint.storage.store import Entry
+from stepwatch.engine.waiting import patiently_on_rank_zero
 from stepwatch.utils.errors import CheckpointError
 from stepwatch.utils.messages import some
 
@@ -23,8 +27,8 @@ class Resume(NamedTuple):
     manifest: Manifest
 
     @classmethod
-    def at(cls, folder: str) -> "Resume":
-        return cls(Path(folder), Manifest.decode(Path(folder, MANIFEST).read_bytes(), folder))
+    def at(cls, folder: Path) -> "Resume":
+        return cls(folder, Manifest.decode((folder / MANIFEST).read_bytes(), str(folder)))
 
     @property
     def entry(self) -> Path:
@@ -88,22 +92,29 @@ def newest_first(
     return candidates
 
 
-def newest_good(directories: Sequence[CheckpointDirectory], faults: dict[str, str]) -> str | None:
-    """Return the newest usable checkpoint as a local folder. On rank 0 only.
+def newest_good(
+    directories: Sequence[CheckpointDirectory], ranks: Ranks, faults: dict[str, str]
+) -> Path | None:
+    """Return the newest usable checkpoint as a local folder. Call on all ranks.
 
     For each checkpoint that is skipped, this adds its location and the reason to `faults`.
     """
-    for directory, entry in newest_first(directories):
-        if suspicion := directory.store.suspicion(entry.name):
-            fault: str | None = f"it is suspect (its {SUSPECT} says: {suspicion})"
-        else:
-            fault = directory.store.damage(entry)
-        if fault is None and entry.manifest and not entry.manifest.healthy:
-            fault = "its weights are not all finite"
-        if fault is None:
-            return str(directory.store.fetch(entry.name))
-        directory.skipped.add(entry.name)
-        faults[directory.store.location(entry.name)] = fault
+
+    def candidates() -> Iterator[tuple[int, str, str | None, bool]]:
+        for directory, (name, manifest, fault) in newest_first(directories):
+            if suspicion := directory.store.suspicion(name):
+                fault = f"it is suspect (its {SUSPECT} says: {suspicion})"
+            yield directories.index(directory), name, fault, bool(manifest and manifest.healthy)
+
+    remaining = candidates()
+    while found := patiently_on_rank_zero(ranks, lambda: next(remaining, None)):
+        number, name, fault, is_healthy = found
+        directory = directories[number]
+        fault = fault or directory.fetch(name)
+        if is_healthy and not fault:
+            return directory.store.local_folder(name)
+        directory.skipped.add(name)
+        faults[directory.store.location(name)] = fault or "its weights are not all finite"
     if faults:
         listed = "".join(f"\n  {location}: {fault}" for location, fault in faults.items())
         raise CheckpointError(
@@ -113,15 +124,21 @@ def newest_good(directories: Sequence[CheckpointDirectory], faults: dict[str, st
     return None
 
 
-def given(path: str | os.PathLike[str], scratch: Path) -> str | None:
-    """Verify and fetch an explicit checkpoint. `None` if it is not stepwatch's. On rank 0 only."""
-    found = locate(path, scratch)
-    if found is None:
+def given(path: str | os.PathLike[str], scratch: Path, ranks: Ranks) -> Path | None:
+    """Verify and fetch an explicit checkpoint. `None` if it is not stepwatch's. On all ranks."""
+
+    def find() -> tuple[str, str, str | None] | None:
+        if (found := locate(path, scratch)) is None:
+            return None
+        store, (name, manifest, fault) = found
+        is_partial = manifest and manifest.weights_only
+        return store.location(), name, "it holds only the weights" if is_partial else fault
+
+    if (found := patiently_on_rank_zero(ranks, find)) is None:
         return None
-    store, entry = found
-    fault = store.damage(entry)
-    if fault is None and entry.manifest and entry.manifest.weights_only:
-        fault = "it holds only the weights"
-    if fault:
+    location, name, fault = found
+    store = open_store(location, scratch)
+    disks = Disks.shared_by(ranks) if isinstance(store, LocalStore) else Disks.find(scratch, ranks)
+    if fault := fault or transfer.fetch(store, name, ranks, disks):
         raise CheckpointError(f"cannot resume from {path}: {fault}")
-    return str(store.fetch(entry.name))
+    return store.local_folder(name)

@@ -1,19 +1,24 @@
-"""One save: every rank writes, all must succeed, and rank 0 commits."""
+"""One save: every rank writes and uploads its part, all must succeed, and rank 0 commits."""
 
+import contextlib
 import json
 import shutil
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from stepwatch.api.host import Ranks
 from stepwatch.api.records import Checkpoint
+from stepwatch.checkpoint.disks import Disks
 from stepwatch.checkpoint.manifest import MANIFEST, Manifest, measure
+from stepwatch.checkpoint.storage.local import LocalStore
+from stepwatch.checkpoint.storage.store import Store, Unreachable
+from stepwatch.engine.waiting import patiently
 from stepwatch.utils.errors import CheckpointError, describe
-from stepwatch.utils.files import atomic_write, sync
+from stepwatch.utils.files import sync
 from stepwatch.utils.messages import warn
 
 
@@ -40,7 +45,7 @@ class Payload(Protocol):
 T = TypeVar("T")
 
 RETRY_WAITS_S = (0.5, 2.0)
-_NOTE_POLL_S = 0.02
+_NOTE, _NOTE_POLL_S = ".note-", 0.02
 _ORPHANED_WAIT_S = 30.0
 
 
@@ -61,8 +66,8 @@ class SaveJob:
     """One save in progress. `commit` turns the staging folder into a checkpoint.
 
     A background thread must not use collectives, so each rank reports its result in a small file,
-    its note, in the staging folder. Rank 0 commits as soon as it has all notes. The other ranks
-    learn the outcome in `wait`.
+    its note. Rank 0 commits as soon as it has all notes. The other ranks learn the outcome in
+    `wait`.
     """
 
     def __init__(
@@ -71,37 +76,45 @@ class SaveJob:
         manifest: Manifest,
         ranks: Ranks,
         *,
-        staged: Path,
-        location: str,
-        commit: Callable[[Path, bool], str],
+        store: Store,
+        name: str,
+        disks: Disks,
+        commit: Callable[[Path, bool, Container[str]], str],
     ) -> None:
-        self.location = location
+        self.location = store.location(name)
         self.id = manifest.id
         self.checkpoint: Checkpoint | None = None
         """Set by the commit on rank 0, and by `wait` on the other ranks."""
         self._payload = payload
         self._manifest = manifest
         self._ranks = ranks
-        self._staged = staged
+        self._store, self._name, self._disks = store, name, disks
+        self._staged = staged = store.staging(manifest.id)
+        self._notes_at = (
+            (LocalStore(staged.parent), staged.name) if disks.are_one else (store, name)
+        )
         self._commit = commit
         self._own_fault: str | None = None
         self._fault: str | None = None
         self._has_written, self._given_up = threading.Event(), threading.Event()
-        notes = None if payload.is_copy else self._write_blocking()
-        self._thread = threading.Thread(target=self._run, args=(notes,), name="stepwatch-save")
+        note = None if payload.is_copy else self._write_blocking()
+        self._thread = threading.Thread(target=self._run, args=(note,), name="stepwatch-save")
         self._thread.start()
 
     @property
-    def is_done(self) -> bool:
-        return not self._thread.is_alive()
+    def has_news(self) -> bool:
+        """Whether this rank knows how the save has ended."""
+        return bool(self._own_fault) if self._ranks.rank else not self._thread.is_alive()
 
     def wait(self) -> str | None:
         """Wait until the save ends, and return the cause if it failed. Call on all ranks."""
-        self._has_written.wait()
+        patiently(self._ranks, self._has_written.wait)
         faults = self._ranks.gather(self._own_fault)
         if faults:
             self._given_up.set()
-        self._thread.join()
+        patiently(self._ranks, self._thread.join)
+        if self._ranks.rank and self._disks.is_leader:
+            shutil.rmtree(self._staged, ignore_errors=True)
         if faults:
             return str(next(iter(faults.values())))
         self._fault, committed = self._ranks.on_rank_zero(lambda: (self._fault, self.checkpoint))
@@ -116,19 +129,40 @@ class SaveJob:
         self._thread.join()
         return self._own_fault or self._fault
 
-    def _write_blocking(self) -> list[dict[str, Any]]:
+    def _write_blocking(self) -> dict[str, Any]:
         """A trainer's own save uses collectives, so if one rank fails, all ranks retry."""
         for wait_s in (*RETRY_WAITS_S, None):
-            notes = list(self._ranks.gather(self._attempt(self._write)).values())
-            if wait_s is None or not any("fault" in note for note in notes):
-                break
-            time.sleep(wait_s)
-        return notes
+            notes = self._ranks.gather(self._attempt(self._write))
+            failed = next((note for note in notes.values() if "fault" in note), None)
+            if not failed:
+                own = notes[self._ranks.rank]
+                return {**own, "files": [*own["files"], *self._share_of_trainers_files(notes)]}
+            if wait_s is not None:
+                time.sleep(wait_s)
+        return dict(failed or {})
+
+    def _share_of_trainers_files(self, notes: Mapping[int, Mapping[str, Any]]) -> list[str]:
+        staged, disks = self._staged, self._disks
+        found = (each for each in staged.rglob("*") if each.is_file()) if disks.is_leader else None
+        own = found and {each.relative_to(staged).as_posix(): each.stat().st_size for each in found}
+        taken = {path for note in notes.values() for path in note["files"]}
+        by_leader = self._ranks.gather(own)
+        for leader in (each for each in by_leader if each < disks.peers[0]):
+            taken.update(by_leader[leader])  # A trainer may write one file on every node.
+        return disks.share({k: v for k, v in by_leader[disks.peers[0]].items() if k not in taken})
 
     def _write(self) -> dict[str, Any]:
         self._staged.mkdir(parents=True, exist_ok=True)
-        note = self._payload.write(self._staged, self.location)
-        return {**note, "files": {name: _synced(self._staged / name) for name in note["files"]}}
+        return self._payload.write(self._staged, self.location)
+
+    def _deliver(self, note: dict[str, Any] | None) -> dict[str, Any]:
+        if self._ranks.rank == 0:
+            self._store.announce(self._name)
+        note = note or self._write()
+        files = {path: _synced(self._staged / path) for path in note["files"]}
+        for path in files:
+            self._store.send(self._staged, self._name, path)
+        return {**note, "files": files}
 
     def _attempt(self, write: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         try:
@@ -139,51 +173,61 @@ class SaveJob:
             rank = f"on rank {self._ranks.rank}, " * (self._ranks.world_size > 1)
             return {"fault": f"{rank}{_cause(error, self._staged)}"}
 
-    def _run(self, notes: list[dict[str, Any]] | None) -> None:
+    def _run(self, written: dict[str, Any] | None) -> None:
         try:
-            own = self._write_in_background() if notes is None else {}
+            own = self._deliver_and_tell(written)
         finally:
             self._has_written.set()
         if self._ranks.rank:
             return
-        parts = notes or [own, *map(self._await_note, range(1, self._ranks.world_size))]
+        parts = [own] if written and "fault" in written else [own, *self._await_notes()]
         failed = next((part for part in parts if "fault" in part), None)
         self._fault = (failed or self._attempt(lambda: self._finish_and_commit(parts))).get("fault")
         if self._fault:
             warn(f"could not save {self.location}: {self._fault}")
         shutil.rmtree(self._staged, ignore_errors=True)
 
-    def _write_in_background(self) -> dict[str, Any]:
-        note = self._attempt(lambda: retried(self._write))
+    def _deliver_and_tell(self, written: dict[str, Any] | None) -> dict[str, Any]:
+        if written and "fault" in written:  # All ranks know of it.
+            self._own_fault = written["fault"]
+            return written
+        note = self._attempt(lambda: retried(lambda: self._deliver(written)))
         if self._ranks.rank:
-            written = self._attempt(lambda: retried(lambda: self._write_note(note)))
-            note = note if "fault" in note else written
+            told = self._attempt(lambda: retried(lambda: self._write_note(note)))
+            note = note if "fault" in note else told
         self._own_fault = note.get("fault")
         return note
 
-    def _note_path(self, rank: int) -> Path:
-        return self._staged / f".note-{rank}"
-
     def _write_note(self, note: dict[str, Any]) -> dict[str, Any]:
-        with atomic_write(self._note_path(self._ranks.rank)) as staged:
-            staged.write_text(json.dumps(note))
+        store, name = self._notes_at
+        store.put(f"{name}/{_NOTE}{self._ranks.rank}", json.dumps(note).encode())
         return note
 
-    def _await_note(self, rank: int) -> dict[str, Any]:
-        while True:
-            try:
-                note = dict(json.loads(self._note_path(rank).read_bytes()))
-                self._note_path(rank).unlink()
-            except OSError:
-                if self._given_up.wait(_NOTE_POLL_S):
-                    return {"fault": f"rank {rank} did not finish writing its files"}
-            else:
-                return note
+    def _await_notes(self) -> list[dict[str, Any]]:
+        (store, name), others = self._notes_at, range(1, self._ranks.world_size)
+        notes: dict[int, dict[str, Any]] = {}
+        while len(notes) < len(others):
+            asked = time.monotonic()
+            with contextlib.suppress(OSError):
+                arrived = set(store.listing(name))
+                for rank in (each for each in others if f"{_NOTE}{each}" in arrived):
+                    with store.open(name, f"{_NOTE}{rank}") as file:
+                        note = json.load(file)
+                    store.remove(f"{name}/{_NOTE}{rank}")
+                    notes[rank] = note
+            # Ask a slow store less often.
+            nap_s = min(max(_NOTE_POLL_S, 10 * (time.monotonic() - asked)), 2.0)
+            if len(notes) < len(others) and self._given_up.wait(nap_s):
+                break
+        return [
+            notes.get(r) or {"fault": f"rank {r} did not finish writing its files"} for r in others
+        ]
 
     def _finish_and_commit(self, notes: list[dict[str, Any]]) -> dict[str, Any]:
         is_healthy = all(note["healthy"] for note in notes)
         retried(lambda: self._write_manifest(notes, is_healthy))
-        location, manifest = self._commit(self._staged, is_healthy), self._manifest
+        sent = {path for note in notes for path in note["files"]}
+        location, manifest = self._commit(self._staged, is_healthy, sent), self._manifest
         self.checkpoint = Checkpoint(manifest.step, location, manifest.weights_only, is_healthy)
         return {}
 
@@ -215,6 +259,8 @@ def _cause(error: BaseException, folder: Path) -> str:
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, OSError):
         cause = cause.__cause__ or cause.__context__
+    if isinstance(cause, Unreachable):
+        return str(cause)
     try:
         room = f"{shutil.disk_usage(folder.parent).free / 1e9:.1f} GB are free there"
     except OSError:

@@ -9,10 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import pydantic
 
-from stepwatch.api.callback import Callback
+from stepwatch.api.callback import Callback, ResultsNeeded
 from stepwatch.api.clock import Clock
 from stepwatch.api.run import Run
-from stepwatch.api.schedules import JSON_SCHEMA, AnyOf, Every, Moment, Schedule, as_schedule
+from stepwatch.api.schedules import (
+    JSON_SCHEMA,
+    AnyOf,
+    Every,
+    Moment,
+    Schedule,
+    as_schedule,
+    follows,
+)
 from stepwatch.checkpoint import naming
 from stepwatch.utils.configurable import WHOLE, Count
 from stepwatch.utils.errors import ConfigError
@@ -139,6 +147,12 @@ class CheckpointSaver(Callback):
         self.seen_keys.update(metrics)
         if math.isfinite(metrics.get(self.monitor, math.nan)):
             self.score = step, metrics[self.monitor]
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        # A function, samples and tokens would see a step's counts too late.
+        when = self.save_interval
+        is_free = isinstance(when, Schedule) and follows(when, "ba", "ep", "dur", "s")
+        return "never" if is_free and str(self.monitor or "eval/").startswith("eval/") else "now"
 
     def function_says_save(self, run: Run, *, new_step: bool, new_epoch: bool) -> bool:
         """Call the `save_interval` function, and return whether it asks for a save.

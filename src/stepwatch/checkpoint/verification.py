@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from stepwatch.api.callback import ResultsNeeded
 from stepwatch.api.host import Scalar
 from stepwatch.api.run import Run
 from stepwatch.checkpoint import settings
@@ -113,6 +114,9 @@ class ResumeCheck(StepRecorder):
         self._report_start(changed)
         self._tell_doubts()
         self._record()
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        return "now" if self._earlier else "later"
 
     def receive(self, run: Run, record: StepRecord) -> None:
         self._log.append(record)

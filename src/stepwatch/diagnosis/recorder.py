@@ -11,7 +11,7 @@ from stepwatch.api.run import Run
 from stepwatch.diagnosis.blame import Blame, Offenders, gather_blame
 from stepwatch.diagnosis.causes import Explanation, Facts, Resume, cause_sentence, explain
 from stepwatch.diagnosis.history import History, Rise, Step
-from stepwatch.diagnosis.signals import Signals
+from stepwatch.diagnosis.signals import Signals, is_routine
 from stepwatch.run_folder.readers import read_incidents
 from stepwatch.utils.errors import describe
 from stepwatch.utils.messages import some
@@ -145,6 +145,12 @@ class Recorder:
             each._trouble = each.rollback_cause = None
         if self.signals:
             self.signals.forget_since(run.health.restored_step or 0)
+
+    def may_look(self, run: Run) -> bool:
+        """Whether rank 0 may look closer at this step or the next. The same on all ranks."""
+        steps = run.step, run.step + 1
+        is_due = any(is_routine(step - self._launched_at) for step in steps)
+        return is_due or run.clock.total_steps in steps or self._trouble is not None
 
     # What the guards find
 

@@ -50,6 +50,10 @@ class Reading(NamedTuple):
         )
 
 
+def is_routine(count: int) -> bool:
+    return count in _ROUTINE or count % _ROUTINE_EVERY == 0
+
+
 class _Look(NamedTuple):
     step: int
     found: Activations
@@ -83,7 +87,7 @@ class Signals:
         """Call before a step's first forward pass."""
         count, probe = run.clock.step + 1 - self._first_step, run.host.activations
         is_last = run.clock.step + 1 == run.clock.total_steps and self.has_seen_attention
-        is_due = self._wanted or count in _ROUTINE or count % _ROUTINE_EVERY == 0 or is_last
+        is_due = self._wanted or is_routine(count) or is_last
         if self._is_attached or not is_due:
             return
         if probe is None:

@@ -4,11 +4,11 @@ import copy
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepwatch.api.callback import HOOKS, Callback, by_unique_name, overrides
+from stepwatch.api.callback import HOOKS, Callback, ResultsNeeded, by_unique_name, overrides
 from stepwatch.api.host import Array
 from stepwatch.api.run import Run
 from stepwatch.utils.errors import ConfigError, describe, unknown
@@ -16,9 +16,14 @@ from stepwatch.utils.messages import warn
 
 _BETWEEN_MEASURING_AND_CLIPPING = ("on_before_update", "on_before_optimizer", "on_phase")
 _KEEPS_FAILING = 3
+_NEED_THE_DECISION = ("on_attempt", "on_before_optimizer", "on_after_update")
+_OF_A_STEP = (
+    *("on_step_start", "on_batch_start", "on_loss", "on_batch_end", "on_gradients"),
+    *("on_before_update", "on_step_end", "on_metrics", "on_row", "on_phase"),
+)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     """One callback, with its time and failures so far."""
 
@@ -26,6 +31,7 @@ class _Entry:
     callback: Callback
     seconds: float = 0.0
     failures: int = 0
+    vouches: bool | None = None
 
 
 class Dispatcher:
@@ -61,6 +67,26 @@ class Dispatcher:
     def call(self, hook: str, *args: Any) -> None:
         for entry, method in self._table[hook]:
             self.call_one(entry, hook, method, self._run, *args)
+
+    def call_some(self, hook: str, chosen: Collection[object]) -> None:
+        for entry, method in self._table[hook]:
+            if entry in chosen:
+                self.call_one(entry, hook, method, self._run)
+
+    def results_needed(self) -> dict[object, ResultsNeeded] | None:
+        """Return each callback's answer, for `call_some`. `None` if one needs the results now."""
+        if any(map(self.listens, _NEED_THE_DECISION)):
+            return None
+        answers: dict[object, ResultsNeeded] = {}
+        for entry in self._entries:
+            if entry.vouches is None:
+                entry.vouches = _vouches_for_its_hooks(entry.callback)
+            if entry.vouches:
+                answers[entry] = entry.callback.results_needed(self._run)
+            elif any(each is entry for hook in _OF_A_STEP for each, _ in self._table[hook]):
+                return None
+        deciders = (answers.get(entry) for entry, _ in self._table["on_before_update"])
+        return None if "now" in answers.values() or "never" in deciders else answers
 
     def call_in_rerun(self, hook: str, *args: Any) -> None:
         """Call a batch hook again, only where the loss may depend on it."""
@@ -181,6 +207,16 @@ class _RollbackState:
             self._hooks.call_one(entry, "load_state_dict", callback.load_state_dict, state)
         else:
             warn(f"{entry.name} is not rolled back: its state_dict() was empty at the snapshot")
+
+
+def _vouches_for_its_hooks(callback: Callback) -> bool:
+    """Whether no hook of a step is overridden further down than `results_needed`."""
+    for owner in (callback, *type(callback).__mro__):
+        if callable(vars(owner).get("results_needed")):
+            return owner is not Callback
+        if not vars(owner).keys().isdisjoint(_OF_A_STEP):
+            break
+    return False
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -3,8 +3,8 @@
 import atexit
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -15,19 +15,23 @@ from stepwatch.api.records import Row
 from stepwatch.api.update import Update, is_nonfinite
 from stepwatch.engine import saved_state, turns
 from stepwatch.engine.counting import count_by_shape
+from stepwatch.engine.late_step import DeviceSkip, LateStep
 from stepwatch.engine.metrics import MetricsPipeline
 from stepwatch.engine.objective import ObjectiveFinder
 from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.plan import Plan
 from stepwatch.engine.requests import EvaluationInterrupt, Requests, apply_requests
 from stepwatch.engine.run import EngineRun
-from stepwatch.engine.shutdown import close_run, uncaught_exception
-from stepwatch.engine.step_sync import StepSync
+from stepwatch.engine.shutdown import close_run, report_if_deleted, uncaught_exception
+from stepwatch.engine.step_sync import Results, StepSync
 from stepwatch.engine.stopwatch import Stopwatch
 from stepwatch.utils.errors import StepwatchError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_FIRST_STEPS = 5
+"""These always wait. They create the optimizer's state, and show which buffers change."""
 
 
 def _counts_as_overhead(
@@ -93,9 +97,9 @@ class Engine:
         self.overhead_s = 0.0
         self._plan = plan
         self._host = host
-        self._sync = StepSync(
-            host, self.requests, self.metrics, self.run.gathers, reads_vitals=plan.reads_vitals
-        )
+        self._sync = StepSync(host, self.requests, self.metrics, reads_vitals=plan.reads_vitals)
+        self._late: LateStep | None = None
+        self._device_skip: DeviceSkip | None = None
         self._interrupt = EvaluationInterrupt(host, self.requests)
         self._buffers = host.snapshots if plan.reads_vitals else None
         self._samples = host.samples if plan.reads_vitals else None
@@ -107,7 +111,7 @@ class Engine:
         self._stages: list[Stage] = []
         self._data_wait_s: float | None = None
         self.has_changed_weights = False
-        """Whether the latest step that got as far as its update has applied it."""
+        """Whether the latest step that got as far as its update has let the optimizer step."""
         self._epoch_counted = self._is_preemption_reported = self._has_offered_gradients = False
         if self.hooks.listens("on_phase"):
             self.stopwatch.listener = functools.partial(self.hooks.call, "on_phase")
@@ -121,6 +125,12 @@ class Engine:
     @property
     def should_stop(self) -> bool:
         return not self.in_step and self.run.is_stopping
+
+    @property
+    def is_updated(self) -> bool | Array:
+        """Like `has_changed_weights`, but a boolean on the device if that has the last word."""
+        is_skipped = self._late.is_skipped if self._late else None
+        return self.has_changed_weights if is_skipped is None else ~is_skipped
 
     @property
     def is_preempted(self) -> bool:
@@ -203,10 +213,12 @@ class Engine:
         self._interrupt.expect(count)
 
     def start_epoch(self) -> None:
+        self.catch_up()
         self._epoch_counted = False
         self.hooks.call("on_epoch_start")
 
     def end_epoch(self) -> None:
+        self.catch_up()
         if not self._epoch_counted:
             self.clock.finish_epoch()
             self._epoch_counted = True
@@ -324,14 +336,19 @@ class Engine:
             self._buffers.put_back_running_statistics()
 
     @_counts_as_overhead
-    def gradients_ready(self, *, loss_divisor: int = 1, ends_epoch: bool = False) -> bool:
+    def gradients_ready(
+        self, *, loss_divisor: int = 1, ends_epoch: bool = False, device: DeviceSkip | None = None
+    ) -> bool:
         """The gradients are reduced, unscaled and not clipped. Returns whether to apply them.
 
         The step's loss is the sum of what `add_loss` was given, over `loss_divisor`. Further calls
-        in the same step only return the decision.
+        in the same step only return the decision. With `device`, the step's results may come late.
         """
         if self.applies is not None:
             return self.applies
+        if device and not ends_epoch and self._go_on_without_results(device, loss_divisor):
+            self.applies = self.has_changed_weights = True
+            return True
         elapsed_s = self._measure(loss_divisor)
         update, self._synced_elapsed_s = self.run.update, None
         if not update.turns:
@@ -357,11 +374,37 @@ class Engine:
     def end_step(self) -> bool:
         """Return whether the run has rolled back."""
         self._finish_step()
+        self.run.log({"stepwatch/overhead_s": max(self.overhead_s, 0.0)})
+        self.overhead_s = 0.0
         rolls_back = "rollback" in self.requests.agreed
         self._act_on_requests()
         if self.should_stop or self.clock.progress == 1:
             self.stopwatch.enter("idle")
         return rolls_back
+
+    def catch_up(self) -> None:
+        """Wait for the last step's results, if they are late, and call its hooks. On all ranks."""
+        late, run = self._late, self.run
+        if late is None or not late.has_ended:
+            return
+        self._late, next_skip = None, self.requests.take("skip")
+        with late.shown():
+            update, elapsed_s = run.update, self._receive(late.results)
+            run.clock.advance(update.samples, update.tokens, elapsed_s)
+            self.clock.correct(run.clock.latest)
+            self._objective.step_is_measured()
+            self.hooks.call_some("on_before_update", late.late)
+            vitals = update.vitals
+            is_bad = vitals is not None and any(map(is_nonfinite, vitals[:2]))
+            update.skipped = is_bad and late.is_skipped is not None
+            if (reason := self.requests.take("skip")) and not update.skipped:
+                run.warn(f"a step was not skipped ({reason}): results_needed let it go ahead")
+            run.clock.step += 1
+            self._report_step(late.late)
+        if next_skip is not None:
+            self.requests.add("skip", next_skip, unanimous=True)
+        if self.in_step:
+            self.metrics.start_step(self.clock.step + 1)
 
     # Saving and closing
 
@@ -369,6 +412,7 @@ class Engine:
     def saving(self) -> Iterator[None]:
         """Wrap every save in this, on all ranks. It pauses the step timer and flushes the rows."""
         with self.stopwatch.paused("saving"):
+            self.catch_up()
             self.run.log({"stepwatch/saving": 1.0}, reduce="none")
             self._drain(self.clock.step)
             self.hooks.call("on_save")
@@ -389,6 +433,7 @@ class Engine:
             raise SystemExit(codes[0])
 
     def state_dict(self) -> dict[str, Any]:
+        self._catch_up_if_alone()
         clock = self.clock.state_dict()
         if self.in_step:  # A resume repeats the unfinished step's batches.
             clock["batch_in_epoch"] = max(
@@ -410,6 +455,7 @@ class Engine:
         atexit.unregister(self._close_at_exit)
         self.run.error = error
         self.stopwatch.pause()
+        self._end_device_skip()
         close_run(
             self.run,
             end_stages=self._end_stages,
@@ -420,6 +466,11 @@ class Engine:
 
     def _close_at_exit(self) -> None:
         self.close(uncaught_exception() or SystemExit())
+
+    def _catch_up_if_alone(self) -> None:
+        """For calls that the other ranks may not make. The late hooks may use collectives."""
+        if self.run.world_size == 1 and not self.hooks.current:
+            self.catch_up()
 
     def _end_stages(self) -> None:
         if not self._host.ranks.is_connected:
@@ -440,17 +491,53 @@ class Engine:
 
     def _measure(self, loss_divisor: int) -> float:
         if self._synced_elapsed_s is None:
-            self._ensure_step()
-            was_offered, self._has_offered_gradients = self._has_offered_gradients, False
-            if not was_offered:
-                self.hooks.call("on_gradients")
-            self.stopwatch.enter("sync")
-            update, elapsed_s = self.run.update, self.stopwatch.elapsed_s
-            self._synced_elapsed_s = self._sync.sync(update, loss_divisor, elapsed_s)
-            self.overhead_s -= self._sync.unavoidable_s
+            self._synced_elapsed_s = self._receive(self._send(loss_divisor))
             self.stopwatch.enter("optimizer")
             self.hooks.call("on_attempt")
         return self._synced_elapsed_s
+
+    def _send(self, loss_divisor: int) -> Results:
+        self._ensure_step()
+        self.catch_up()
+        was_offered, self._has_offered_gradients = self._has_offered_gradients, False
+        if not was_offered:
+            self.hooks.call("on_gradients")
+        self.stopwatch.enter("sync")
+        results = self._sync.send(self.run.update, loss_divisor, self.stopwatch.elapsed_s)
+        self.overhead_s -= self._sync.unavoidable_s
+        return results
+
+    def _receive(self, results: Results) -> float:
+        started = time.perf_counter()
+        results.counts()
+        if self.in_step:  # The wait for the device is no overhead of ours.
+            self.overhead_s -= time.perf_counter() - started
+        return results.receive(self.run.host.statistics)
+
+    def _go_on_without_results(self, device: DeviceSkip, loss_divisor: int) -> bool:
+        """Return false if something needs this step's results before the update."""
+        self._ensure_step()
+        self.catch_up()
+        run, is_early = self.run, self.clock.step < self.first_step + _FIRST_STEPS
+        if is_early or not self._plan.reads_vitals or "skip" in self.requests.agreed:
+            return False
+        answers = self.hooks.results_needed()
+        skips = answers is not None and "later, with nonfinite skipped" in answers.values()
+        if answers is None or (skips and not device.is_possible):
+            return False
+        results, self._device_skip = self._send(loss_divisor), device
+        is_skipped = device.skip_unless_finite(results.on_device) if skips else None
+        run.update.data_wait_s, self._data_wait_s = self._data_wait_s, None
+        self._late = LateStep(run, results, answers, is_skipped)
+        self.clock.advance(None, None, self.clock.elapsed_s)
+        self.clock.complete = self._late.reading
+        self.stopwatch.enter("optimizer")
+        return True
+
+    def _end_device_skip(self) -> None:
+        device, self._device_skip = self._device_skip, None
+        if device:
+            device.end_step()
 
     def _ensure_step(self) -> None:
         if self.in_step:
@@ -461,7 +548,8 @@ class Engine:
         self.run.step = self.clock.step + 1
         self.run.update = Update()
         self._sync.reset()
-        self.metrics.start_step(self.run.step)
+        if self._late is None:
+            self.metrics.start_step(self.run.step)
         if not self.run.step_starts_after_forward:
             self._keep_running_statistics()
         self.hooks.call("on_step_start")
@@ -485,9 +573,9 @@ class Engine:
         norm = statistics.get("grad_norm") if statistics and is_asked else None
         return norm is not None and is_nonfinite(float(norm.total))
 
+    @_counts_as_overhead
     def _finish_step(self) -> None:
-        started = time.perf_counter()
-        run, update = self.run, self.run.update
+        run, update, late = self.run, self.run.update, self._late
         if update.turns:
             turns.sum_up(run)
         update.duration_s = self.stopwatch.lap()
@@ -495,22 +583,36 @@ class Engine:
         self.in_step = False
         self.applies = None
         self.stopwatch.enter("between")
-        if update.skipped and self._buffers:
-            self._buffers.put_back_running_statistics()
-        elif self.run.step_starts_after_forward:
+        condition = late.is_skipped if late else None
+        if self._buffers and (update.skipped or condition is not None):
+            self._buffers.put_back_running_statistics(condition)
+        if run.step_starts_after_forward and not update.skipped:
             self._keep_running_statistics()
+        if late is None:
+            self._report_step()
+            return
+        self._end_device_skip()
+        late.end()
+        if self._samples:
+            self._samples.start_step(was_sound=False)
+        self.hooks.call_some("on_step_end", late.on_time)
+
+    def _report_step(self, callbacks: Collection[object] | None = None) -> None:
+        run, update = self.run, self.run.update
         if update.loss is not None:
             run.log({"train/loss": update.loss}, reduce="none")
         elif not update.turns or any(each.loss is None for each in update.turns):
             run.warn("train/loss is not logged for steps whose loss stepwatch did not receive")
         run.log({"guard/skipped": float(update.skipped)}, reduce="none")
-        self.hooks.call("on_step_end")
-        if self._samples:
-            self._samples.start_step(was_sound=not update.skipped)
+        if callbacks is None:
+            self.hooks.call("on_step_end")
+        else:
+            self.hooks.call_some("on_step_end", callbacks)
+        if self._samples and run.host.samples:
+            run.host.samples.start_step(was_sound=not update.skipped)
         self._deliver(self.metrics.end_step(run.step))
         self.outputs.write_checks()
-        run.log({"stepwatch/overhead_s": self.overhead_s + time.perf_counter() - started})
-        self.overhead_s = 0.0
+        report_if_deleted(run, self.outputs)
 
     def _agree_between_steps(self) -> None:
         if self.run.world_size > 1:
@@ -523,10 +625,14 @@ class Engine:
 
     def _drain(self, through_step: int) -> None:
         """Deliver all rows up to a step, and wait until they are written. Call on all ranks."""
+        self.catch_up()
         self._deliver(self.metrics.drain(through_step))
         self.outputs.flush()
 
     def _flush_unreduced(self, notify: bool) -> None:
+        with suppress(RuntimeError):  # The device may have failed.
+            self._catch_up_if_alone()
+        self.clock.complete = None
         # Include the next step, which may have logged metrics before it was interrupted.
         self._deliver(self.metrics.drain_unreduced(self.clock.step + 1), notify=notify)
 

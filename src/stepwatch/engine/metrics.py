@@ -8,8 +8,7 @@ from typing import get_args
 from stepwatch.api.host import Array, Arrays, Ranks, Scalar
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.records import Row
-from stepwatch.engine.collectives import PendingExchange
-from stepwatch.engine.reduction import LocalRow, Reducer
+from stepwatch.engine.reduction import LocalRow, PendingReduction, Reducer
 from stepwatch.utils.errors import ConfigError, describe, unknown
 from stepwatch.utils.messages import warn
 
@@ -143,7 +142,7 @@ def _without_tensors(rows: Sequence[LocalRow], error: RuntimeError) -> list[Loca
     return list(rows)
 
 
-# A reduction takes up to three steps, so with this interval no two overlap.
+# A reduction takes up to two steps, so with this interval no two overlap.
 FLUSH_STEPS = 5
 
 
@@ -162,7 +161,7 @@ class MetricsPipeline:
         self._on_cpu: dict[int, LocalRow] = {}
         self._reduced_through = first_step
         self._reducing: list[LocalRow] = []
-        self._reduction: PendingExchange[list[Row]] | None = None
+        self._reduction: PendingReduction | None = None
 
     def start_step(self, step: int) -> None:
         if self._is_flush(step):
@@ -231,7 +230,7 @@ class MetricsPipeline:
         self._reduced_through = max(self._reduced_through, through_step)
         if self._ranks.world_size == 1:
             return _unreduced(rows)
-        self._reducing, self._reduction = rows, PendingExchange(self._reducer.reduce(rows))
+        self._reducing, self._reduction = rows, PendingReduction(self._reducer.reduce(rows))
         return []
 
     def _finish_reduction(self) -> list[Row]:

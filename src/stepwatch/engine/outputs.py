@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any
@@ -131,6 +131,13 @@ class Outputs:
             self._has_new_checks, self._checks_due_at = False, time.monotonic() + _CHECKS_EVERY_S
             self.record_launch({"checks": self._checks})
 
+    def recover_if_deleted(self) -> bool:
+        """Return true once after the run folder has vanished, and lock and describe it again."""
+        if not (self._manifest and self._writer.take_loss()):
+            return False
+        self._manifest.write_anew()
+        return True
+
     def withdraw_launch(self) -> None:
         if self._manifest:
             self._manifest.withdraw()
@@ -238,7 +245,11 @@ class Outputs:
         with self._starting:  # Any thread may send an incident.
             for sink in sinks:
                 if all(worker.sink is not sink for worker in self._workers):
-                    self._workers.append(SinkWorker(sink, self._info))
+                    read_rows = functools.partial(self._rows_again, sink)
+                    self._workers.append(SinkWorker(sink, self._info, read_rows))
+
+    def _rows_again(self, sink: Sink, steps: range) -> Iterator[Row]:
+        return (self.row_for(sink, row) for row in self._writer.read_again(steps))
 
 
 def _take_folder(

@@ -15,7 +15,6 @@ from stepwatch.api.run import Request, Run
 from stepwatch.api.schedules import Moment, Schedule, When, as_schedule
 from stepwatch.api.sink import Sink
 from stepwatch.api.update import Counts, Update
-from stepwatch.engine.collectives import SlowGathers
 from stepwatch.engine.counting import BatchCounter
 from stepwatch.engine.dispatch import Dispatcher
 from stepwatch.engine.metrics import MetricsBuffer
@@ -51,7 +50,6 @@ class EngineRun(Run):
         self.stage, self.step = "train", clock.step
         self.update, self.health = Update(), Health()
         self.artifacts, self.paused_s = outputs.artifacts, stopwatch.paused_s
-        self.gathers = SlowGathers(host.ranks)
         self.hooks = Dispatcher(plan.callbacks, self)
         self.exits: list[tuple[int, Callable[[], None] | None]] = []
         """The arguments of each `request_exit`."""
@@ -134,9 +132,6 @@ class EngineRun(Run):
         self._outputs.write_incident(
             Incident(step, time.time(), kind, rank, action, worded(message, words), facts)
         )
-
-    def start_gather(self, message: Any) -> Callable[[bool], dict[int, Any] | None]:
-        return self.gathers.start(message)
 
     def record_check(self, name: str, outcome: Outcome) -> None:
         if outcome.text:

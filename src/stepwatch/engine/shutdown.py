@@ -35,6 +35,8 @@ def close_run(
         lambda: hooks.call("on_finish") if _is_finished(run, agreed) else None,
         hooks.close,
         lambda: flush_unreduced(False),
+        outputs.flush,
+        lambda: report_if_deleted(run, outputs),
         lambda: report_crash(run),
         lambda: outputs.withdraw_launch() if isinstance(run.error, OtherRunError) else None,
         host.release,
@@ -50,6 +52,20 @@ def close_run(
                 warn(f"closing the run raised a second error ({describe(failure)})", failure)
     if run.error is not None and first_error is None:
         raise run.error
+
+
+def report_if_deleted(run: Run, outputs: Outputs) -> None:
+    if not outputs.recover_if_deleted():
+        return
+    checkpoints = run.host.checkpoints
+    if checkpoints and checkpoints.saves_regularly:
+        run.request_save("the run folder was deleted")
+    run.report(
+        "folder",
+        f"The run folder {run.folder} was deleted or moved while the run was using it. It has been "
+        "made again, but lacks the earlier metrics, incidents and checkpoints that were in it.",
+        action="warn",
+    )
 
 
 def uncaught_exception() -> BaseException | None:

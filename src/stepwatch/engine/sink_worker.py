@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,8 @@ from stepwatch.utils.secrets import scrubbed
 UPLOAD_WAIT_S = 600.0
 ABORT_WAIT_S = 15.0
 """The longest wait after a crash or a preemption. torchrun and Slurm kill the job after 30 s."""
+RETRY_S, _LONGEST_RETRY_S = 1.0, 60.0
+_FLUSH_EVERY = 1000
 _NOTICE_AT_CLOSE_S, _STUCK_AFTER_S = 5.0, 30.0
 _NOTHING_LOST = "The run folder still has every record."
 
@@ -34,7 +36,10 @@ class _Upload(NamedTuple):
 class SinkWorker:
     """One sink's thread and bounded queues."""
 
-    def __init__(self, sink: Sink, run: RunInfo) -> None:
+    def __init__(
+        self, sink: Sink, run: RunInfo, read_rows: Callable[[range], Iterable[Row]]
+    ) -> None:
+        """`read_rows` returns the sink's rows of some steps, from the run folder."""
         self.name = type(sink).__name__
         self.dropped = 0
         self.failures = 0
@@ -53,7 +58,11 @@ class SinkWorker:
         self._has_warned_stuck = False
         self._wake = threading.Event()
         self._closing_since: float | None = None
-        self._is_open = True  # Until `open` fails, so that records are queued in the meantime.
+        self._is_open, self._is_behind = False, True
+        self._failed_at = self._retry_s = 0.0
+        self._read_rows = read_rows
+        self._missed: range | None = None
+        self._lock = threading.Lock()
         self._thread = threading.Thread(
             target=self._serve, args=(run,), name=f"stepwatch-{self.name}", daemon=True
         )
@@ -62,18 +71,23 @@ class SinkWorker:
     def put(self, record: Row | Incident) -> None:
         if isinstance(record, Row) and not self._takes_rows:
             return
-        if not self._is_open:
-            self.dropped += 1
-            return
         self._warn_if_stuck()
         queue: deque[Any] = self._rows if isinstance(record, Row) else self._incidents
-        if len(queue) == queue.maxlen:
+        if len(queue) == queue.maxlen and not (queue is self._rows and self._leave_to_folder()):
             if not self.dropped:
                 warn(f"the sink {self.name} cannot keep up and drops rows. {_NOTHING_LOST}")
             self.dropped += 1
         queue.append(record)
         if queue is self._incidents or 2 * len(queue) > self.sink.queue_size:
             self._wake.set()
+
+    def _leave_to_folder(self) -> bool:
+        """Until the sink is open, note the row that is pushed out, to read it again later."""
+        with self._lock:
+            if self._is_behind:
+                step = self._rows[0].step
+                self._missed = range(self._missed.start if self._missed else step, step + 1)
+            return self._is_behind
 
     def offer_file(self, name: str, path: Path) -> Future[bool]:
         now = time.monotonic()
@@ -97,7 +111,7 @@ class SinkWorker:
                 notice_at = math.inf
                 warn(f"the run folder is complete; waiting for the sink {self.name}")
             self._thread.join(POLL_S / 5)
-        self.dropped += len(self._rows) + len(self._incidents)
+        self.dropped += len(self._rows) + len(self._incidents) + len(self._missed or ())
         self._rows.clear()
         self._incidents.clear()
         self._cancel_uploads(lambda _: True)
@@ -132,20 +146,45 @@ class SinkWorker:
                 offer.taken.set_result(False)
 
     def _serve(self, run: RunInfo) -> None:
-        self._is_open = self._attempt(self.sink.open, run)
+        self._open(run)
         while True:
             self._wake.wait(POLL_S)
             self._wake.clear()
             is_last = self._closing_since is not None
+            waited_s = time.monotonic() - self._failed_at
+            if not self._is_open and waited_s >= (RETRY_S if is_last else self._retry_s):
+                self._open(run)
             if self._is_open and (self._rows or self._incidents or not self._takes_rows):
                 self._write_queued(self._rows, self.sink.write)
                 self._write_queued(self._incidents, self.sink.write_incident)
                 self._attempt(self.sink.flush)
-            while self._files:
+            while self._files and (self._is_open or is_last):
                 self._upload_next()
             if is_last:
                 break
         self._attempt(self.sink.close)
+
+    def _open(self, run: RunInfo) -> None:
+        self._is_open = self._attempt(self.sink.open, run)
+        if not self._is_open:
+            self._failed_at = time.monotonic()
+            self._retry_s = min(max(2 * self._retry_s, RETRY_S), _LONGEST_RETRY_S)
+            return
+        while True:
+            with self._lock:
+                missed, self._missed = self._missed, None
+                self._is_behind = missed is not None
+            if missed is None:
+                break
+            self._attempt(self._catch_up, missed)
+        if self._retry_s:
+            warn(f"the sink {self.name} has connected, and gets the records that it has missed")
+
+    def _catch_up(self, steps: range) -> None:
+        for count, row in enumerate(self._read_rows(steps), start=1):
+            self._attempt(self.sink.write, row)
+            if count % _FLUSH_EVERY == 0:
+                self._attempt(self.sink.flush)
 
     def _upload_next(self) -> None:
         self._uploading_until = math.inf
@@ -162,20 +201,20 @@ class SinkWorker:
                 return
             self._attempt(write, record)
 
-    def _attempt(self, method: Callable[..., None], *args: Any) -> bool:
+    def _attempt(self, method: Callable[..., object], *args: Any) -> bool:
         self._busy_since = None if method == self.sink.write_file else time.monotonic()
         try:
-            method(*args)
+            return method(*args) is not False or method != self.sink.write_file
         except Exception as error:
             self.failures += 1
             if self.failures == 1:
                 secrets = self.sink.secret_values()
                 warn(
                     f"the sink {self.name} failed ({scrubbed(describe(error), secrets)}). "
-                    "Training continues. Its further failures are only counted in run.json.",
+                    f"Training continues{', and it is tried again' * (not self._is_open)}. "
+                    "Its further failures are only counted in run.json.",
                     None if secrets else error,
                 )
             return False
         finally:
             self._busy_since = None
-        return True

@@ -1,13 +1,13 @@
 """The one collective of a step, in which the ranks share their loss, counts, norm and requests."""
 
+import functools
+import math
 import time
 from collections.abc import Callable, Sequence
-from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from stepwatch.api.host import Array, Host, Scalar
+from stepwatch.api.host import Array, Host, Scalar, Statistics
 from stepwatch.api.update import Counts, Update, Vitals, is_nonfinite
-from stepwatch.engine.collectives import SlowGathers
 from stepwatch.engine.metrics import MetricsPipeline
 from stepwatch.engine.requests import Requests
 
@@ -15,20 +15,18 @@ _NO_NORM = -1.0
 
 
 class Packet(NamedTuple):
-    """What is summed over the ranks. Arrays must follow all lists, as `Ranks.sum` orders them."""
+    """What is summed over the ranks. The fields from `counts` on may be on the device."""
 
-    votes: list[float]
-    counts: list[float]
-    counts_unknown: list[float]
-    elapsed_s: list[float]
+    votes: Sequence[float]
+    counts_unknown: Sequence[float]
+    elapsed_s: Sequence[float]
     """Only rank 0 adds its time."""
-    has_loss: list[float]
-    metrics: list[float]
+    has_loss: Sequence[float]
+    metrics: Sequence[float]
     """The next round of the reduction of earlier steps' metrics."""
-    gathers: list[float]
-    """The next round of the callbacks' `start_gather`."""
-    loss: list[float] | Array
-    shard_norms: list[float] | Array
+    counts: Sequence[Scalar]
+    loss: Sequence[Scalar]
+    shard_norms: Sequence[float] | Array
 
 
 class RankVitals(NamedTuple):
@@ -40,28 +38,37 @@ class RankVitals(NamedTuple):
     held_back: Scalar
 
 
+class Results(NamedTuple):
+    """A step's numbers on their way to the CPU.
+
+    Attributes:
+        on_device: Tensors in which all is finite if every rank's loss and gradients are.
+        counts: Waits, and returns the samples, tokens and padded tokens. It changes nothing.
+        receive: Waits, fills in the step's `Update`, and returns rank 0's elapsed time. All ranks
+            must call it, once.
+    """
+
+    on_device: Sequence[Array]
+    counts: Callable[[], Sequence[int | None]]
+    receive: Callable[[Statistics | None], float]
+
+
 class StepSync:
     """Adds up one rank's micro-batches, and combines the totals with those of the other ranks."""
 
     def __init__(
-        self,
-        host: Host,
-        requests: Requests,
-        metrics: MetricsPipeline,
-        gathers: SlowGathers,
-        *,
-        reads_vitals: bool,
+        self, host: Host, requests: Requests, metrics: MetricsPipeline, *, reads_vitals: bool
     ) -> None:
         self._host = host
         self._requests = requests
         self._metrics = metrics
-        self._gathers = gathers
         self._reads_vitals = reads_vitals
+        self._reads_nothing_else = host.ranks.world_size == 1 and not reads_vitals
         self.reset()
 
     def reset(self) -> None:
         self.unavoidable_s = 0.0
-        """The time in `sync` that the step would have taken without stepwatch too."""
+        """The time in `send` that the step would have taken without stepwatch too."""
         self._loss: Array | None = None
         self._counts: list[list[Scalar | Callable[[], list[float]] | None]] = [[], [], []]
 
@@ -72,8 +79,11 @@ class StepSync:
     def add_counts(self, counts: Counts) -> None:
         arrays = self._host.arrays
         for column, count in zip(self._counts, counts, strict=True):
-            # The copy starts before the forward pass is queued, so waiting for it idles no device.
-            column.append(arrays.fetch([arrays.hold(count)]) if arrays.is_array(count) else count)
+            if arrays.is_array(count):
+                count = arrays.hold(count)
+                # Copied before the forward pass is queued, so waiting for it idles no device.
+                count = arrays.fetch([count]) if self._reads_nothing_else else count
+            column.append(count)
 
     def fill_last_counts(self, counts: Counts) -> None:
         self.add_counts(counts)
@@ -91,8 +101,8 @@ class StepSync:
         held = self._host.arrays.hold(loss)
         self._loss = held if self._loss is None else self._loss + held
 
-    def sync(self, update: Update, loss_divisor: int, elapsed_s: float) -> float:
-        """Measure the gradients and fill in `update`. Returns rank 0's `elapsed_s`."""
+    def send(self, update: Update, loss_divisor: int, elapsed_s: float) -> Results:
+        """Measure the gradients and start the collective. This waits for no device."""
         statistics, started = self._host.statistics, time.perf_counter()
         self.unavoidable_s = 0.0
         shard_norms = statistics.begin() if statistics else None
@@ -103,14 +113,12 @@ class StepSync:
                 self._loss = self._loss / loss_divisor
             update.local_loss = self._loss
         own = self._own_vitals(is_sharded=shard_norms is not None) if self._reads_vitals else None
+        if self._host.ranks.world_size == 1 and shard_norms is None:
+            return self._send_alone(update, own, elapsed_s)
         started = time.perf_counter()
-        if self._host.ranks.world_size == 1:
-            self._sync_alone(update, own)
-        else:
-            elapsed_s = self._sync_ranks(update, own, shard_norms, elapsed_s)
-        # This is mostly a wait for the device and for slower ranks.
-        self.unavoidable_s += time.perf_counter() - started
-        return elapsed_s
+        results = self._send_to_ranks(update, own, shard_norms, elapsed_s)
+        self.unavoidable_s += time.perf_counter() - started  # On a CPU, it waits for slower ranks.
+        return results
 
     def _own_vitals(self, *, is_sharded: bool) -> RankVitals:
         statistics, precision = self._host.statistics, self._host.precision
@@ -123,84 +131,100 @@ class StepSync:
             held_back=precision.held_back() if precision else 0.0,
         )
 
-    def _sync_alone(self, update: Update, own: RankVitals | None) -> None:
-        update.samples, update.tokens, update.padded_tokens = self._local_counts()
-        if own is None:
-            update.loss = None if self._loss is None else self._loss[0]
-            return
-        arrays = self._host.arrays
-        held = [
-            each if each is self._loss else arrays.hold(each)
-            for each in own
-            if type(each) is not float
-        ]
-        read = iter(arrays.fetch(held)() if held else ())  # The step's one wait for the device.
-        own = RankVitals(*[each if type(each) is float else next(read) for each in own])
-        update.loss = own.loss if own.has_loss else None
-        update.vitals = _vitals(update.loss, [own])
+    def _send_alone(self, update: Update, own: RankVitals | None, elapsed_s: float) -> Results:
+        arrays, loss = self._host.arrays, self._loss
+        values: list[Any] = [*self._local_counts(), *(own or ())]
+        places = [place for place, each in enumerate(values) if arrays.is_array(each)]
+        held = [values[p] if values[p] is loss else arrays.hold(values[p]) for p in places]
+        wait = arrays.fetch(held) if held else list
 
-    def _sync_ranks(
+        def counts() -> list[int | None]:
+            for place, number in zip(places, wait() if places else (), strict=True):
+                values[place] = number
+            places.clear()
+            return [None if each is None else int(each) for each in values[:3]]
+
+        def receive(statistics: Statistics | None) -> float:
+            update.samples, update.tokens, update.padded_tokens = counts()
+            if own is None:
+                update.loss = None if loss is None else loss[0]
+            else:
+                update.loss = None if loss is None else values[4]
+                update.vitals = _vitals(update.loss, values[3:])
+            return elapsed_s
+
+        return Results(held, counts, receive)
+
+    def _send_to_ranks(
         self, update: Update, own: RankVitals | None, shard_norms: Array | None, elapsed_s: float
-    ) -> float:
-        ranks, statistics, counts = self._host.ranks, self._host.statistics, self._local_counts()
-        weight = self._host.count_weight
+    ) -> Results:
+        ranks, local, weight = self._host.ranks, self._local_counts(), self._host.count_weight
         sent = Packet(
             votes=self._requests.votes(),
-            counts=[float(count or 0) * weight for count in counts],
-            counts_unknown=[float(count is None) * weight for count in counts],
+            counts_unknown=[float(count is None) * weight for count in local],
             elapsed_s=[0.0 if ranks.rank else elapsed_s],
             has_loss=[float(self._loss is not None)],
             metrics=self._metrics.next_round,
-            gathers=self._gathers.next_round,
-            loss=[0.0] if self._loss is None else self._loss,
+            counts=[0.0 if count is None else count * weight for count in local],
+            loss=[0.0 if self._loss is None else self._loss],
             shard_norms=[] if shard_norms is None else shard_norms,
         )
-        numbers = [number for field in sent if isinstance(field, list) for number in field]
-        arrays = [field for field in sent if not isinstance(field, list)]
-        received = iter(ranks.sum(numbers, arrays, own or ()))
-        sums = Packet(*[list(islice(received, len(field))) for field in sent])
+        numbers = [number for field in sent[:5] for number in field]
+        held = [*sent.counts, *sent.loss, *([] if shard_norms is None else [shard_norms])]
+        total, wait = ranks.start_sum(numbers, held, own or ())
 
-        self._requests.receive_votes(sums.votes)
-        self._metrics.receive(sums.metrics)
-        self._gathers.receive(sums.gathers)
-        replicas = ranks.world_size // ranks.data_parallel_size
-        update.samples, update.tokens, update.padded_tokens = (
-            None if is_unknown else round(total / replicas)
-            for total, is_unknown in zip(sums.counts, sums.counts_unknown, strict=True)
-        )
-        update.loss = sums.loss[0] / sums.has_loss[0] if sums.has_loss[0] else None
-        norm = None
-        if shard_norms is not None and statistics:
-            statistics.combine(sums.shard_norms)
-            norm = statistics.get("grad_norm")
-        if own:
-            by_rank = [RankVitals(*islice(received, len(own))) for _ in range(ranks.world_size)]
-            if norm:
-                total = float(norm.total)
-                by_rank = [each._replace(grad_norm=total) for each in by_rank]
-            update.vitals = _vitals(update.loss, by_rank)
-        return sums.elapsed_s[0]
+        @functools.cache
+        def unpacked() -> tuple[Packet, list[float]]:
+            received, fields, start = wait(), [], 0
+            for field in sent:
+                fields.append(received[start : (start := start + len(field))])
+            return Packet(*fields), received[start:]
 
-    def _local_counts(self) -> list[int | None]:
-        totals: list[int | None] = []
+        def counts() -> list[int | None]:
+            sums, replicas = unpacked()[0], ranks.world_size // ranks.data_parallel_size
+            pairs = zip(sums.counts, sums.counts_unknown, strict=True)
+            return [None if is_unknown else round(n / replicas) for n, is_unknown in pairs]
+
+        def receive(statistics: Statistics | None) -> float:
+            sums, by_rank = unpacked()
+            self._requests.receive_votes(sums.votes)
+            self._metrics.receive(list(sums.metrics))
+            update.samples, update.tokens, update.padded_tokens = counts()
+            update.loss = sums.loss[0] / sums.has_loss[0] if sums.has_loss[0] else None
+            if shard_norms is not None and statistics:
+                statistics.combine(sums.shard_norms)
+                if own and (norm := statistics.get("grad_norm")):
+                    by_rank[2 :: len(own)] = [float(norm.total)] * ranks.world_size
+            if own:
+                update.vitals = _vitals(update.loss, by_rank)
+            return sums.elapsed_s[0]
+
+        return Results([total[len(numbers) :]], counts, receive)
+
+    def _local_counts(self) -> list[Scalar | None]:
+        totals: list[Scalar | None] = []
         for column in self._counts:
-            total: int | None = 0 if column else None
+            total: Scalar | None = 0 if column else None
             for count in column:
                 if count is None or total is None:
                     total = None
                 else:
-                    total += int(count()[0] if callable(count) else count)
+                    total = total + (count()[0] if callable(count) else count)
             totals.append(total)
         return totals
 
 
-def _vitals(loss: float | None, by_rank: Sequence[RankVitals]) -> Vitals:
-    norms = tuple([None if each.grad_norm == _NO_NORM else each.grad_norm for each in by_rank])
-    known = [each for each in norms if each is not None]
-    return Vitals(
-        loss=loss,
-        grad_norm=next(filter(is_nonfinite, known), max(known, default=None)),
-        losses=tuple([each.loss if each.has_loss else None for each in by_rank]),
-        grad_norms=norms,
-        held_back=tuple([each.held_back for each in by_rank]),
-    )
+def _vitals(loss: float | None, by_rank: Sequence[float]) -> Vitals:
+    """`by_rank` is each rank's `RankVitals`. Unless one is odd, there is no loop over the ranks."""
+    has_loss, losses, norms, held_back = by_rank[::4], by_rank[1::4], by_rank[2::4], by_rank[3::4]
+    known_losses: Sequence[float | None] = losses
+    known_norms: Sequence[float | None] = norms
+    if not all(has_loss):
+        known_losses = [each if has else None for each, has in zip(losses, has_loss, strict=True)]
+    if _NO_NORM in norms:
+        known_norms = [None if each == _NO_NORM else each for each in norms]
+    worst = max(norms)
+    if not math.isfinite(sum(norms)):
+        worst = next(filter(is_nonfinite, norms), worst)
+    grad_norm = None if worst == _NO_NORM else worst
+    return Vitals(loss, grad_norm, tuple(known_losses), tuple(known_norms), tuple(held_back))

@@ -45,6 +45,10 @@ class DiagnosingGuard(Callback):
         if self._keeps_batch and run.stage == "train":
             self._batches.append(run.host.arrays.copy(batch))
 
+    def _must_see_step(self, run: Run) -> bool:
+        """Whether the step's batches or a closer look would be gone a step later."""
+        return self._keeps_batch or self._recorder.may_look(run)
+
     def _episodes_of(self, run: Run) -> Episodes:
         """Return those of the optimizer whose turn it is."""
         turn = run.update.optimizer

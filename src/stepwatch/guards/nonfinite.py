@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from stepwatch.api.callback import read_only
+from stepwatch.api.callback import ResultsNeeded, read_only
 from stepwatch.api.health import Outcome
 from stepwatch.api.host import Capability
 from stepwatch.api.run import Run
@@ -113,6 +113,12 @@ class NonFiniteGuard(DiagnosingGuard):
 
     def get_needs(self) -> tuple[Capability, ...]:
         return (*(("statistics",) if self.action == "warn" else self.needs), "vitals")
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        ends_at_once = self.action == "stop" or self.max_consecutive == 1
+        if ends_at_once or self._streaks or self._must_see_step(run):
+            return "now"
+        return "later" if self.action == "warn" else "later, with nonfinite skipped"
 
     def on_after_rollback(self, run: Run) -> None:
         self._recorder.rolled_back(run)

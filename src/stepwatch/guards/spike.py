@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from stepwatch.api.callback import read_only
+from stepwatch.api.callback import ResultsNeeded, read_only
 from stepwatch.api.host import Capability
 from stepwatch.api.metrics import never_appeared, reward_key
 from stepwatch.api.run import Run, report_missing_metric
@@ -141,6 +141,10 @@ class SpikeGuard(DiagnosingGuard):
 
     def get_needs(self) -> tuple[Capability, ...]:
         return (*(("statistics",) if self.action == "warn" else self.needs), "vitals")
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        acts = self.action == "skip" or run.health.can_roll_back
+        return "now" if acts or self._must_see_step(run) else "later"
 
     def on_after_rollback(self, run: Run) -> None:
         self._divergence = None

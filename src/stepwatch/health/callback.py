@@ -2,17 +2,17 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stepwatch.api.callback import Callback, read_only
+from stepwatch.api.callback import Callback, ResultsNeeded, read_only
 from stepwatch.api.health import Outcome
 from stepwatch.api.metrics import eval_loss_key
 from stepwatch.api.run import Run
 from stepwatch.api.update import is_nonfinite
 from stepwatch.diagnosis.recorder import Recorder
 from stepwatch.health import curves
-from stepwatch.health.check import Check, is_sampled, steps_until_look, unchecked
+from stepwatch.health.check import FIRST_STEPS, Check, is_sampled, steps_until_look, unchecked
 from stepwatch.health.data import RepeatedData, SameData
 from stepwatch.health.gradients import NoGradient, StaleGradients, learning_rates
 from stepwatch.health.logits import LogitGrowth
@@ -64,8 +64,6 @@ class HealthCheck(Callback):
         self._on_other_ranks: dict[str, tuple[int, Outcome]] = {}
         self._reported: set[str] = set()
         self._evaluation_key: str | None = None
-        self._shared: dict[str, Outcome] = {}
-        self._arriving: Callable[[bool], dict[int, Any] | None] | None = None
 
     def on_start(self, run: Run) -> None:
         if not run.clock.step:
@@ -111,14 +109,13 @@ class HealthCheck(Callback):
         assert vitals is not None
         is_first, turn = not run.update.turns, run.update.optimizer
         has_news = turn is not None and self._take_turn(run, turn)
-        is_look = is_first and self._is_sampled and not steps_until_look(count)
-        has_news |= self._arriving is not None and self._compare(run, waits=is_look)
-        if (is_first and self._is_sampled) or is_nonfinite(vitals.loss):
+        is_look = is_first and not steps_until_look(count)
+        if (is_first and is_sampled(count)) or is_nonfinite(vitals.loss):
             self._call("measure", count)
         if is_look:
             self._call("look", count)
             if count >= _FIRST_GATHER:
-                self._share(run)
+                self._compare(run)
             clock = run.clock
             left = clock.steps_left
             self._curves.total_steps = None if left is None else clock.step + round(left)
@@ -155,10 +152,8 @@ class HealthCheck(Callback):
 
     def on_finish(self, run: Run) -> None:
         if count := run.clock.step - self._first_step:
-            self._compare(run, waits=True)
             self._call("finish", count)
-            self._share(run)
-            self._compare(run, waits=True)
+            self._compare(run)
             self._publish(run, is_final=True)
 
     def on_close(self, run: Run) -> None:
@@ -167,6 +162,10 @@ class HealthCheck(Callback):
         for check in self._checks:
             check.close()
         self._forget_launch()
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        count = run.step - self._first_step
+        return "later" if count > FIRST_STEPS and steps_until_look(count) else "now"
 
     def state_dict(self) -> dict[str, Any]:
         return self._curves.state_dict()
@@ -209,30 +208,23 @@ class HealthCheck(Callback):
                 }
         return results
 
-    def _share(self, run: Run) -> None:
-        """Send what the checks compare, and the names of this rank's findings."""
-        if run.world_size > 1:
-            own = (each for each in self._checks if each.name not in _ALIKE_ON_ALL_RANKS)
-            self._shared = {e.name: e.outcome for e in own if e.outcome.state == "open"}
-            self._arriving = run.start_gather([self._call("share"), list(self._shared)])
-
-    def _compare(self, run: Run, *, waits: bool) -> bool:
-        """Return whether the ranks' messages have arrived."""
-        by_rank = self._arriving(waits) if self._arriving else None
-        if by_rank is None:
-            return False
-        self._arriving = None
+    def _compare(self, run: Run) -> None:
+        """Exchange what the checks compare, and the ranks' findings."""
+        if run.world_size == 1:
+            return
+        own = (each for each in self._checks if each.name not in _ALIKE_ON_ALL_RANKS)
+        found = {each.name: each.outcome for each in own if each.outcome.state == "open"}
+        by_rank = run.ranks.gather([self._call("share"), list(found)])
         for check in self._checks:
             shared = {rank: each[0].get(check.name) for rank, each in by_rank.items()}
             check.compare({rank: each for rank, each in shared.items() if each is not None})
         first = {name: rank for rank, (_, names) in reversed(by_rank.items()) for name in names}
         known = {k: each for k, each in self._on_other_ranks.items() if first.get(k)}
         if new := [name for name, rank in first.items() if rank and name not in known]:
-            mine = {name: self._shared[name] for name in new if first[name] == run.rank}
+            mine = {name: found[name] for name in new if first[name] == run.rank}
             for rank, findings in run.ranks.gather(mine or None).items():
                 known |= {name: (rank, Outcome(*each)) for name, each in findings.items()}
         self._on_other_ranks = known
-        return True
 
     def _publish(self, run: Run, *, is_final: bool = False, is_closing: bool = False) -> None:
         outcomes = {check.name: (0, check.outcome) for check in self._checks}

@@ -2,7 +2,7 @@
 
 import math
 
-from stepwatch.api.callback import Callback, read_only
+from stepwatch.api.callback import Callback, ResultsNeeded, read_only
 from stepwatch.api.host import Statistic
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
@@ -47,6 +47,9 @@ class GradMonitor(Callback):
         for turn in reversed(turns):  # If an optimizer has stepped twice, its later norm is kept.
             if norm := norms.pop(turn.optimizer, None):
                 self._log(run, turn, norm)
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        return "later"
 
     def _log(self, run: Run, turn: Turn, norm: Statistic) -> None:
         # Reuse the float that the guards have read: it is far cheaper to work with than a tensor.

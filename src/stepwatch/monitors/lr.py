@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from stepwatch.api.callback import Callback, read_only
+from stepwatch.api.callback import Callback, ResultsNeeded, read_only
 from stepwatch.api.host import LearningRates, Scalar
 from stepwatch.api.run import Run
 
@@ -26,6 +26,9 @@ class LRMonitor(Callback):
     def on_step_end(self, run: Run) -> None:
         if not run.update.skipped and (computed := _rates(run).self_computed()):
             _log(run, computed)
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        return "later"
 
 
 def _rates(run: Run) -> LearningRates:

@@ -1,8 +1,8 @@
 """CPU and device memory."""
 
-from stepwatch.api.callback import Callback
+from stepwatch.api.callback import Callback, ResultsNeeded
 from stepwatch.api.run import Run
-from stepwatch.api.schedules import When
+from stepwatch.api.schedules import When, follows
 from stepwatch.utils.process_memory import ProcessMemory
 
 
@@ -24,6 +24,9 @@ class MemoryMonitor(Callback):
         if self._memory and run.due(self.every):
             figures = {f"memory/{name}": each for name, each in run.host.device.memory().items()}
             run.log({"memory/rss_bytes": self._memory.read()[0], **figures}, reduce="max")
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        return "never" if follows(self.every, "ba") else "now"
 
     def on_close(self, run: Run) -> None:
         memory, self._memory = self._memory, None

@@ -120,7 +120,7 @@ class FlopMeter:
     def utilization(self, run: Run, flops_per_s: float) -> float | None:
         if self._peak is None:
             return None
-        mfu = flops_per_s / (self._peak * run.world_size)
+        mfu = flops_per_s / (self._peak * run.world_size * run.host.device.count)
         if mfu > 1:
             run.warn("speed/mfu is above 1, so the FLOP count or the peak FLOP/s is wrong")
         return mfu

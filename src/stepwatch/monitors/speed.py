@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from stepwatch.api import advice
-from stepwatch.api.callback import Callback
+from stepwatch.api.callback import Callback, ResultsNeeded
 from stepwatch.api.run import Run
 from stepwatch.monitors.mfu import FlopMeter
 from stepwatch.utils.configurable import Count, Function, Positive
@@ -108,6 +108,9 @@ class SpeedMonitor(Callback):
             "train/tokens": None if update.tokens is None else clock.tokens,
         }
         run.log({key: value for key, value in totals.items() if value is not None}, reduce="none")
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        return "later"
 
     def state_dict(self) -> dict[str, Any]:
         return {"train_s": self._train_s}

@@ -66,6 +66,13 @@ class Manifest:
         finally:
             self._lock.release()
 
+    def write_anew(self) -> None:
+        """The folder has been deleted, and the lock with it."""
+        self._lock.release()
+        with contextlib.suppress(OSError, RunFolderError):
+            self._lock = FolderLock(self._folder)
+        self.record({})
+
     def withdraw(self) -> None:
         """Leave run.json as this launch found it."""
         if self._earlier and self._earlier["starts"]:

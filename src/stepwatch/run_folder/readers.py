@@ -56,12 +56,13 @@ def read_incidents(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     return sorted(incidents, key=lambda incident: (incident["step"], incident.get("time", 0)))
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+def read_lines(path: Path, start: int = 0) -> Iterator[dict[str, Any]]:
     """Yield a file's records. Skip an incomplete last line, and warn of any other damaged line."""
     if not path.exists():
         return
     damaged = []
     with path.open("rb") as lines:
+        lines.seek(start)
         for number, line in enumerate(lines, start=1):
             try:
                 record = json.loads(line)

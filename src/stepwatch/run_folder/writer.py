@@ -1,11 +1,12 @@
 """Writes one rank's rows and incidents in the background."""
 
+import itertools
 import os
 import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,11 @@ class JsonLinesFile:
         self._unwritten = bytearray()
         self._lock = threading.Lock()
         self._is_tail_checked = False
+        self._exists = path.exists()
+        self.has_vanished = False
+        """Set when the file was found to be gone, and was created again."""
+        self.start = 0
+        """Where this launch's lines begin."""
         self._error: OSError | None = None
 
     def append(self, record: Mapping[str, Any]) -> None:
@@ -61,6 +67,11 @@ class JsonLinesFile:
             self._error = None
             return True
 
+    def read_again(self) -> Iterator[dict[str, Any]]:
+        """Yield this launch's records."""
+        self.flush()
+        return read_lines(self._path, self.start)
+
     def close(self) -> None:
         if self.flush():
             return
@@ -76,12 +87,15 @@ class JsonLinesFile:
     def _write(self) -> None:
         if not self._unwritten:
             return
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        if not self._path.exists():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self.has_vanished, self.start = self.has_vanished or self._exists, 0
         # Reopen the file each time, so that writing works again after a remount.
         with self._path.open("a+b", buffering=0) as file:
             if not self._is_tail_checked:
                 _remove_partial_line(file.fileno())
-                self._is_tail_checked = True
+                self._is_tail_checked = self._exists = True
+                self.start = os.fstat(file.fileno()).st_size
             while self._unwritten:
                 del self._unwritten[: os.write(file.fileno(), self._unwritten)]
 
@@ -129,6 +143,21 @@ class FolderWriter:
         # Write it immediately: the process often ends right after an incident.
         self._incidents.append(strict_json.plain(incident._asdict()))
         self._incidents.flush()
+
+    def read_again(self, steps: range) -> Iterator[Row]:
+        """Yield this launch's rows of some steps, one for each. Any thread may call this."""
+        lines = itertools.takewhile(lambda e: e["step"] < steps.stop, self._metrics.read_again())
+        for step, same_step in itertools.groupby(lines, lambda each: each["step"]):
+            if step in steps:
+                metrics = strict_json.restore_floats(list(same_step)[-1])
+                yield Row(metrics.pop("step"), metrics.pop("time"), metrics)
+
+    def take_loss(self) -> bool:
+        """Return whether the metrics have vanished since the last call."""
+        if not self._metrics.has_vanished:
+            return False
+        self._metrics.has_vanished = False
+        return True
 
     def flush(self) -> None:
         self._metrics.flush()

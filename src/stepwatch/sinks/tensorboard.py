@@ -38,8 +38,9 @@ class TensorBoard(Sink):
         if any(log_dir.glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
             time.sleep(1.01 - time.time() % 1)
         self._writer = EventFileWriter(str(log_dir), max_queue_size=256)
-        if run.first_step:
-            # Makes TensorBoard forget the steps that this launch is about to repeat.
+        # Makes TensorBoard forget the steps that this launch is about to repeat. Its reader takes
+        # the first such event that it sees for the run's start, so there are two.
+        for _ in range(2 if run.first_step else 0):
             self._add(run.first_step + 1, 0.0, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, row: Row) -> None:

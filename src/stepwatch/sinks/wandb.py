@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shutil
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,6 +44,8 @@ class WandB(Sink):
         import wandb
 
         self._status = run.status
+        self._pending = run.folder / "wandb" / ".latest-checkpoint"
+        self._latest_checkpoint: str | None = None
         self._run = wandb.init(
             id=run.run_id,
             name=run.name,
@@ -66,7 +69,30 @@ class WandB(Sink):
     def write_incident(self, incident: Incident) -> None:
         self._run.log({f"incidents/{incident.kind}": incident.message, "step": incident.step})
 
-    def write_file(self, name: str, path: Path) -> None:
+    def write_file(self, name: str, path: Path) -> bool:
+        if not (path.is_dir() and self._run.offline):
+            self._log_artifact(name, path)
+            return True
+        # Offline, every logged checkpoint would stay on the disk until it is synced.
+        self._latest_checkpoint = None
+        shutil.rmtree(self._pending, ignore_errors=True)
+        shutil.copytree(path, self._pending)
+        self._latest_checkpoint = name
+        return False
+
+    def close(self) -> None:
+        if self._run is None:
+            return
+        try:
+            if self._latest_checkpoint:
+                kept = self._pending.rename(Path(self._run.dir).with_name("checkpoint"))
+                self._log_artifact(self._latest_checkpoint, kept)
+        finally:
+            run, self._run = self._run, None
+            run.summary["stepwatch/status"] = self._status()
+            run.finish(exit_code=0 if self._status() in ENDED_WELL else 1)
+
+    def _log_artifact(self, name: str, path: Path) -> None:
         import wandb
 
         # Checkpoints are versions of one artifact, each under its own alias.
@@ -75,19 +101,13 @@ class WandB(Sink):
         artifact = wandb.Artifact(
             title, "model" if path.is_dir() else kind, metadata={"name": name}
         )
-        if path.is_dir():
-            artifact.add_dir(str(path))
+        if path.is_dir():  # By default, W&B keeps two copies in the home folder.
+            artifact.add_dir(str(path), skip_cache=True, policy="immutable")
         else:
-            artifact.add_file(str(path), name=name.rpartition("/")[2])
+            artifact.add_file(str(path), name=name.rpartition("/")[2], skip_cache=True)
         logged = self._run.log_artifact(artifact, aliases=["latest", alias[-64:] or kind])
-        if not self._run.offline:  # Offline, W&B has a copy of its own by now.
+        if not self._run.offline:
             logged.wait()
-
-    def close(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run.summary["stepwatch/status"] = self._status()
-            run.finish(exit_code=0 if self._status() in ENDED_WELL else 1)
 
 
 def _as_name(text: str) -> str:

@@ -47,13 +47,17 @@ def decode_text(data: bytes) -> str:
     return (UnicodeDammit(data, user_encodings=encodings).unicode_markup or "") if data else ""
 
 
-def exists_now(path: Path) -> bool:
-    """Like `exists`, for a file that another node creates.
+def names_in(folder: Path) -> list[str]:
+    """Use this, and not `exists`, to wait for a file that another node creates.
 
     NFS remembers a failed look-up for up to a minute (`lookupcache` and `acdirmax` in nfs(5)), but
     asks the server whenever a folder is opened.
     """
     try:
-        return path.name in os.listdir(path.parent)  # noqa: PTH208
+        return os.listdir(folder)  # noqa: PTH208
     except OSError:
-        return False
+        return []
+
+
+def exists_now(path: Path) -> bool:
+    return path.name in names_in(path.parent)

@@ -35,6 +35,7 @@ _TITLES = {
     "checkpoint": "Checkpoint trouble",
     "resume": "The resume was not exact",
     "settings": "Resumed with other settings",
+    "folder": "The run folder was deleted",
     "oom": "Out of memory",
     "xid": "GPU error (Xid)",
     "crash": "Crash",

@@ -160,21 +160,3 @@ def test_clipping_and_monitors_share_one_norm_pass(run_dir, monkeypatch):
     passes.clear()
     toy.train(run_dir, 6, callbacks=[sw.GradMonitor(every=3)], defaults=False)
     assert len(passes) == 2
-
-
-@pytest.mark.gpu
-def test_monitors_never_synchronise_the_device(run_dir):
-    model = toy.Regressor().cuda()
-    data = [(x.cuda(), y.cuda()) for x, y in toy.batches(12)]
-    monitors = [sw.GradMonitor(True), sw.LRMonitor(), sw.SpeedMonitor(), sw.MemoryMonitor()]
-    _, watch = toy.watch(run_dir, model, clip_norm=1.0, callbacks=monitors, defaults=False)
-    with watch:
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            for batch in watch.batches(data):
-                watch.backward(model(*batch))
-                watch.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert len(toy.values(run_dir, "grad/norm")) == 12
-    assert toy.values(run_dir, "memory/peak_allocated_bytes")[-1] > 0

@@ -1,6 +1,7 @@
 """The plain loop under each way of spreading a model, on two ranks or four."""
 
 import ctypes
+import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +19,10 @@ from torch.utils.data import DataLoader
 
 import stepwatch as sw
 from stepwatch.backends.torch.ranks import TorchRanks
+from tests.engine import late
 from tests.hosts.ranks.launch import serve
 from tests.support import toy
+from tests.support.hosts import loop
 from tests.support.hosts.job import Job, TinyLM, dataset, shard
 
 CPU = torch.device("cpu")
@@ -147,7 +150,45 @@ def entries_into_python(run_dir):
         return next_number() - before - 1
 
     ranks = TorchRanks(TinyLM(), CPU)
-    return count(lambda n: ranks.sum([1.0] * n)), count(lambda n: dist.all_reduce(torch.ones(n)))
+
+    def ours(size):
+        ranks.sum([1.0] * size), ranks.start_max([1.0] * size)(), ranks.gather("x" * size)
+
+    return count(ours), count(lambda n: dist.all_reduce(torch.ones(n)))
+
+
+def late_under_ddp(run_dir):
+    return late.both_ways(loop, run_dir, parallel="ddp")
+
+
+def late_under_fsdp2(run_dir):
+    return late.both_ways(loop, run_dir, parallel="fsdp2", accumulate=1)
+
+
+def gradient_held(run_dir):
+    """The share of the whole gradient on this rank, after the first of two micro-batches."""
+    shares = []
+    for defers in (None, True):
+        model = torch.nn.Linear(16, 16, bias=False)
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        (weight,) = model._get_fsdp_state()._fsdp_param_group.fsdp_params
+        options = {"accumulate": 2, "defer_reduction": defers, "resume": False}
+        with toy.watch(run_dir, model, **options)[1] as watch:
+            for index, batch in enumerate(watch.batches([torch.ones(2, 16)] * 2)):
+                watch.backward(model(batch).sum())
+                held = weight.sharded_param.grad, weight.unsharded_param.grad
+                sizes = [getattr(e, "_local_tensor", e).numel() for e in held if e is not None]
+                shares += [sum(sizes) / 256] * (not index)
+                watch.step()
+    return shares
+
+
+def collectives(run_dir):
+    ranks = TorchRanks(TinyLM(), CPU)
+    sizes = [(None, None), (0, None), (3, 54), (55, 1), (1, 5000), (200, 900)]
+    messages = [None if (size := pair[ranks.rank]) is None else "x" * size for pair in sizes]
+    gathered = [{r: len(e) for r, e in ranks.gather(each).items()} for each in messages]
+    return gathered, ranks.start_max([ranks.rank, -ranks.rank, -math.inf])()
 
 
 def refusal(start):
@@ -194,6 +235,10 @@ if __name__ == "__main__":
     ranks = int(os.environ["WORLD_SIZE"])
     others = (
         entries_into_python,
+        late_under_ddp,
+        late_under_fsdp2,
+        gradient_held,
+        collectives,
         partial_gradient,
         stream_with_remainder,
         different_models,

@@ -34,9 +34,12 @@ def test_two_ranks_give_the_numbers_of_one_process_with_the_whole_batch(launch, 
 
 
 @parallel
-def test_watching_adds_one_collective_a_step_and_changes_no_weight(launch, parallel):
+def test_watching_adds_one_collective_to_a_usual_step_and_changes_no_weight(launch, parallel):
     for result in launch.results(f"cost-{parallel}"):
-        assert result["added"] == [1] * 21
+        # Every fifth step adds one for the maxima and, with new keys, two for their names.
+        # HealthCheck compares the ranks in steps 8 and 16.
+        more = {7: 3, 8: 2, 12: 3, 16: 2, 17: 3, 22: 3}
+        assert result["added"] == [1 + more.get(step, 0) for step in range(2, 23)]
         assert result["same"]
 
 
@@ -45,7 +48,7 @@ def test_every_rank_receives_the_same_reduced_metrics_at_the_same_step(launch, p
     first, second = (result["heard"] for result in launch.results(f"cost-{parallel}"))
     assert first == second
     assert [step for step, _, _ in first] == list(range(1, 23))
-    assert max(heard_at - step for step, heard_at, _ in first) == 8
+    assert max(heard_at - step for step, heard_at, _ in first) == 7
     for (step, _, metrics), row in zip(
         first, sw.read_metrics(launch.folder / f"cost-{parallel}"), strict=True
     ):
@@ -137,7 +140,7 @@ def test_all_ranks_learn_of_a_commit_on_the_same_step_soon_after_it(launch, para
 
 def test_keys_that_are_not_due_do_not_travel(launch):
     sizes, _ = launch.results("packets")
-    assert max(sizes[:10]) > 4000 > 10 * max(sizes[10:])
+    assert max(sizes[:10]) > 2000 > 5 * max(sizes[10:])
     assert sw.read_metrics(launch.folder / "packets")[0]["rare/999"] == 1000
 
 

@@ -3,6 +3,7 @@ import math
 import pytest
 
 import stepwatch as sw
+from tests.engine import late
 from tests.hosts.ranks.launch import Launch
 from tests.hosts.ranks.layouts import LAYOUTS
 from tests.support import toy
@@ -116,3 +117,19 @@ def test_ddp_spawn_fits_tests_and_records_a_workers_crash(tmp_path):
     assert_rows(tmp_path / "fit", expected)
     assert sw.read_metrics(tmp_path / "fit")[-1].keys() >= {"train/loss", "eval/test_loss", "late"}
     assert "ZeroDivisionError" in sw.read_incidents(tmp_path / "crash")[0]["message"]
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_a_step_waits_once_or_not_at_all_and_both_give_the_same(two, layout):
+    for on_time, one_step_late in two.results(f"late_under_{layout}"):
+        late.assert_same(on_time, one_step_late)
+
+
+def test_under_fsdp_a_rank_holds_only_its_shard_while_it_accumulates(two):
+    assert two.results("gradient_held") == [[0.5, 1.0]] * 2
+
+
+def test_messages_of_any_length_and_maxima_reach_every_rank(two):
+    sizes = [{}, {"0": 0}, {"0": 3, "1": 54}, {"0": 55, "1": 1}, {"0": 1, "1": 5000}]
+    expected = [[*sizes, {"0": 200, "1": 900}], [1, 0, -math.inf]]
+    assert two.results("collectives") == [expected] * 2

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import transformers
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch.utils.data import SequentialSampler
 from transformers import Trainer, TrainingArguments
 
@@ -63,7 +63,7 @@ def trainer_for(job, output_dir, model=None, *, cls=Trainer, trainer_callbacks=N
     if job.precision == "fp16":  # Accelerate makes no scaler on a CPU.
         accelerator.scaler, accelerator.native_amp = job.scaler(), True
     if job.parallel == "fsdp2":  # Nor does it choose FSDP there.
-        accelerator.state.distributed_type = DistributedType.FSDP
+        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2)
         trainer.is_fsdp_enabled = True
     return trainer

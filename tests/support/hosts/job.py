@@ -10,7 +10,6 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 VOCABULARY, LENGTH, SAMPLES = 11, 6, 32
 DTYPES = {"32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -104,7 +103,9 @@ class Job:
             options["persistent_workers"] = True
         if self.loader == "seeded":
             options["generator"] = torch.Generator().manual_seed(3)
-        cls = StatefulDataLoader if self.loader == "stateful" else DataLoader
+        cls = DataLoader
+        if self.loader == "stateful":  # `make gpu-check` runs without it.
+            from torchdata.stateful_dataloader import StatefulDataLoader as cls
         return cls(data, batch_size=batch_size or self.batch_size, **options)
 
     def evaluation_loader(self):

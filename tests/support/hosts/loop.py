@@ -32,15 +32,13 @@ def evaluate(model, batches):
 
 
 def run_by_hand(job):
-    """In full precision, with the reduction held back as a careful user would."""
+    """In full precision, with DDP's reduction held back as a careful user would."""
     model = Model(job.dropout)
     wrapped, optimizer, scheduler, loader = prepare(job, model)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     for _ in range(job.steps):
         for index in range(1, job.accumulate + 1):
-            if job.parallel == "fsdp2":
-                wrapped.set_requires_gradient_sync(index == job.accumulate)
-            else:
+            if job.parallel != "fsdp2":
                 wrapped.require_backward_grad_sync = index == job.accumulate
             (wrapped(**next(batches))["loss"] / job.accumulate).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), job.clip)

@@ -13,7 +13,7 @@ _MEMORY = {
 
 
 class MindSporeDevice:
-    cuda_index = None
+    cuda_index, count = None, 1
 
     def __init__(self) -> None:
         target = ms.get_context("device_target")

@@ -9,9 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stepwatch.api.host import Capability, Host
-from stepwatch.backends.torch import wrappers
+from stepwatch.backends.torch import device_skip, wrappers
 from stepwatch.backends.torch.arrays import TorchArrays
-from stepwatch.backends.torch.device import TorchDevice
+from stepwatch.backends.torch.device import TorchDevice, devices_of
 from stepwatch.backends.torch.flops import TorchFlops
 from stepwatch.backends.torch.gradients import Gradients, Layout
 from stepwatch.backends.torch.inspection.activations import TorchActivationProbe
@@ -54,8 +54,9 @@ class TorchBackend:
         self.optimizers = self.stateful_optimizers = optimizers
         """Under DeepSpeed, the second has the parameters that the optimizer's state is about."""
         self.parameters = Parameters(model, optimizers, cover)
-        devices = [tensor.device for tensor in self.parameters.tensors] or [torch.device("cpu")]
-        self.device = device or next((each for each in devices if each.type != "cpu"), devices[0])
+        found = devices_of(model if wrapped is None else wrapped, self.parameters.tensors)
+        self.device = device or found[0]
+        self._devices = found if len(found) > 1 else [self.device]
         self.ranks = TorchRanks(
             model, self.device, data_parallel_size=data_parallel_size, local_rank=local_rank
         )
@@ -101,7 +102,7 @@ class TorchBackend:
             optimizers=self.optimizers,
             arrays=TorchArrays(),
             ranks=self.ranks,
-            device=TorchDevice(self.device),
+            device=TorchDevice(self._devices),
             own_time=None if "own_time" in lacks else self._own_time,
             statistics=None if "statistics" in lacks else self._gradients,
             inspector=None if lacks.keys() & {"statistics", "inspector"} else self._inspector,
@@ -124,16 +125,20 @@ class TorchBackend:
         """Return the object that controls updates, or `None` if stepwatch can only observe them."""
         if "updates" in engine.run.host.lacks:
             return None
-        return TorchUpdate(
-            engine, self._gradients, self._rates, self.optimizers, self.precision, self.reruns
-        )
+        # With weights on the CPU or on another GPU, the optimizer would wait for the decision.
+        place, *others = {each.device for each in self.parameters.tensors} or {self.device}
+        runs_ahead = device_skip.runs_ahead(place) and not others
+        parts = self._gradients, self._rates, self.optimizers, self.precision, self.reruns
+        return TorchUpdate(engine, *parts, runs_ahead=runs_ahead)
 
     def control_turn(self, engine: Engine, index: int) -> TorchUpdate:
         """Return the object that controls the updates of one optimizer that steps on its own."""
         own = [self.optimizers[index]]
         parameters = Parameters(self.parameters.model, own, "optimized")
         gradients = Gradients(parameters, self.ranks.world_size, self._layout)
-        return TorchUpdate(engine, gradients, self._rates, own, self.precision, self.reruns, index)
+        return TorchUpdate(
+            engine, gradients, self._rates, own, self.precision, self.reruns, turn=index
+        )
 
     def before_backward(self, engine: Engine, loss: torch.Tensor) -> None:
         """The trainer's adapter calls this with each loss whose backward pass is about to run."""

@@ -1,5 +1,6 @@
 """Gradient norms: one pass per step, shared by monitors, guards and clipping."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -71,10 +72,11 @@ class ShardedNorms:
                 weights.append(share)
 
         device = parameters.tensors[0].device
-        parts = torch.tensor([0.0] * count + present, dtype=torch.float64, device=device)
+        parts = _constant((0.0,) * count + tuple(present), torch.float64, device)
         if shards:
             squares = mixed_norms(list(shards.values())).to(device, torch.float64).square()
-            parts[list(shards)] = squares * squares.new_tensor(weights)
+            squares *= _constant(tuple(weights), torch.float64, device)
+            parts = parts.index_copy(0, _constant(tuple(shards), torch.long, device), squares)
         self.parts = torch.cat([parts, *partials])
 
     def combine(self, sums: Sequence[float]) -> Statistic | None:
@@ -91,6 +93,13 @@ class ShardedNorms:
         return Statistic(names, squared.sqrt(), squared.sum().sqrt())
 
 
+@functools.lru_cache(16)
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Making a tensor on a GPU from a list waits for that GPU, so it is not done in every step."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
+
+
 class Gradients:
     """Measures the gradients, and never changes them.
 
@@ -105,7 +114,7 @@ class Gradients:
         self.parameters = parameters
         self.layout = layout or Layout(parameters.model, world_size)
         self._world_size = world_size
-        self._is_sharded = not self.layout.is_torchs or any(
+        self.is_sharded = not self.layout.is_torchs or any(
             wrappers.is_dtensor(tensor) for tensor in parameters.tensors
         )
         self._sharded: ShardedNorms | None = None
@@ -137,7 +146,7 @@ class Gradients:
     @property
     def count(self) -> int:
         """The number of parameters that have a gradient."""
-        if self.is_ahead and not self._is_sharded:
+        if self.is_ahead and not self.is_sharded:
             return len(self._norm.names) if self._norm else 0
         return sum(each.grad is not None for each in self.parameters.tensors)
 
@@ -145,7 +154,7 @@ class Gradients:
         """Measure now for the next `begin`. Clear `is_ahead` if a backward pass comes between."""
         self.parameters.refresh()
         self._loss_scale, self.is_ahead = loss_scale, True
-        if self._is_sharded:
+        if self.is_sharded:
             self._is_exact, self._sharded = False, self._measure_shards()
         else:
             self._measure()
@@ -156,15 +165,11 @@ class Gradients:
         if not was_ahead:
             self.parameters.refresh()
             self._is_measured = self._is_exact = False
-            if self._is_sharded:
+            if self.is_sharded:
                 self._sharded = self._measure_shards()
             elif self._is_shared:
                 self._measure(only_if_exact=True)
-        if self._sharded:
-            if self._world_size > 1:
-                return self._sharded.parts
-            self.combine(self._sharded.parts.tolist())
-        return None
+        return self._sharded.parts if self._sharded else None
 
     def are_measured_alike(self, grads: Sequence[Tensor]) -> bool:
         """Whether these are the very gradients that `measure_ahead` has found to be of one kind."""
@@ -186,7 +191,7 @@ class Gradients:
 
     def has_changed(self, loss_scale: Tensor | None) -> bool:
         """Whether the gradients differ from those measured ahead. It waits for the device."""
-        if self._is_sharded or self._norm is None:
+        if self.is_sharded or self._norm is None:
             return False
         now = Gradients(self.parameters, self._world_size, self.layout)
         now.measure_ahead(loss_scale)

@@ -2,17 +2,20 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from stepwatch.backends.torch import wrappers
+from stepwatch.backends.torch.arrays import TorchArrays
 from stepwatch.engine.collectives import Collectives
 from stepwatch.utils.errors import ConfigError
 
+_BLOCK = 64
 _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
@@ -46,36 +49,117 @@ class TorchRanks(Collectives):
         return self.world_size == 1 or dist.is_initialized()
 
     def sum(
-        self, numbers: Sequence[float], held: Sequence[Tensor] = (), own: Sequence[Any] = ()
+        self, numbers: Sequence[float], held: Sequence[Any] = (), own: Sequence[Any] = ()
     ) -> list[float]:
-        packet = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        packet = packet.to(self._device, non_blocking=True)
-        if held:
-            packet = torch.cat([packet, *(tensor.to(self._device) for tensor in held)])
-        size = len(packet) + len(own) * self.world_size
-        buffer, _ = _cached_buffer(1 << (size - 1).bit_length(), self._device)
-        buffer.zero_()[: len(packet)] = packet
-        for place, value in enumerate(own, start=len(packet) + len(own) * self.rank):
-            buffer[place : place + 1] = value
-        if self.world_size > 1:
-            dist.all_reduce(buffer)
-        return buffer[:size].tolist()
+        return self._all_reduce(numbers, held, own).tolist()
+
+    def start_sum(
+        self, numbers: Sequence[float], held: Sequence[Any] = (), own: Sequence[Any] = ()
+    ) -> tuple[Tensor, Callable[[], list[float]]]:
+        sums = self._all_reduce(numbers, held, own).clone()
+        return sums, TorchArrays().fetch([sums])
+
+    def start_max(self, numbers: Sequence[float]) -> Callable[[], list[float]]:
+        buffer = self._buffer("max", len(numbers), torch.float64)
+        maxima = _fill(buffer, torch.tensor(numbers, dtype=torch.float64, device="cpu"))
+        if self.world_size == 1:
+            return maxima.tolist
+        work: Any = dist.all_reduce(buffer, dist.ReduceOp.MAX, async_op=True)
+        if not buffer.is_cpu:
+            work.wait()  # Only the stream waits.
+        read = TorchArrays().fetch([maxima])
+
+        def wait() -> list[float]:
+            work.wait()
+            return read()
+
+        return wait
+
+    def gather_bytes(self, data: bytes) -> dict[int, bytes]:
+        """Short messages take one collective, and others two."""
+        room = _BLOCK - 8
+        heads = self._all_gather(len(data).to_bytes(8, "little") + data[:room], _BLOCK)
+        sizes = heads[:, :8].copy().view("<i8").ravel()
+        senders, long = np.flatnonzero(sizes).tolist(), np.flatnonzero(sizes > room).tolist()
+        rows = heads[:, 8:] if len(long) < 2 else self._all_gather(data, int(sizes.max()))
+        whole, width, lengths = rows.tobytes(), rows.shape[1], sizes.tolist()
+        by_rank = {rank: whole[rank * width : rank * width + lengths[rank]] for rank in senders}
+        if len(long) == 1:
+            by_rank[long[0]] = self._broadcast(data, long[0], lengths[long[0]])
+        return by_rank
 
     def collectives_begun(self) -> int:
         if self.world_size == 1:
             return 0
         return int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
 
+    def _all_reduce(
+        self, numbers: Sequence[float], held: Sequence[Any], own: Sequence[Any]
+    ) -> Tensor:
+        """The ranks' `own` values ride along in slots, since a gather would be a second call."""
+        shared, tensors = list(numbers), []
+        for each in held:
+            if isinstance(each, Tensor):
+                tensors.append((len(shared), each))
+                shared += [0.0] * len(each)
+            else:
+                shared.append(each)
+        size = len(shared) + len(own) * self.world_size
+        buffer = self._buffer("sum", size, torch.float64)
+        _fill(buffer, torch.tensor(shared, dtype=torch.float64, device="cpu"))
+        for place, tensor in tensors:
+            _fill(buffer[place:], tensor)
+        for place, value in enumerate(own, start=len(shared) + len(own) * self.rank):
+            if isinstance(value, Tensor):
+                _fill(buffer[place:], value.reshape(1))
+            elif value:
+                buffer[place : place + 1].fill_(value)
+        if self.world_size > 1:
+            dist.all_reduce(buffer)
+        return buffer[:size]
 
-@functools.cache
-def _cached_buffer(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    def _all_gather(self, data: bytes, longest: int) -> np.ndarray:
+        own = self._holding(data, longest)
+        everyones = self._buffer("gathered", len(own) * self.world_size, torch.uint8)
+        # torch 2.13 has renamed it.
+        (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(everyones, own)
+        return everyones.cpu().numpy().reshape(self.world_size, -1).copy()
+
+    def _broadcast(self, data: bytes, sender: int, size: int) -> bytes:
+        buffer = self._holding(data if self.rank == sender else b"", size)
+        dist.broadcast(buffer, sender)
+        return buffer[:size].cpu().numpy().tobytes()
+
+    def _holding(self, data: bytes, size: int) -> Tensor:
+        buffer = self._buffer("bytes", size, torch.uint8)
+        if data:
+            _fill(buffer, torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        return buffer
+
+    def _buffer(self, purpose: str, size: int, dtype: torch.dtype) -> Tensor:
+        """Return zeros. Sizes are rounded up, so that few buffers are cached."""
+        size = -(-max(size, 1) // _BLOCK) * _BLOCK
+        if self._device.type == "cpu":
+            return _cached_buffer(purpose, size, dtype)[0].zero_()
+        return torch.zeros(size, dtype=dtype, device=self._device)
+
+
+def _fill(buffer: Tensor, values: Tensor) -> Tensor:
+    """Copy to the buffer's start. From memory that is not pinned, that would wait for a GPU."""
+    if buffer.is_cuda and values.is_cpu:
+        values = values.pin_memory()
+    return buffer[: len(values)].copy_(values, non_blocking=buffer.is_cuda)
+
+
+@functools.lru_cache(32)
+def _cached_buffer(purpose: str, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return a cached buffer, and a view of it that keeps gloo from holding the last reference.
 
     Otherwise gloo's thread would enter Python to release the buffer just after the collective. On
     Python 3.11, a loader worker that is forked at that moment hangs forever.
     """
     with torch.inference_mode(False):
-        buffer = torch.zeros(size, dtype=torch.float64, device=device)
+        buffer = torch.zeros(size, dtype=dtype, device="cpu")
         return buffer, buffer[:0]
 
 

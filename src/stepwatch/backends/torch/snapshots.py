@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.parameters import Parameters
+from stepwatch.backends.torch.running_statistics import RunningStatistics
 from stepwatch.backends.torch.state.live_state import local_optimizer
 from stepwatch.backends.torch.weights import local, reshard
 
@@ -60,8 +61,8 @@ class TorchSnapshots:
     def keep_running_statistics(self) -> None:
         self._statistics.keep()
 
-    def put_back_running_statistics(self) -> None:
-        self._statistics.put_back()
+    def put_back_running_statistics(self, condition: Tensor | None = None) -> None:
+        self._statistics.put_back(condition)
 
     def size_bytes(self, count: int) -> int:
         shared = [each for each in self._weights() if not each.requires_grad]
@@ -163,52 +164,3 @@ def _converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
     if type(value) is deque:
         return deque((_converted(item, kind, convert) for item in value), value.maxlen)
     return copy.deepcopy(value)
-
-
-class RunningStatistics:
-    """Keeps an on-device copy of the model's persistent buffers, such as BatchNorm statistics."""
-
-    def __init__(self, parameters: Parameters) -> None:
-        self._parameters = parameters
-        self._covered: object = None
-        self._slots: list[tuple[dict[str, Any], str]] = []
-        self._kept: list[tuple[dict[str, Any], str, Tensor]] = []
-        self._kinds: list[object] = []
-        self._copies: list[Tensor] = []
-
-    def keep(self) -> None:
-        if self._covered is not self._parameters.tensors:  # The model may have gained modules.
-            self._covered = self._parameters.tensors
-            self._slots = [
-                (module._buffers, name)
-                for module in self._parameters.model.modules()
-                for name in module._buffers.keys()  # noqa: SIM118 (TorchScript's is no dict)
-                if name not in module._non_persistent_buffers_set
-            ]
-        if self._slots:
-            self._copy()
-
-    # A buffer may have been made in inference mode, and could not be written to outside it.
-    @torch.inference_mode()
-    def put_back(self) -> None:
-        for (buffers, name, buffer), kept in zip(self._kept, self._copies, strict=True):
-            buffers[name] = buffer  # A module may assign a new tensor instead of updating its own.
-            piece = local(buffer)
-            (piece if piece.shape == kept.shape else piece.resize_(kept.shape)).copy_(kept)
-
-    @torch.no_grad()
-    def _copy(self) -> None:
-        self._kept = [
-            (buffers, name, buffer)
-            for buffers, name in self._slots
-            if name in buffers
-            and (buffer := buffers[name]) is not None
-            and not nn.parameter.is_lazy(buffer)
-            and buffer.layout is torch.strided
-        ]
-        pieces = [local(buffer) for _, _, buffer in self._kept]
-        kinds: list[object] = [(each.shape, each.dtype, each.device) for each in pieces]
-        if kinds != self._kinds:
-            self._kinds, self._copies = kinds, [each.clone() for each in pieces]
-        elif pieces:
-            torch._foreach_copy_(self._copies, pieces)

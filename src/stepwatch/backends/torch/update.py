@@ -1,5 +1,6 @@
 """The only code that changes a torch update: unscaling, clipping, skips and the learning rate."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepwatch.backends.torch import precision, weights, wrappers
+from stepwatch.backends.torch import device_skip, precision, weights, wrappers
 from stepwatch.backends.torch.gradients import Gradients, elements
 from stepwatch.backends.torch.learning_rates import TorchLearningRates
 from stepwatch.backends.torch.precision import TorchPrecision
@@ -33,10 +34,13 @@ class TorchUpdate:
         optimizers: Sequence[Optimizer],
         mixed: TorchPrecision,
         reruns: TorchReruns,
+        *,
+        runs_ahead: bool = False,
         turn: int | None = None,
     ) -> None:
         """`turn` is the optimizer's index, if this object covers only one of several."""
         self.turn = turn
+        self._device_skip = device_skip.FusedSkip(optimizers) if runs_ahead else None
         self._engine = engine
         self._reruns = reruns
         self.gradients = gradients
@@ -54,6 +58,7 @@ class TorchUpdate:
     def begin_turn(self) -> None:
         """Call before `prepare` if the step may have other updates. `Engine.end_turn` follows."""
         self.take_over()
+        self._device_skip = None
         self._reruns.refuse("a step has several updates")
         self._engine.begin_turn(self.turn)
 
@@ -82,6 +87,7 @@ class TorchUpdate:
         loss_divisor: int = 1,
         ends_epoch: bool = False,
         train_again: Callable[[Any, Any], object] | None = None,
+        may_be_late: bool = True,
     ) -> None:
         """Unscale and measure the reduced gradients, and have the ranks agree to apply or skip.
 
@@ -97,6 +103,7 @@ class TorchUpdate:
             train_again: Runs the forward and backward pass of a micro-batch that `reruns.keep` was
                 given. Without it, a requested rerun leaves `Engine.applies` at `None`: the caller
                 then goes through `reruns.batches()`, and calls this method again.
+            may_be_late: False if the caller needs the step's results, or waits for them anyway.
         """
         engine, reruns = self._engine, self._reruns
         while engine.applies is None:
@@ -112,7 +119,12 @@ class TorchUpdate:
                 engine.measure(loss_divisor)
             if not reruns.is_requested:
                 reruns.end_step()
-                engine.gradients_ready(loss_divisor=loss_divisor, ends_epoch=ends_epoch)
+                is_free = self._device_skip and may_be_late and self._needs_no_results(clip_norm)
+                engine.gradients_ready(
+                    loss_divisor=loss_divisor,
+                    ends_epoch=ends_epoch,
+                    device=self._device_skip if is_free else None,
+                )
                 return
             reruns.clear_gradients()
             for optimizer in self._scaled:
@@ -224,6 +236,18 @@ class TorchUpdate:
     def update_scale(self) -> None:
         if precision.has_checked_gradients(self._scaler):
             self._scaler.update()
+
+    def _needs_no_results(self, clip_norm: float | None) -> bool:
+        if self._precision.scales_loss or self._reruns.is_on or self._rates.self_computed():
+            return False
+        if any(isinstance(each, Tensor) for each in self._rates.current()):
+            return False  # A scheduler changes it in place.
+        if clip_norm == math.inf or not self.gradients.is_sharded:
+            return True
+        # Elsewhere, clipping takes the norm from the step's collective.
+        return self.gradients.layout.is_torchs and _torch_can_clip(
+            self.gradients.parameters.tensors
+        )
 
     def _scaled_optimizers(self) -> list[Optimizer]:
         """Return the optimizers with gradients, if a scaler is active. It cannot step others."""

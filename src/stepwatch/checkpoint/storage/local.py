@@ -8,7 +8,7 @@ from typing import IO
 
 from stepwatch.checkpoint.storage.store import Store
 from stepwatch.run_folder.lock import FolderLock
-from stepwatch.utils.files import atomic_write, sync
+from stepwatch.utils.files import atomic_write, names_in, sync
 
 _STAGING, _TRASH, _REPLACED = ".stepwatch-staging-", ".stepwatch-trash-", ".stepwatch-replaced-"
 
@@ -78,7 +78,7 @@ class LocalStore(Store):
     def can_replace(self) -> bool:
         return True
 
-    def commit(self, staged: Path, name: str) -> Path:
+    def commit(self, staged: Path, name: str, sent: Container[str] = ()) -> Path:
         target, replaced = self.root / name, self.root / f"{_REPLACED}{name}"
         if staged.exists():  # It is already renamed if only the sync below is being retried.
             if os.path.lexists(target):
@@ -105,5 +105,8 @@ class LocalStore(Store):
         # Rename first, or a kill would leave something that looks like a damaged checkpoint.
         shutil.rmtree((self.root / name).rename(self.root / f"{_TRASH}{name}"))
 
-    def fetch(self, name: str) -> Path:
+    def listing(self, name: str) -> list[str]:
+        return names_in(self.root / name)
+
+    def local_folder(self, name: str) -> Path:
         return self.root / name

@@ -1,38 +1,36 @@
 """Checkpoints at an fsspec URL, where uploading the manifest is the commit."""
 
 import contextlib
-import json
-import os
+import functools
 import shutil
-import socket
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self, cast
 
 import fsspec
-import psutil
 
 from stepwatch.checkpoint.manifest import MANIFEST
-from stepwatch.checkpoint.storage.store import Store
-from stepwatch.utils.errors import ConfigError, RunFolderError
+from stepwatch.checkpoint.storage.lease import Lease
+from stepwatch.checkpoint.storage.local import LocalStore
+from stepwatch.checkpoint.storage.store import Entry, Store, Unreachable
+from stepwatch.utils.errors import ConfigError, describe
 
 _UNFINISHED = ".stepwatch-unfinished"
 """Marks a folder during its upload or deletion. If it has no manifest, it is a leftover."""
 
 
 class RemoteStore(Store):
-    """Files pass through `scratch`, a local folder that all ranks share."""
+    """Files pass through `scratch`, a local folder. Each node may have its own."""
 
     def __init__(self, url: str, scratch: Path) -> None:
         self._url = url.rstrip("/")
-        self._scratch = scratch
+        self.scratch = scratch
         try:
-            self._fs, self._root = fsspec.core.url_to_fs(self._url, use_listings_cache=False)
+            fs, self._root = fsspec.core.url_to_fs(self._url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
             raise ConfigError(f"cannot use {url}: {error}") from None
+        self._fs = _Translating(fs)
 
     def names(self, finished: Container[str] = ()) -> list[str]:
         return [name for name in self._folders() if name in finished or not self._is_leftover(name)]
@@ -44,8 +42,7 @@ class RemoteStore(Store):
         return bool(self._fs.exists(self._path(name, path)))
 
     def open(self, name: str, path: str) -> IO[bytes]:
-        file: IO[bytes] = self._fs.open(self._path(name, path), "rb")
-        return file
+        return cast(IO[bytes], _Translating(self._fs.open(self._path(name, path), "rb")))
 
     def put(self, path: str, data: bytes) -> None:
         self._make_parent(self._path(path))
@@ -55,7 +52,7 @@ class RemoteStore(Store):
         self._fs.rm_file(self._path(path))
 
     def put_file(self, path: str, write: Callable[[Path], None]) -> None:
-        with tempfile.TemporaryDirectory(dir=self._scratch.parent) as folder:
+        with tempfile.TemporaryDirectory(dir=self.scratch.parent) as folder:
             write(Path(folder, "file"))
             self._fs.put_file(str(Path(folder, "file")), self._path(path))
 
@@ -66,28 +63,39 @@ class RemoteStore(Store):
 
         def release() -> None:
             lease.release()
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
         return release
 
     def clear_leftovers(self) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
         for name in filter(self._is_leftover, self._folders()):
             self.delete(name)
 
     def staging(self, token: str) -> Path:
-        return self._scratch / f"staging-{token}"
+        return self.scratch / f"staging-{token}"
 
     def can_replace(self) -> bool:
         return False
 
-    def commit(self, staged: Path, name: str) -> Path:
+    def announce(self, name: str) -> None:
         self.put(f"{name}/{_UNFINISHED}", b"")
-        files = [path for path in staged.rglob("*") if path.is_file()]
-        for file in sorted(files, key=lambda path: path == staged / MANIFEST):
-            target = self._path(name, file.relative_to(staged).as_posix())
-            self._make_parent(target)
-            self._fs.put_file(str(file), target)
+
+    def send(self, staged: Path, name: str, path: str) -> None:
+        self._make_parent(self._path(name, path))
+        self._fs.put_file(str(staged / path), self._path(name, path))
+
+    def listing(self, name: str) -> list[str]:
+        return [path.rpartition("/")[2] for path in self._fs.find(self._path(name), maxdepth=1)]
+
+    def commit(self, staged: Path, name: str, sent: Container[str] = ()) -> Path:
+        self.announce(name)
+        paths = [
+            each.relative_to(staged).as_posix() for each in staged.rglob("*") if each.is_file()
+        ]
+        for path in sorted(paths, key=MANIFEST.__eq__):
+            if path not in sent:
+                self.send(staged, name, path)
         self._fs.rm_file(self._path(name, _UNFINISHED))
         return staged
 
@@ -104,16 +112,24 @@ class RemoteStore(Store):
             self._fs.find(self._path(name)), key=lambda p: (p != manifest, p == marker)
         ):
             self._fs.rm_file(path)
-        with contextlib.suppress(OSError, ValueError):  # Only some stores have real folders.
+        with contextlib.suppress(OSError):  # Only some stores have real folders.
             self._fs.rm(self._path(name), recursive=True)
 
-    def fetch(self, name: str) -> Path:
-        folder = self._scratch / f"fetched-{name}"
-        for path in self._fs.find(self._path(name)):
-            target = folder / Path(path).relative_to(self._path(name))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            self._fs.get_file(path, str(target))
-        return folder
+    def local_folder(self, name: str) -> Path:
+        return self.scratch / f"fetched-{name}"
+
+    def files_to_fetch(self, entry: Entry) -> dict[str, Mapping[str, Any] | None]:
+        """The manifest does not list itself, nor the files that were added after the commit."""
+        return dict.fromkeys(self.listing(entry.name)) | super().files_to_fetch(entry)
+
+    def fetch_file(self, name: str, path: str, recorded: Mapping[str, Any] | None) -> str | None:
+        folder = self.local_folder(name)
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._fs.get_file(self._path(name, path), str(folder / path))
+        except FileNotFoundError:
+            return f"{path} is missing"
+        return LocalStore(folder.parent).fetch_file(folder.name, path, recorded)
 
     def _path(self, *parts: str) -> str:
         return "/".join([self._root, *filter(None, parts)])
@@ -135,54 +151,27 @@ class RemoteStore(Store):
         return self.has(name, _UNFINISHED) and not self.has(name, MANIFEST)
 
 
-RENEW_S = 5.0
-_MISSED_RENEWALS = 3
+class _Translating:
+    """Wraps a file system or a file, since each backend has errors of its own, like botocore."""
 
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
 
-class Lease:
-    """A lock file that its holder keeps rewriting. Two jobs that start together can both get it."""
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._inner, name)
+        return functools.partial(self._call, found) if callable(found) else found
 
-    def __init__(self, fs: Any, path: str, where: str) -> None:
-        self._fs = fs
-        self._path = path
-        if self._is_held():
-            raise RunFolderError(f"{where} is in use by a run that is still going")
-        self._renew()
-        self._released = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="stepwatch-lease", daemon=True)
-        self._thread.start()
+    def __enter__(self) -> Self:
+        return self
 
-    def release(self) -> None:
-        self._released.set()
-        self._thread.join()
-        with contextlib.suppress(Exception):
-            self._fs.rm_file(self._path)
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    def _is_held(self) -> bool:
-        """Watch for a renewal. The timestamp's age is useless, as machines' clocks may differ."""
-        first = self._read()
-        if first is None:
-            return False
-        if first.get("hostname") == socket.gethostname() and not psutil.pid_exists(first["pid"]):
-            return False
-        deadline = time.monotonic() + _MISSED_RENEWALS * RENEW_S
-        while time.monotonic() < deadline:
-            time.sleep(RENEW_S / 10)
-            if (latest := self._read()) != first:
-                return latest is not None
-        return False
-
-    def _read(self) -> dict[str, Any] | None:
+    @staticmethod
+    def _call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            return dict(json.loads(self._fs.cat_file(self._path)))
-        except (FileNotFoundError, ValueError):
-            return None
-
-    def _renew(self) -> None:
-        holder = {"hostname": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
-        self._fs.pipe_file(self._path, json.dumps(holder).encode())
-
-    def _serve(self) -> None:
-        while not self._released.wait(RENEW_S):
-            with contextlib.suppress(Exception):  # An outage will show in the next save.
-                self._renew()
+            return method(*args, **kwargs)
+        except (FileNotFoundError, NotADirectoryError):
+            raise
+        except Exception as error:
+            raise Unreachable(describe(error)) from None

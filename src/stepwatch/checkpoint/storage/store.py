@@ -4,9 +4,9 @@ import contextlib
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from stepwatch.checkpoint.manifest import (
     ENDING,
@@ -18,6 +18,10 @@ from stepwatch.checkpoint.manifest import (
     measure,
     rank_file,
 )
+
+
+class Unreachable(OSError):
+    """A remote store has failed to answer. That says nothing about the files in it."""
 
 
 class Entry(NamedTuple):
@@ -56,19 +60,35 @@ class Store(ABC):
         """Verify every file's checksum. Describe the first damaged file, or return `None`."""
         if entry.manifest is None:
             return entry.fault
-        for path, recorded in entry.manifest.files.items():
-            try:
-                with self.open(entry.name, path) as file:
-                    found = measure(file)
-            except FileNotFoundError:
-                return f"{path} is missing"
-            except OSError as error:
-                return f"{path} cannot be read ({error})"
-            if found["bytes"] != recorded["bytes"]:
-                return f"{path} has {found['bytes']} bytes instead of {recorded['bytes']}"
-            if found != recorded:
-                return f"{path} has a wrong checksum"
-        return None
+        faults = (self.file_damage(entry.name, *each) for each in entry.manifest.files.items())
+        return next(filter(None, faults), None)
+
+    def file_damage(self, name: str, path: str, recorded: Mapping[str, Any]) -> str | None:
+        try:
+            with self.open(name, path) as file:
+                found = measure(file)
+        except FileNotFoundError:
+            return f"{path} is missing"
+        except Unreachable:
+            raise
+        except OSError as error:
+            return f"{path} cannot be read ({error})"
+        if found["bytes"] != recorded["bytes"]:
+            return f"{path} has {found['bytes']} bytes instead of {recorded['bytes']}"
+        return None if found == recorded else f"{path} has a wrong checksum"
+
+    def files_to_fetch(self, entry: Entry) -> dict[str, Mapping[str, Any] | None]:
+        """Return what `fetch_file` takes for each of a checkpoint's files."""
+        return dict(entry.manifest.files if entry.manifest else {})
+
+    def fetch_file(self, name: str, path: str, recorded: Mapping[str, Any] | None) -> str | None:
+        """Make a file available in `local_folder`, verify it, and describe any damage."""
+        return self.file_damage(name, path, recorded) if recorded else None
+
+    def fetch(self, entry: Entry) -> str | None:
+        """Like `fetch_file`, for a whole checkpoint."""
+        faults = (self.fetch_file(entry.name, *e) for e in self.files_to_fetch(entry).items())
+        return next(filter(None, faults), None) if entry.manifest else entry.fault
 
     def scores(self, name: str) -> dict[str, float]:
         with contextlib.suppress(FileNotFoundError, ValueError), self.open(name, SCORES) as file:
@@ -141,15 +161,28 @@ class Store(ABC):
 
     @abstractmethod
     def staging(self, token: str) -> Path:
-        """Return a local folder for all ranks to write a checkpoint into."""
+        """Return a local folder for the ranks to write a checkpoint into."""
 
     @abstractmethod
     def can_replace(self) -> bool:
         """Whether a checkpoint can be replaced while the old or the new one stays complete."""
 
     @abstractmethod
-    def commit(self, staged: Path, name: str) -> Path:
-        """Atomically turn a staging folder into a checkpoint. Return where its local files are."""
+    def commit(self, staged: Path, name: str, sent: Container[str] = ()) -> Path:
+        """Atomically turn a staging folder into a checkpoint. Return where its local files are.
+
+        `sent` has the files that have been through `send`.
+        """
+
+    def announce(self, name: str) -> None:  # noqa: B027
+        """Say that files are about to be sent, so that a later launch can clear them away."""
+
+    def send(self, staged: Path, name: str, path: str) -> None:  # noqa: B027
+        """Any rank may upload a staged file ahead of the commit."""
+
+    @abstractmethod
+    def listing(self, name: str) -> list[str]:
+        """Return the names in a subfolder as they are now, whoever has written them."""
 
     @abstractmethod
     def point(self, pointer: str, name: str | None) -> None:
@@ -159,5 +192,5 @@ class Store(ABC):
     def delete(self, name: str) -> None: ...
 
     @abstractmethod
-    def fetch(self, name: str) -> Path:
-        """Return a checkpoint as a local folder, downloading it if necessary."""
+    def local_folder(self, name: str) -> Path:
+        """Return where a checkpoint's files are once they are fetched."""

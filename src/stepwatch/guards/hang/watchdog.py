@@ -16,7 +16,7 @@ import uuid
 from pathlib import Path
 from typing import Any, Literal
 
-from stepwatch.api.callback import Callback, read_only
+from stepwatch.api.callback import Callback, ResultsNeeded, read_only
 from stepwatch.api.clock import Phase
 from stepwatch.api.interval import Seconds, as_seconds
 from stepwatch.api.records import Incident
@@ -195,6 +195,9 @@ class HangWatchdog(Callback):
             del self._limits
             for mark in sentinel.MARKS:
                 Path(f"{self._folder}.{mark}").unlink(missing_ok=True)
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        return "never"
 
     def state_dict(self) -> dict[str, Any]:
         return {"learned_s": self._learned_s}

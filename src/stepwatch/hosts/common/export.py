@@ -36,14 +36,14 @@ def export(checkpoint: str, out: Path) -> int:
         if found is None:
             raise CheckpointError(f"{checkpoint} is not a stepwatch checkpoint")
         store, entry = found
-        if (fault := store.damage(entry)) or entry.manifest is None:
+        if (fault := store.fetch(entry)) or entry.manifest is None:
             raise CheckpointError(f"{checkpoint} is damaged: {fault}")
         if entry.manifest.host == "MindSpore":
             raise CheckpointError(
                 f"{checkpoint} is a MindSpore checkpoint. Use mindspore.load_checkpoint to read "
                 f"{entry.manifest.entry}, or mindspore.ckpt_to_safetensors to convert it."
             )
-        folder = store.fetch(entry.name)
+        folder = store.local_folder(entry.name)
         tensors = _weights(folder / entry.manifest.entry)
         if overlay := next((folder / name for name in overlays if (folder / name).exists()), None):
             _replace(tensors, overlay, entry.manifest.tied)

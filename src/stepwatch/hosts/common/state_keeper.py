@@ -24,6 +24,7 @@ from stepwatch.backends.torch.state.live_state import (
 from stepwatch.backends.torch.weights import local
 from stepwatch.checkpoint.resume import Resume
 from stepwatch.checkpoint.source import StateCheck
+from stepwatch.engine.waiting import patiently_on_rank_zero
 
 OWN_STATE = "the state that each rank had of its own, which fits only the same number of ranks"
 
@@ -78,7 +79,7 @@ class StateKeeper:
             return [sorted(found), [each for each in to_store if each not in found]]
 
         run.ranks.barrier()
-        in_files, from_rank_zero = run.ranks.on_rank_zero(read_back)
+        in_files, from_rank_zero = patiently_on_rank_zero(run.ranks, read_back)
         stored = {*in_files, *(from_rank_zero if run.rank else ())}
         missing = {
             k: v.detach().to("cpu", copy=True) for k, v in to_store.items() if k not in stored

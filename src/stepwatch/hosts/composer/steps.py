@@ -212,6 +212,7 @@ class Steps:
                 shares_norm=self._only_clips and self._backend.parameters.are_the_models,
                 ends_epoch=self._ends_epoch,
                 train_again=self._train_again,
+                may_be_late=False,  # Composer reads the loss in every step.
             )
         return algorithms
 

@@ -128,6 +128,8 @@ class StepwatchCallback(TrainerCallback):
         self._training.after_optimizer()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_log:  # The trainer is about to wait for its loss anyway.
+            self._engine.catch_up()
         self._forward_requests(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -98,6 +98,8 @@ class Saving(TorchSaving):
         self._keeper.note_frozen()
         manager.start(self._engine, self)
         resumed = progress.resumed
+        if resumed and resumed.rng:
+            rng.restore_devices(resumed.rng, self._device)
         self._replay = self._prepare_resume(resumed, patches) if resumed else None
 
         patches.wrap(trainer, internals.SAVE, lambda *_, **__: manager.save())
@@ -147,6 +149,8 @@ class Saving(TorchSaving):
         return HuggingFaceState(
             run=self._attachment.running_state(self._trainer.state.global_step),
             data=self._position.state_dict(engine.clock.batch_in_epoch, engine.run.ranks),
+            # In one process, the trainer saves the generator of only one device.
+            rng=rng.capture(self._device) if engine.run.host.device.count > 1 else None,
             draws=self._draws_from_global_rng,
             patience_used=[each.early_stopping_patience_counter for each in self._early_stoppers()],
             in_evaluation=engine.is_evaluating,

@@ -22,6 +22,8 @@ class Loggers:
     def step_ended(self) -> None:
         every = self._trainer.log_every_n_steps
         self._is_due = bool(every) and self._engine.clock.step % every == 0
+        if self._is_due:
+            self._engine.catch_up()
         if self._is_due or self._trainer.should_stop:
             self.relay.catch_up()
 

@@ -184,7 +184,7 @@ class LoopRun:
     def step(self, closure: Callable[[], Any] | None, turn: int | None) -> bool:
         if closure:
             self.training_begins()
-        has_updated = self.steps.step(closure) if turn is None else self.steps.take_turn(turn)
+        has_updated: bool = self.steps.step(closure) if turn is None else self.steps.take_turn(turn)
         self._after_update()
         return has_updated
 

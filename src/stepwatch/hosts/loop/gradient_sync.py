@@ -15,8 +15,10 @@ class GradientSync:
     DDP decides in the forward pass whether to reduce, so this is set between micro-batches.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._reducers = list(_outermost_reducers(model))
+    def __init__(self, model: nn.Module, defers: bool | None) -> None:
+        """With `None`, only DDP defers. FSDP would hold the whole gradient on every rank."""
+        found = list(_outermost_reducers(model))
+        self._reducers = [e for e in found if (wrappers.is_ddp(e) if defers is None else defers)]
         self._is_deepspeed = wrappers.is_deepspeed(model)
         self._release = ExitStack()
         self.is_deferred = False

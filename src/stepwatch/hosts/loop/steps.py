@@ -10,7 +10,6 @@ from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.zero.backend import ZeroBackend
 from stepwatch.engine.engine import Engine
 from stepwatch.hosts.common.pipeline import batch_of
-from stepwatch.hosts.common.prepared import reduces_each_batch
 from stepwatch.hosts.loop.gradient_sync import GradientSync
 from stepwatch.hosts.loop.optimizing import Optimizing
 from stepwatch.hosts.loop.support import Setup
@@ -32,8 +31,7 @@ class Steps:
         assert update is not None
         self._optimizing = Optimizing(engine, setup, update)
         self._turns: Turns | None = None
-        self.sync = GradientSync(setup.model)
-        self._reduces_each_batch = reduces_each_batch(setup.accelerator)
+        self.sync = GradientSync(setup.model, setup.defer_reduction)
         self.accumulated = 0
         """The number of `step` calls since the last update."""
         self.in_batch = self._was_trained_on = self.has_left_loop = False
@@ -174,8 +172,8 @@ class Steps:
 
     # Updates
 
-    def step(self, closure: Callable[[], Any] | None = None) -> bool:
-        """Return whether the weights were updated."""
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Return whether the weights were updated, as `Engine.is_updated` does."""
         self._turns_for(None)
         self._was_trained_on = True
         if closure:
@@ -191,7 +189,7 @@ class Steps:
             else:
                 self._optimizing.accumulates()
         self._prepare_next()
-        return not self._engine.in_step and self._engine.has_changed_weights
+        return not self._engine.in_step and self._engine.is_updated
 
     def take_turn(self, index: int) -> bool:
         """Like `step`, for one optimizer. Without `batches()`, a step ends once all have."""
@@ -327,4 +325,4 @@ class Steps:
 
     def _prepare_next(self) -> None:
         """In turns, a wrapper could not tell whose gradients it holds back, so it reduces all."""
-        self.sync.defer(not (self.next_step_updates or self._turns or self._reduces_each_batch))
+        self.sync.defer(not (self.next_step_updates or self._turns))

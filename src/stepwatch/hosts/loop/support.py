@@ -53,9 +53,13 @@ class Setup(Trained):
         state: Mapping[str, Any] | None,
         accelerator: Any = None,
         fabric: Any = None,
+        defer_reduction: bool | None = None,
     ) -> None:
         super().__init__(model, optimizer)
         self.accelerator, self.fabric = accelerator, fabric
+        if not isinstance(defer_reduction, bool | None):
+            raise ConfigError(f"defer_reduction must be a bool or None, got {defer_reduction!r}")
+        self.defer_reduction = defer_reduction
         self.given_optimizers = as_list(optimizer)
         self._check_library([model, *self.given_optimizers, *as_list(scheduler)])
         # A DeepSpeed engine steps and saves its own scheduler.
@@ -128,6 +132,8 @@ class Setup(Trained):
             self.clip_norm = limit
         elif accelerator := self.accelerator:
             self._agree("Accelerate", accelerator.gradient_accumulation_steps, accelerator.scaler)
+            if self.defer_reduction is None:
+                self.defer_reduction = not prepared.reduces_each_batch(accelerator)
         elif self.fabric:
             self._agree("Fabric", 1, getattr(self.fabric.strategy.precision, "scaler", None))
         if self.pipeline and (self.scaler or self.accumulate > 1):

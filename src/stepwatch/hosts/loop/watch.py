@@ -52,6 +52,9 @@ class Watch:
         clip_norm: The global norm to clip the optimizers' gradients to, bit for bit as
             `clip_grad_norm_` does. `None` turns clipping off.
         accumulate: The number of micro-batches per update. Call `backward` and `step` for each.
+        defer_reduction: Whether the ranks reduce gradients only in an update's last micro-batch.
+            By default DDP does and FSDP does not, since every rank would hold the whole gradient.
+            Under Accelerate, the default follows its `sync_each_batch`.
         accelerator: The `Accelerator` that has prepared the objects. Its scaler and accumulation
             are used.
         fabric: The `Fabric` that has set the objects up. Its scaler is used.
@@ -87,6 +90,7 @@ class Watch:
         scaler: GradScaler | None = None,
         clip_norm: float | None = None,
         accumulate: int = 1,
+        defer_reduction: bool | None = None,
         accelerator: Any = None,
         fabric: Any = None,
         state: Mapping[str, Any] | None = None,
@@ -111,6 +115,7 @@ class Watch:
             state=state,
             accelerator=accelerator,
             fabric=fabric,
+            defer_reduction=defer_reduction,
         )
         self._plan = make_plan(
             callbacks=callbacks,
@@ -239,7 +244,8 @@ class Watch:
 
         Returns:
             Whether the weights were updated. It is false while gradients accumulate, for a skipped
-            step, and if `RerunGuard` has the step run again.
+            step, and if `RerunGuard` has the step run again. If a GPU has yet to decide on a skip,
+            it is a boolean tensor, and using its value waits for the GPU.
         """
         if closure is not None and not callable(closure):
             raise ConfigError(f"watch.step() takes a closure or optimizer=, got {closure!r}")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepwatch.api.callback import Callback
+from stepwatch.api.callback import Callback, ResultsNeeded
 from stepwatch.api.run import Run
 from stepwatch.backends.torch import weights, wrappers
 from stepwatch.backends.torch.state import plain_data
@@ -79,6 +79,9 @@ class ScoredWeights(Callback):
 
     def on_batch_start(self, run: Run, batch: Any) -> None:
         self.look(run)
+
+    def results_needed(self, run: Run) -> ResultsNeeded:
+        return "never"
 
     def look(self, run: Run) -> None:
         if run.stage == "validation" and self._trained is not None:

@@ -20,7 +20,12 @@ def capture(device: torch.device | None = None) -> dict[str, Any]:
         "torch": torch.get_rng_state(),
     }
     if device is not None and device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+        module = torch.get_device_module(device)
+        state[device.type] = module.get_rng_state(device)
+        # A model may be spread over several. Their generators live on the CPU, so this is cheap.
+        state[f"every {device.type}"] = list(
+            map(module.get_rng_state, range(module.device_count()))
+        )
     return state
 
 
@@ -28,8 +33,18 @@ def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    if device is not None and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
+    if device is not None:
+        restore_devices(state, device)
+
+
+def restore_devices(state: dict[str, Any], device: torch.device) -> None:
+    if device.type in state:
+        module = torch.get_device_module(device)
+        for index, each in enumerate(
+            state.get(f"every {device.type}", [])[: module.device_count()]
+        ):
+            module.set_rng_state(each, index)
+        module.set_rng_state(state[device.type], device)  # This rank may have had another index.
 
 
 def has_moved(since: dict[str, Any]) -> bool:

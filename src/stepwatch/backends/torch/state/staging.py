@@ -15,6 +15,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from stepwatch.api.host import Ranks
 from stepwatch.backends.torch import weights
+from stepwatch.backends.torch.state.buffer_pool import BufferPool
+from stepwatch.engine.waiting import patiently_on_rank_zero
 
 
 class Staging(DefaultSavePlanner):
@@ -27,9 +29,11 @@ class Staging(DefaultSavePlanner):
         super().__init__(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
         self._ranks = ranks
         self._layout: object = None
+        self._plan = SavePlan([])
         self._plans: list[SavePlan] = []
+        """Those of all ranks. Only rank 0 has them, and the metadata."""
         self._metadata = Metadata({})
-        self._pool: dict[object, Tensor] = {}
+        self._pool = BufferPool()
         self.copies: dict[str, Tensor] = {}
 
     @torch.no_grad()
@@ -39,33 +43,30 @@ class Staging(DefaultSavePlanner):
             for key, each in tensors.items()
         ]
         if self._ranks.gather(layout != self._layout or None):
-            self._plan(tensors)
+            self._make_plans(tensors)
             self._layout = layout
 
-        pool: dict[object, Tensor] = {}
-        by_memory, self.copies = {}, {}
-        for item in self._plans[self._ranks.rank].items:
-            key = item.index.fqn
-            piece = weights.local(tensors[key])
-            memory = (piece.data_ptr(), piece.shape, piece.stride(), piece.dtype)
-            if memory not in by_memory:  # A tied weight is copied once.
-                kind = (key, piece.shape, piece.dtype)
-                buffer = self._pool.get(kind)
-                if buffer is None:
-                    buffer = torch.empty(
-                        piece.shape, dtype=piece.dtype, device="cpu", pin_memory=piece.is_cuda
-                    )
-                by_memory[memory] = pool[kind] = buffer.copy_(piece, non_blocking=piece.is_cuda)
-            self.copies[key] = by_memory[memory]
-        # A weights-only save must not free the buffers that the next full save needs.
-        self._pool = self._pool | pool if pool.keys() <= self._pool.keys() else pool
+        # A tied weight is copied once.
+        pieces = {
+            item.index.fqn: weights.local(tensors[item.index.fqn]) for item in self._plan.items
+        }
+        first_keys: dict[object, str] = {}
+        stored_as = {
+            key: first_keys.setdefault(
+                (each.data_ptr(), each.shape, each.stride(), each.dtype), key
+            )
+            for key, each in pieces.items()
+        }
+        buffers = self._pool.buffers_like({key: pieces[key] for key in first_keys.values()})
+        for key, buffer in buffers.items():
+            buffer.copy_(pieces[key], non_blocking=pieces[key].is_cuda)
+        self.copies = {key: buffers[first] for key, first in stored_as.items()}
         for device in {each.device for each in tensors.values() if each.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
 
     def write(self, folder: Path) -> list[list[Any]]:
         """Write this rank's items, and return where each one went, for `finish`."""
-        plan = self._writer(folder).prepare_global_plan(self._plans)[self._ranks.rank]
-        if not plan.items:
+        if not (plan := self._plan).items:
             return []
         places = {
             each.index: each.storage_data
@@ -86,14 +87,27 @@ class Staging(DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         return self.copies[write_item.index.fqn]
 
-    def _plan(self, tensors: Mapping[str, Tensor]) -> None:
-        self.set_up_planner(dict(tensors), is_coordinator=self._ranks.rank == 0)
-        plans: list[Any] = [self.create_local_plan()] * self._ranks.world_size
+    def _make_plans(self, tensors: Mapping[str, Tensor]) -> None:
+        """Only rank 0 sees all ranks' plans. On a thousand ranks, they take a minute to merge."""
+        ranks = self._ranks
+        self.set_up_planner(dict(tensors), is_coordinator=ranks.rank == 0)
+        own: list[Any] = [self.create_local_plan()]
         self.state_dict = {}
-        if self._ranks.world_size > 1:
-            dist.all_gather_object(plans, plans[0])
-        self._plans, self._metadata = self.create_global_plan(plans)
-        self._metadata.planner_data = {}  # With `None`, torch 2.7's `dcp_to_torch_save` fails.
+        gathered = [] if ranks.rank else own * ranks.world_size
+        if ranks.world_size > 1:
+            dist.gather_object(own[0], gathered or None)
+
+        def merge() -> None:
+            plans, self._metadata = self.create_global_plan(gathered)
+            self._metadata.planner_data = {}  # With `None`, torch 2.7's `dcp_to_torch_save` fails.
+            self._plans = self._writer(Path()).prepare_global_plan(plans)
+
+        patiently_on_rank_zero(ranks, merge)
+        own = self._plans[:1] or [None]
+        if ranks.world_size > 1:
+            dist.scatter_object_list(own, self._plans or None)
+            ranks.barrier()  # Forking a loader's workers right after that collective can hang.
+        self._plan = own[0]
 
     def _writer(self, folder: Path) -> FileSystemWriter:
         # The commit syncs the files.

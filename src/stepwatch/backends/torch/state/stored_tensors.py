@@ -18,7 +18,11 @@ _TORCH_FILES = (".pt", ".bin", ".ckpt")
 
 
 def digests_in(folder: Path, kinds: Collection[str]) -> set[str]:
-    return {digest(each) for each in _stored(folder, kinds.__contains__)}
+    found = set()
+    with contextlib.suppress(CheckpointError):  # Shards may be on another node's disk.
+        for each in _stored(folder, kinds.__contains__):
+            found.add(digest(each))
+    return found
 
 
 def find(folder: Path, wanted: Mapping[str, Tensor | None]) -> dict[str, Tensor]:

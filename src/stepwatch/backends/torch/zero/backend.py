@@ -143,7 +143,7 @@ class ZeroBackend(TorchBackend):
         if engine.hooks.listens("on_gradients"):
             engine.run.warn("in on_gradients, `.grad` is None: DeepSpeed has taken the gradients")
         limit = self.zero.engine.gradient_clipping() or math.inf
-        update.prepare(clip_norm=limit, shares_norm=False, **options)
+        update.prepare(clip_norm=limit, shares_norm=False, may_be_late=False, **options)
         if engine.applies:
             with update.scaled_rates():
                 step()

@@ -1,0 +1,131 @@
+"""The path on which a step does not wait for its GPU. Here the CPU stands in for that."""
+
+import math
+
+import pytest
+import torch
+
+import stepwatch as sw
+from tests.engine import late
+from tests.support import toy, waits
+from tests.support.hosts import HOSTS, loop, params
+
+
+@pytest.mark.parametrize(
+    "name", params("loop", "observed", "huggingface", "lightning", "accelerate.watched")
+)
+def test_both_paths_give_the_same_weights_rows_and_incidents(name, run_dir):
+    late.assert_same(*late.both_ways(HOSTS[name], run_dir))
+
+
+class Listens(sw.Callback):
+    def on_step_end(self, run):
+        pass
+
+
+class Meddles(sw.NonFiniteGuard):
+    def on_step_end(self, run):
+        super().on_step_end(run)
+
+
+class Patient(Listens):
+    def results_needed(self, run):
+        return "later"
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"fused": False}, 1),
+        ({"precision": "fp16"}, 1),
+        ({"callbacks": [Listens()]}, 1),
+        ({"callbacks": [Meddles()]}, 1),
+        ({"callbacks": [sw.SpikeGuard()]}, 1),
+        ({"callbacks": [sw.CheckpointSaver(save_interval="1e9tok")]}, 1),
+        ({"clip": None}, 0),
+        ({"fused": False, "callbacks": [sw.NonFiniteGuard("warn")]}, 0),
+        ({"callbacks": [Patient(), sw.HangWatchdog(), sw.Preemption()]}, 0),
+        ({"callbacks": [sw.CheckpointSaver(save_interval=50, monitor="eval/loss")]}, 0),
+    ],
+)
+def test_a_step_waits_once_only_if_something_needs_its_results(run_dir, options, expected):
+    found = late.outcome(loop, run_dir, steps=79, **options)["waits"]
+    assert found[:7] == [expected] * 7
+
+
+def fused(model, cls=torch.optim.AdamW, **options):
+    return cls(model.parameters(), lr=0.01, fused=True, **options)
+
+
+GUARDED = {"defaults": False, "callbacks": [sw.NonFiniteGuard(), sw.SpeedMonitor()]}
+
+
+def with_nan(step, count=12):
+    data = toy.batches(count)
+    data[step - 1][0][0] = math.nan
+    return data
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"cls": torch.optim.SGD, "momentum": 0.9}, {"cls": torch.optim.Adagrad}]
+)
+def test_the_loop_sees_true_counts_and_decisions(tmp_path, options):
+    def train(is_late):
+        model, seen = toy.Regressor(), []
+        _, watch = toy.watch(tmp_path / str(is_late), model, fused(model, **options), **GUARDED)
+        with waits.running_ahead(is_late), watch:
+            for batch in watch.batches(with_nan(8)):
+                watch.backward(model(*batch))
+                seen.append((watch.step(), watch.clock.samples))
+        return toy.digest(model), seen
+
+    (weights, seen), (late_weights, late_seen) = train(False), train(True)
+    assert seen == [(step != 8, 4 * step) for step in range(1, 13)]
+    assert isinstance(late_seen[7][0], torch.Tensor)
+    assert (late_weights, late_seen) == (weights, seen)
+
+
+def test_a_resume_is_exact_and_verified(tmp_path):
+    def train(name, steps):
+        model = toy.Regressor(dropout=0.2)
+        callbacks = [sw.NonFiniteGuard(), sw.SpeedMonitor(), sw.CheckpointSaver(save_interval=8)]
+        options = {"model": model, "optimizer": fused(model), "callbacks": callbacks}
+        with waits.running_ahead():
+            toy.train(tmp_path / name, steps, data=with_nan(8, 30), defaults=False, **options)
+        return toy.digest(model), toy.values(tmp_path / name, "train/samples")
+
+    train("resumed", 16)
+    (tmp_path / "resumed/checkpoints/ep0-ba16/suspect.txt").write_text("As if it were lost.")
+    assert train("resumed", 24) == train("unbroken", 24)
+    assert toy.manifest(tmp_path / "resumed")["starts"][1]["resume"]["verified_steps"] == 8
+
+
+def test_a_crash_keeps_the_last_steps_row_and_leaves_the_optimizer_clean(run_dir):
+    model = toy.Regressor()
+    _, watch = toy.watch(run_dir, model, optimizer := fused(model), **GUARDED)
+    with waits.running_ahead(), pytest.raises(ZeroDivisionError), watch:
+        for batch in watch.batches(with_nan(8)):
+            watch.backward(model(*batch))
+            watch.step()
+            1 / (8 - watch.clock.step)
+    assert toy.values(run_dir, "guard/skipped") == [0] * 7 + [1]
+    assert [each["kind"] for each in sw.read_incidents(run_dir)] == ["nonfinite", "crash"]
+    assert not hasattr(optimizer, "found_inf")
+
+
+def test_a_skip_that_comes_too_late_is_not_claimed(run_dir, said):
+    class Forgetful(Patient):
+        @sw.read_only
+        def on_before_update(self, run):
+            if run.step == 8:
+                run.request_skip("a whim", unanimous=True)
+
+        def results_needed(self, run):
+            return "later"
+
+    model = toy.Regressor()
+    options = {"model": model, "optimizer": fused(model), "defaults": False}
+    with waits.running_ahead():
+        toy.train(run_dir, 10, callbacks=[sw.NonFiniteGuard(), Forgetful()], **options)
+    assert toy.values(run_dir, "guard/skipped") == [0] * 10
+    assert len(said("a step was not skipped (a whim)")) == 1
