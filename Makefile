@@ -16,7 +16,7 @@ OVERLAYS := $(foreach name,deepspeed $(OLDER),.venv/over/$(name)/.done)
 NSIGHT := $(CURDIR)/.venv/nsight
 export PATH := $(PATH):$(NSIGHT)/bin:/usr/sbin
 
-.PHONY: demo check test test-composer test-mindspore test-deepspeed $(addprefix test-,$(OLDER))
+.PHONY: demo check test test-external test-composer test-mindspore test-deepspeed $(addprefix test-,$(OLDER))
 .PHONY: venvs docs lint bench dist nsys browser slurm gpu-check
 
 demo: .venv/.base
@@ -27,7 +27,10 @@ check: .venv/.dev
 	$(BIN)/$(PYTEST) -m "not slow"
 
 test: .venv/.dev
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) -m "not external"
+
+test-external: .venv/.dev
+	$(BIN)/$(PYTEST) -m external
 
 # Each of these trainers has an environment of its own, and runs the tests that concern it.
 test-composer test-mindspore: test-%: .venv/%/.done

@@ -12,6 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 import stepwatch as sw
 from examples.ema_callback import EMA
 from examples.sqlite_sink import SQLite
+from tests.hosts.ranks.launch import run_script
 from tests.support import toy
 from tests.support.callbacks import Ask
 from tests.support.faults import BadWeights
@@ -23,7 +24,7 @@ EXAMPLES = ROOT / "examples"
 
 
 def test_plain_loop():
-    assert "step 280" in python(EXAMPLES / "plain_loop.py").stdout
+    assert "step 280" in run_script(EXAMPLES / "plain_loop.py")
     assert toy.series("runs/plain_loop", "eval/accuracy")[280] > 0.9
 
 
@@ -35,13 +36,13 @@ def test_each_way_in_learns(name):
     if name == "unedited":
         python("-m", "stepwatch", "run", "--", sys.executable, script)
     else:
-        (torchrun if name == "pipeline" else python)(script)
+        {"pipeline": torchrun, "observed_loop": python}.get(name, run_script)(script)
     assert min(toy.values(f"runs/{name}", "train/loss")[-10:]) < 0.2
     assert sw.read_status(f"runs/{name}")["health"] == "healthy"
 
 
 def test_gan():
-    python(EXAMPLES / "gan.py")
+    run_script(EXAMPLES / "gan.py")
     assert len(toy.values("runs/gan", "optimizer1/grad_norm")) == 256
     assert sw.read_incidents("runs/gan") == []
 
@@ -53,7 +54,7 @@ def test_several_ranks():
 
 
 def test_lightning_trainer():
-    python(EXAMPLES / "lightning_trainer.py")
+    run_script(EXAMPLES / "lightning_trainer.py")
     assert toy.series("runs/lightning_trainer", "eval/accuracy")[280] > 0.9
     assert len(toy.values("runs/lightning_trainer", "grad_norm/net.0.weight")) == 280
 
@@ -65,23 +66,23 @@ def test_huggingface_trainer_on_a_small_local_model():
     sizes = {"vocab_size": len(letters), "n_layer": 1, "n_head": 2, "n_embd": 32}
     GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained("model")
 
-    python(EXAMPLES / "huggingface_trainer.py", "--model", "model")
+    run_script(EXAMPLES / "huggingface_trainer.py", "--model", "model")
     losses = toy.series("runs/huggingface_trainer", "eval/loss")
     assert losses[20] < losses[10]
     assert len(toy.values("runs/huggingface_trainer", "grad_norm/transformer.wte.weight")) == 20
 
 
 def test_compressed_digits_stay_near_the_dense_model():
-    lines = python(EXAMPLES / "compress_digits.py").stdout.splitlines()[2:]
+    lines = run_script(EXAMPLES / "compress_digits.py").splitlines()[2:]
     dense, one_shot, gradual = ([*map(float, re.findall(r"\| ([\d.]+)", line))] for line in lines)
     assert gradual[0] >= dense[0] - 1.5 > one_shot[0]
     assert gradual[1] >= 90 and gradual[2] < dense[2] / 3
 
 
 def test_the_ema_and_the_sqlite_sink_run():
-    assert "loss of the average" in python(EXAMPLES / "ema_callback.py").stdout
+    assert "loss of the average" in run_script(EXAMPLES / "ema_callback.py")
     assert "steps: 160\nincidents: [(50, 'nonfinite', 'skip')]" in (
-        python(EXAMPLES / "sqlite_sink.py").stdout
+        run_script(EXAMPLES / "sqlite_sink.py")
     )
 
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from stepwatch.cli import app
 from tests.support.processes import environment, free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.external]
 
 SCRIPT = Path(__file__).with_name("rehearsed.py")
 

@@ -15,6 +15,7 @@ from tests.support.processes import ROOT, wait_until
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.external,
     pytest.mark.skipif(not shutil.which("slurmctld"), reason="`make slurm` installs it"),
 ]
 

@@ -244,6 +244,7 @@ def test_nvtx_gives_ranges_in_lightnings_validate_stage_too(run_dir, timeline):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nsys"), reason="`make nsys` installs it")
+@pytest.mark.external
 def test_nsys_with_fixed_captures_those_steps(run_dir):
     Path("job.py").write_text(f"""
 from stepwatch.compat.fkat import Fixed, Nsys, Nvtx

@@ -20,6 +20,7 @@ from tests.support.processes import python, torchrun, wait_until
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.external,
     pytest.mark.skipif(not shutil.which("nsys"), reason="`make nsys` installs it"),
 ]
 

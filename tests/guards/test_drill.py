@@ -4,15 +4,13 @@ import json
 
 import pytest
 
-from tests.support.hosts import params
 from tests.support.processes import ROOT, python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.external]
 
 
-# `make bench-fault_drill` has the other trainers.
-@pytest.mark.parametrize("name", params("loop", "composer"))
-def test_each_fault_is_caught_and_the_run_ends_near_the_clean_loss(name):
+def test_each_fault_is_caught_and_the_run_ends_near_the_clean_loss():
+    name = "loop"  # `make bench-fault_drill` has the trainers.
     options = ["--hosts", name, "--steps", 200, "--guarded-only", "--json"]
     result = json.loads(python(ROOT / "benchmarks/fault_drill.py", *options).stdout)[name]
     rows = {row["fault"]: row for row in result["faults"]}

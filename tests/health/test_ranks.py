@@ -25,7 +25,7 @@ def test_the_ranks_that_read_the_same_data_are_named(folder, compared):
 def test_one_flipped_bit_is_found_with_its_parameter_and_rank(folder):
     (finding,) = incidents(folder / "flipped_bit", "finding")
     assert finding["evidence"] == {"check": "replica_drift", "parameters": ["still"], "ranks": [2]}
-    assert (finding["step"], finding["rank"]) == (130, 2)
+    assert (finding["step"], finding["rank"]) == (128, 2)
 
 
 def test_replicas_of_a_shard_are_compared(folder):

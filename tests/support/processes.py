@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+_FOLDERS = [str(ROOT), str(ROOT / "tests/support/startup"), os.environ.get("PYTHONPATH")]
+_PATH = os.pathsep.join(filter(None, _FOLDERS))
 
 
 def environment():

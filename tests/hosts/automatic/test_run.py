@@ -17,7 +17,7 @@ from tests.support.hosts.job import Job
 from tests.support.hosts.reference import assert_rows, expected_rows
 from tests.support.processes import environment, free_port, python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.external]
 
 BIN = Path(sys.executable).parent
 SCRIPT = Path(__file__).with_name("scripts.py")

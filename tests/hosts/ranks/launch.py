@@ -56,6 +56,24 @@ def _be_rank(variables, folder, module, arguments):
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
+def _be_script(folder, arguments):
+    os.chdir(folder)
+    os.dup2(os.open("script.out", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
+    multiprocessing.set_start_method("fork", force=True)
+    sys.argv = list(map(str, arguments))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def run_script(*arguments):
+    """Like `processes.python`, in a process that has imported the trainers. Returns its output."""
+    os.environ.update(environment())
+    script = _WARM.Process(target=_be_script, args=(Path.cwd(), arguments))
+    script.start()
+    script.join()
+    assert script.exitcode == 0
+    return Path("script.out").read_text()
+
+
 class Launch:
     def __init__(self, folder, module, *arguments, ranks=2):
         self.folder, self._ranks = folder, ranks

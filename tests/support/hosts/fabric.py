@@ -48,7 +48,7 @@ def observe(job, run_dir, *, model=None, **options):
     wrapped, optimizer, scheduler, _ = prepared
 
     def train_on(batch, updates):
-        with fabric.no_backward_sync(wrapped, enabled=not updates):
+        with fabric.no_backward_sync(wrapped, enabled=not updates and job.parallel != "fsdp2"):
             fabric.backward(wrapped(**batch)["loss"] / job.accumulate)
         if updates:
             if job.clip:

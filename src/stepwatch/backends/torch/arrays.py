@@ -60,9 +60,7 @@ def _on_cpu(value: Any) -> Any:
 
 
 def _start_copy(tensors: list[Tensor]) -> Callable[[], list[float]]:
-    if tensors[0].is_cpu:
-        return lambda: [number for each in tensors for number in each.tolist()]
-    joined = torch.cat(tensors)
+    joined = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
     if not joined.is_cuda:
         return joined.tolist
     pinned = torch.empty(joined.shape, dtype=joined.dtype, device="cpu", pin_memory=True)
