@@ -217,3 +217,22 @@ finally:
     done = torchrun("--max-restarts=2", "job.py", ranks=1, check=False)
     assert [each["status"] for each in toy.manifest(run_dir)["starts"]] == ["preempted"]
     assert done.returncode and "cleaned up" in done.stdout
+
+
+@pytest.mark.parametrize(("exit_code", "raised"), [(143, SystemExit), (None, sw.CheckpointError)])
+def test_a_preemption_whose_save_fails_says_so_and_still_leaves(
+    run_dir, monkeypatch, exit_code, raised, said
+):
+    def fail(path):
+        time.sleep(0.2)
+        raise OSError("the disk is gone")
+
+    monkeypatch.setattr("stepwatch.checkpoint.save_job.RETRY_WAITS_S", ())
+    monkeypatch.setattr("stepwatch.checkpoint.save_job.sync", fail)
+    monkeypatch.setattr("stepwatch.checkpoint.manager.SLOW_SAVE_S", 0.01)
+    callbacks = [Do(2, send(signal.SIGTERM)), sw.Preemption(exit_code=exit_code)]
+    with pytest.raises(raised):
+        toy.train(run_dir, callbacks=callbacks)
+    failure, preemption = sw.read_incidents(run_dir)[:2]
+    assert "the disk is gone" in failure["message"] and said("training has waited")
+    assert "The save has failed" in preemption["message"]

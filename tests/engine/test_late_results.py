@@ -1,9 +1,11 @@
 """The path on which a step does not wait for its GPU. Here the CPU stands in for that."""
 
+import contextlib
 import math
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import stepwatch as sw
 from tests.engine import late
@@ -11,9 +13,7 @@ from tests.support import toy, waits
 from tests.support.hosts import HOSTS, loop, params
 
 
-@pytest.mark.parametrize(
-    "name", params("loop", "observed", "huggingface", "lightning", "accelerate.watched")
-)
+@pytest.mark.parametrize("name", params("loop", "huggingface", "lightning", "accelerate.watched"))
 def test_both_paths_give_the_same_weights_rows_and_incidents(name, run_dir):
     late.assert_same(*late.both_ways(HOSTS[name], run_dir))
 
@@ -129,3 +129,74 @@ def test_a_skip_that_comes_too_late_is_not_claimed(run_dir, said):
         toy.train(run_dir, 10, callbacks=[sw.NonFiniteGuard(), Forgetful()], **options)
     assert toy.values(run_dir, "guard/skipped") == [0] * 10
     assert len(said("a step was not skipped (a whim)")) == 1
+
+
+def test_an_observed_loop_waits_once(run_dir):
+    assert late.outcome(HOSTS["observed"], run_dir, steps=79)["waits"][:7] == [1] * 7
+
+
+def has_expanded_buffer(model, optimizer, undo):
+    model.register_buffer("bank", torch.ones(1, 4).expand(8, 4))
+
+
+def grows_a_buffer(model, optimizer, undo):
+    model.register_buffer("bank", torch.ones(1, 4))
+    model.register_forward_pre_hook(lambda m, a: setattr(m, "bank", torch.cat([m.bank, a[0]])))
+
+
+def keeps_its_input(model, optimizer, undo):
+    model.register_buffer("bank", torch.ones(4))
+    model.register_forward_pre_hook(lambda m, a: setattr(m, "bank", a[0][0]))
+
+
+def replaces_a_large_buffer_for_a_nan(model, optimizer, undo):
+    def replace(model, args):
+        if args[0].isnan().any():
+            model.bank = model.bank * math.nan
+
+    model.register_buffer("bank", torch.ones(20_000))
+    model.register_forward_pre_hook(replace)
+
+
+def unfreezes_in_the_bad_step(model, optimizer, undo):
+    def unfreeze(model, args):
+        if args[0].isnan().any():
+            model.requires_grad_(True)
+
+    late_ones = list(model.net[0].requires_grad_(False).parameters())
+    optimizer.param_groups[0]["params"] = list(model.net[-1].parameters())
+    optimizer.add_param_group({"params": late_ones})
+    model.register_forward_pre_hook(unfreeze)
+
+
+def decay(optimizer, *_):
+    optimizer.param_groups[0]["params"][0].data.mul_(0.99)
+
+
+def has_a_global_hook(model, optimizer, undo):
+    undo.enter_context(register_optimizer_step_post_hook(decay))
+
+
+def wraps_step(model, optimizer, undo):
+    optimizer.step = lambda step=optimizer.step: (step(), decay(optimizer))
+
+
+@pytest.mark.parametrize(
+    "oddity",
+    [
+        *(has_expanded_buffer, grows_a_buffer, keeps_its_input, replaces_a_large_buffer_for_a_nan),
+        *(unfreezes_in_the_bad_step, has_a_global_hook, wraps_step),
+    ],
+)
+def test_a_skip_leaves_the_same_state_on_both_paths(tmp_path, oddity):
+    def train(is_late):
+        model, data = toy.Regressor(), with_nan(8)
+        optimizer = fused(model, torch.optim.SGD, momentum=0.9)
+        with waits.running_ahead(is_late), contextlib.ExitStack() as undo:
+            oddity(model, optimizer, undo)
+            options = {"model": model, "optimizer": optimizer, "data": data, **GUARDED}
+            toy.train(tmp_path / str(is_late), 12, **options)
+        assert toy.values(tmp_path / str(is_late), "guard/skipped") == [0] * 7 + [1] + [0] * 4
+        return model.state_dict(), optimizer.state_dict()["state"], data
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0, equal_nan=True)

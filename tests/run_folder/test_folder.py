@@ -220,3 +220,12 @@ def test_a_run_whose_folder_is_deleted_says_so_and_saves_again(run_dir, at):
     assert toy.manifest(run_dir)["starts"][0]["status"] == "finished"
     assert len(toy.checkpoints(run_dir)) == (2 if at == 8 else 1)
     assert "was deleted" in str(sw.read_status(run_dir))
+
+
+def test_a_deletion_after_the_last_row_is_found_too(run_dir):
+    class Deletes(sw.Callback):
+        def on_finish(self, run):
+            shutil.rmtree(run_dir)
+
+    toy.train(run_dir, callbacks=[Deletes()])
+    assert [each["kind"] for each in sw.read_incidents(run_dir)] == ["folder"]

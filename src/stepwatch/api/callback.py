@@ -201,7 +201,7 @@ class Callback(Configurable):
         """
 
     def on_preempted(self, run: Run, folder: str) -> None:
-        """The run has stopped for a preemption, and is saved unless `run.may_save` is false.
+        """The run has stopped for a preemption. If it is saved, `on_checkpoint` has been called.
 
         Args:
             run: The run. Call `run.request_exit()` to end the process.

@@ -2,8 +2,9 @@
 
 import functools
 import os
-from collections.abc import Collection
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from stepwatch.api.callback import overrides
 from stepwatch.api.host import Ranks
@@ -30,6 +31,11 @@ from stepwatch.utils.errors import CheckpointError, describe
 from stepwatch.utils.messages import some, warn
 
 MAX_FAILURES_IN_A_ROW = 3
+SLOW_SAVE_S = 15.0
+
+
+class _SaveFailed(CheckpointError):
+    """All ranks raise this together, so they can still use collectives."""
 
 
 def is_wanted(plan: Plan) -> bool:
@@ -243,11 +249,17 @@ class CheckpointManager:
                 self._due.append(directory)
         if engine.is_preempted:
             self._due.append(self._main)
-        self._write_due(is_last_chance=final)
-        if final:
-            self._finish_save(is_last_chance=True)
+        failure = None
+        try:
+            self._write_due(is_last_chance=final)
+            if final:
+                self._finish_save(is_last_chance=True)
+        except _SaveFailed as error:
+            failure = error  # A preempted job must still be requeued.
         if engine.is_preempted:
             engine.preempted(self._main.store.location())
+        if failure:
+            raise CheckpointError(str(failure))
 
     def note_due(self) -> bool:
         """Check the schedules, and return whether a save is waiting for the next save point."""
@@ -425,7 +437,8 @@ class CheckpointManager:
             return
         (directory, save), self._save = self._save, None
         with self._running.stopwatch.paused("saving"):
-            fault = save.wait_alone() if alone else save.wait()
+            with _telling_if_slow(save.location) if self._ranks.rank == 0 else nullcontext():
+                fault = save.wait_alone() if alone else save.wait()
             if not alone:
                 self._source.after_save(save.checkpoint)
             # After an error the other ranks may be gone, and a hook could wait for them for ever.
@@ -439,7 +452,11 @@ class CheckpointManager:
         message = f"Could not save {save.location}: {fault}. Earlier checkpoints are intact."
         if self._ranks.rank == 0:
             ends = is_fatal or alone
-            outlook = "The run ends." if ends else "Fix the cause before the next save."
+            outlook = (
+                "Fix the cause, and start the run again."
+                if ends
+                else "Fix the cause before the next save."
+            )
             self._running.run.report(
                 "checkpoint",
                 f"{message} {outlook}",
@@ -447,7 +464,7 @@ class CheckpointManager:
                 evidence={"checkpoint": save.location, "fault": fault},
             )
         if is_fatal:
-            raise CheckpointError(message)
+            raise _SaveFailed(message)
 
     def _check_monitors(self) -> None:
         engine = self._running
@@ -463,3 +480,15 @@ class CheckpointManager:
                     f"CheckpointSaver cannot keep the best checkpoints by {saver.monitor}: "
                     "it uses only evaluations that run during training, and there was none"
                 )
+
+
+@contextmanager
+def _telling_if_slow(location: str) -> Iterator[None]:
+    message = f"training has waited {SLOW_SAVE_S:g} s for the save to {location}"
+    timer = threading.Timer(SLOW_SAVE_S, warn, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()

@@ -14,6 +14,7 @@ import pydantic
 
 from stepwatch.api.callback import Callback, ResultsNeeded
 from stepwatch.api.interval import Seconds, as_seconds
+from stepwatch.api.records import Checkpoint
 from stepwatch.api.run import Run
 from stepwatch.cluster import restarts, slurm, torchrun
 from stepwatch.utils.configurable import WHOLE, UserPath
@@ -165,6 +166,7 @@ class Preemption(Callback):
         if self.requeue:
             restarts.check_progress(run, self._job)
         self._cause: str | None = None
+        self._saved_step = run.clock.step
         self._launcher = os.getppid() if torchrun.is_launcher() else None
         self._flag = self.flag_dir and self.flag_dir / (given or os.environ["SLURM_JOB_ID"])
         self._old_flag = self._flag_state()
@@ -190,6 +192,10 @@ class Preemption(Callback):
         if run.stage != "train":
             self.on_batch_end(run)
 
+    def on_checkpoint(self, run: Run, checkpoint: Checkpoint) -> None:
+        if not checkpoint.weights_only:
+            self._saved_step = checkpoint.step
+
     def results_needed(self, run: Run) -> ResultsNeeded:
         return "never"
 
@@ -205,8 +211,10 @@ class Preemption(Callback):
         rank, cause = min(run.ranks.gather(self._cause).items(), default=(0, "a request"))
         requeues, outlook = run.ranks.on_rank_zero(lambda: self._outlook(cause))
         if run.rank == 0:
-            forbidden = "Saving is forbidden, so there are only earlier checkpoints, if any, in"
-            saved = "The run is saved in" if run.may_save else forbidden
+            why = "The save has failed" if run.may_save else "Saving is forbidden"
+            saved = f"{why}, so there are only earlier checkpoints, if any, in"
+            if run.may_save and self._saved_step == run.clock.step:
+                saved = "The run is saved in"
             run.report(
                 "preemption",
                 f"Stopped after step {run.clock.step} because of {cause} on rank {rank}. "

@@ -382,13 +382,18 @@ class Engine:
             self.stopwatch.enter("idle")
         return rolls_back
 
-    def catch_up(self) -> None:
-        """Wait for the last step's results, if they are late, and call its hooks. On all ranks."""
+    def catch_up(self, *, alone: bool = False) -> None:
+        """Wait for the last step's results, if they are late, and call its hooks.
+
+        Call it on all ranks, or after an error with `alone`, which uses no collective.
+        """
         late, run = self._late, self.run
         if late is None or not late.has_ended:
             return
         self._late, next_skip = None, self.requests.take("skip")
-        with late.shown():
+        if alone:
+            self.metrics.stop_reducing()
+        with late.shown(alone=alone):
             update, elapsed_s = run.update, self._receive(late.results)
             run.clock.advance(update.samples, update.tokens, elapsed_s)
             self.clock.correct(run.clock.latest)
@@ -433,7 +438,8 @@ class Engine:
             raise SystemExit(codes[0])
 
     def state_dict(self) -> dict[str, Any]:
-        self._catch_up_if_alone()
+        if self.run.world_size == 1 and not self.hooks.current:  # Rank 0 may be asked alone.
+            self.catch_up()
         clock = self.clock.state_dict()
         if self.in_step:  # A resume repeats the unfinished step's batches.
             clock["batch_in_epoch"] = max(
@@ -466,11 +472,6 @@ class Engine:
 
     def _close_at_exit(self) -> None:
         self.close(uncaught_exception() or SystemExit())
-
-    def _catch_up_if_alone(self) -> None:
-        """For calls that the other ranks may not make. The late hooks may use collectives."""
-        if self.run.world_size == 1 and not self.hooks.current:
-            self.catch_up()
 
     def _end_stages(self) -> None:
         if not self._host.ranks.is_connected:
@@ -631,7 +632,7 @@ class Engine:
 
     def _flush_unreduced(self, notify: bool) -> None:
         with suppress(RuntimeError):  # The device may have failed.
-            self._catch_up_if_alone()
+            self.catch_up(alone=True)
         self.clock.complete = None
         # Include the next step, which may have logged metrics before it was interrupted.
         self._deliver(self.metrics.drain_unreduced(self.clock.step + 1), notify=notify)

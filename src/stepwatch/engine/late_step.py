@@ -8,9 +8,10 @@ from typing import Protocol
 
 from stepwatch.api.callback import ResultsNeeded
 from stepwatch.api.clock import Reading
-from stepwatch.api.host import Array, LearningRates, Scalar
+from stepwatch.api.host import Array, LearningRates, Ranks, Scalar
 from stepwatch.api.run import Run
 from stepwatch.engine.step_sync import Results
+from stepwatch.utils.errors import StepwatchError
 
 
 class DeviceSkip(Protocol):
@@ -64,15 +65,28 @@ class LateStep:
         return ahead.latest
 
     @contextmanager
-    def shown(self) -> Iterator[None]:
+    def shown(self, *, alone: bool) -> Iterator[None]:
+        """With `alone`, a hook that gathers from the ranks hears only its own."""
         run = self._run
-        now = run.step, run.stage, run.update, run.clock, run.host
+        now = run.step, run.stage, run.update, run.clock, run.host, run.ranks
+        if alone:
+            run.ranks = self._host.ranks = _cut_off(run.ranks)
         run.step, run.stage, run.update = self._step, "train", self._update
         run.clock, run.host = self._clock, self._host
         try:
             yield
         finally:
-            run.step, run.stage, run.update, run.clock, run.host = now
+            run.step, run.stage, run.update, run.clock, run.host, run.ranks = now
+
+
+def _cut_off(ranks: Ranks) -> Ranks:
+    def refuse(*_: object, **__: object) -> None:
+        raise StepwatchError("the other ranks cannot be reached after an error")
+
+    alone = copy.copy(ranks)
+    vars(alone).update(sum=refuse, start_sum=refuse, start_max=refuse, on_rank_zero=refuse)
+    vars(alone)["gather"] = lambda message: {} if message is None else {ranks.rank: message}
+    return alone
 
 
 class _PastRates:

@@ -162,6 +162,7 @@ class MetricsPipeline:
         self._reduced_through = first_step
         self._reducing: list[LocalRow] = []
         self._reduction: PendingReduction | None = None
+        self._has_stopped = False
 
     def start_step(self, step: int) -> None:
         if self._is_flush(step):
@@ -178,6 +179,8 @@ class MetricsPipeline:
 
     def end_step(self, step: int) -> list[Row]:
         """Return the rows that are ready to be delivered."""
+        if self._has_stopped:
+            return []
         rows = (
             self._finish_reduction()
             if self._reduction and self._reduction.next_round is None
@@ -187,6 +190,10 @@ class MetricsPipeline:
             self._collect()
             rows += self._begin_reduction(step - 1)
         return rows
+
+    def stop_reducing(self) -> None:
+        """Leave all further rows to `drain_unreduced`."""
+        self._reduction, self._has_stopped = None, True
 
     def land(self, through_step: int) -> None:
         """Copy this rank's values to the CPU now, without a collective."""

@@ -131,9 +131,9 @@ class Outputs:
             self._has_new_checks, self._checks_due_at = False, time.monotonic() + _CHECKS_EVERY_S
             self.record_launch({"checks": self._checks})
 
-    def recover_if_deleted(self) -> bool:
+    def recover_if_deleted(self, *, looks: bool) -> bool:
         """Return true once after the run folder has vanished, and lock and describe it again."""
-        if not (self._manifest and self._writer.take_loss()):
+        if not (self._manifest and self._writer.take_loss(looks=looks)):
             return False
         self._manifest.write_anew()
         return True

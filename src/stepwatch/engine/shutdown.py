@@ -35,8 +35,7 @@ def close_run(
         lambda: hooks.call("on_finish") if _is_finished(run, agreed) else None,
         hooks.close,
         lambda: flush_unreduced(False),
-        outputs.flush,
-        lambda: report_if_deleted(run, outputs),
+        lambda: report_if_deleted(run, outputs, looks=True),
         lambda: report_crash(run),
         lambda: outputs.withdraw_launch() if isinstance(run.error, OtherRunError) else None,
         host.release,
@@ -54,8 +53,8 @@ def close_run(
         raise run.error
 
 
-def report_if_deleted(run: Run, outputs: Outputs) -> None:
-    if not outputs.recover_if_deleted():
+def report_if_deleted(run: Run, outputs: Outputs, *, looks: bool = False) -> None:
+    if not outputs.recover_if_deleted(looks=looks):
         return
     checkpoints = run.host.checkpoints
     if checkpoints and checkpoints.saves_regularly:
@@ -63,7 +62,8 @@ def report_if_deleted(run: Run, outputs: Outputs) -> None:
     run.report(
         "folder",
         f"The run folder {run.folder} was deleted or moved while the run was using it. It has been "
-        "made again, but lacks the earlier metrics, incidents and checkpoints that were in it.",
+        "made again, but lacks the earlier metrics, incidents and checkpoints that were in it. "
+        "If it was moved, look for those in the moved folder.",
         action="warn",
     )
 

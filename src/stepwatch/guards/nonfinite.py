@@ -192,5 +192,5 @@ def _nonfinite_parameters(run: Run, bad_ranks: list[int]) -> list[str]:
         values = run.host.arrays.fetch([run.host.arrays.hold(norm.values)])()
         names = [name for name, x in zip(norm.names, values, strict=True) if not math.isfinite(x)]
     if bad_ranks and bad_ranks[0]:
-        names = run.ranks.gather(names)[bad_ranks[0]]
+        names = run.ranks.gather(names).get(bad_ranks[0], [])
     return names

@@ -52,13 +52,14 @@ class JsonLinesFile:
             while not self.flush():
                 time.sleep(RETRY_S)
 
-    def flush(self) -> bool:
+    def flush(self, *, even_if_empty: bool = False) -> bool:
         """Write the queued records, and return whether all of them are now in the file."""
         with self._lock:
             while self._waiting:
                 self._unwritten += _encode(self._waiting.popleft())
             try:
-                self._write()
+                if self._unwritten or even_if_empty:
+                    self._write()
             except OSError as error:
                 if self._error is None:
                     warn(f"cannot write {self._path} ({error}). Keeping its lines and retrying.")
@@ -85,8 +86,6 @@ class JsonLinesFile:
             warn(f"{self._path} is incomplete, and its last lines are lost ({error})")
 
     def _write(self) -> None:
-        if not self._unwritten:
-            return
         if not self._path.exists():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self.has_vanished, self.start = self.has_vanished or self._exists, 0
@@ -152,8 +151,10 @@ class FolderWriter:
                 metrics = strict_json.restore_floats(list(same_step)[-1])
                 yield Row(metrics.pop("step"), metrics.pop("time"), metrics)
 
-    def take_loss(self) -> bool:
-        """Return whether the metrics have vanished since the last call."""
+    def take_loss(self, *, looks: bool) -> bool:
+        """Return whether the metrics have vanished since the last call, as far as writes show."""
+        if looks:
+            self._metrics.flush(even_if_empty=True)
         if not self._metrics.has_vanished:
             return False
         self._metrics.has_vanished = False

@@ -1,5 +1,6 @@
 """The plain loop under each way of spreading a model, on two ranks or four."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -21,7 +22,7 @@ import stepwatch as sw
 from stepwatch.backends.torch.ranks import TorchRanks
 from tests.engine import late
 from tests.hosts.ranks.launch import serve
-from tests.support import toy
+from tests.support import toy, waits
 from tests.support.hosts import loop
 from tests.support.hosts.job import Job, TinyLM, dataset, shard
 
@@ -165,6 +166,18 @@ def late_under_fsdp2(run_dir):
     return late.both_ways(loop, run_dir, parallel="fsdp2", accumulate=1)
 
 
+def crash_after_a_late_nan(run_dir):
+    model, data = DistributedDataParallel(toy.Regressor()), toy.batches(12, seed=dist.get_rank())
+    data[7][0][0] = math.nan if dist.get_rank() else 0
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    _, watch = toy.watch(run_dir, model, optimizer, callbacks=[sw.NonFiniteGuard()], defaults=False)
+    with waits.running_ahead(), contextlib.suppress(ZeroDivisionError), watch:
+        for batch in watch.batches(data):
+            watch.backward(model(*batch))
+            watch.step()
+            1 / (8 - watch.clock.step)
+
+
 def gradient_held(run_dir):
     """The share of the whole gradient on this rank, after the first of two micro-batches."""
     shares = []
@@ -237,6 +250,7 @@ if __name__ == "__main__":
         entries_into_python,
         late_under_ddp,
         late_under_fsdp2,
+        crash_after_a_late_nan,
         gradient_held,
         collectives,
         partial_gradient,

@@ -133,3 +133,10 @@ def test_messages_of_any_length_and_maxima_reach_every_rank(two):
     sizes = [{}, {"0": 0}, {"0": 3, "1": 54}, {"0": 55, "1": 1}, {"0": 1, "1": 5000}]
     expected = [[*sizes, {"0": 200, "1": 900}], [1, 0, -math.inf]]
     assert two.results("collectives") == [expected] * 2
+
+
+def test_a_crash_keeps_the_row_and_the_incident_of_a_step_whose_results_were_late(two):
+    folder = two.folder / "crash_after_a_late_nan"
+    assert toy.values(folder, "guard/skipped") == [0] * 7 + [1]
+    (incident,) = [each for each in sw.read_incidents(folder) if each["kind"] != "crash"]
+    assert (incident["step"], incident["kind"], incident["rank"]) == (8, "nonfinite", 1)

@@ -1,10 +1,12 @@
 """Lets a GPU skip an update by itself, so that the CPU need not wait for the step's results."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, lr_scheduler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _FUSED = (Adam, AdamW, SGD, Adagrad)
 
@@ -37,9 +39,22 @@ class FusedSkip:
 
 
 def _skips_cleanly(optimizer: Optimizer) -> bool:
-    """A subclass or a hook might change the weights beside the kernel."""
-    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    groups = optimizer.param_groups
+    if type(optimizer) not in _FUSED or not all(group.get("fused") for group in groups):
+        return False
     # SGD would leave a new momentum buffer unwritten.
-    lacks_momentum = not optimizer.state and any(g.get("momentum") for g in optimizer.param_groups)
-    is_fused = all(group.get("fused") for group in optimizer.param_groups)
-    return type(optimizer) in _FUSED and is_fused and not (has_hooks or lacks_momentum)
+    with_momentum = (each for group in groups if group.get("momentum") for each in group["params"])
+    has_buffers = all(each in optimizer.state or not each.requires_grad for each in with_momentum)
+    return has_buffers and not _runs_other_code(optimizer)
+
+
+def _runs_other_code(optimizer: Optimizer) -> bool:
+    """A hook or a wrapper might change the weights beside the kernel. A scheduler's only counts."""
+    step: Any = vars(optimizer).get("step")
+    is_schedulers = (
+        getattr(step, "__globals__", None) is vars(lr_scheduler)
+        and step.__wrapped__ is type(optimizer).step
+    )
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    has_hooks = any([*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks])
+    return has_hooks or not (step is None or is_schedulers)

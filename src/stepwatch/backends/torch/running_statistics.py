@@ -74,8 +74,10 @@ class RunningStatistics:
     # A buffer may have been made in inference mode, and could not be written to outside it.
     @torch.inference_mode()
     def put_back(self, condition: Tensor | None = None) -> None:
-        if condition is not None:
+        if condition is not None and self._have_changed_only_in_place():
             self._put_back_where(condition)
+            return
+        if condition is not None and not condition:  # This waits for the device.
             return
         pairs = list(zip(self._kept, self._copies, strict=True))
         for each in self._take_changed():
@@ -92,7 +94,14 @@ class RunningStatistics:
         for (slot, buffer), kept in pairs:
             # A module may assign a new tensor instead of updating its own.
             slot.buffers[slot.name], piece = buffer, local(buffer)
-            (piece if piece.shape == kept.shape else piece.resize_(kept.shape)).copy_(kept)
+            if not _is_expanded(piece):
+                (piece if piece.shape == kept.shape else piece.resize_(kept.shape)).copy_(kept)
+
+    def _have_changed_only_in_place(self) -> bool:
+        return not any(each.has_changed() for each in self._constants) and all(
+            slot.get() is buffer and local(buffer).shape == kept.shape
+            for (slot, buffer), kept in zip(self._kept, self._copies, strict=True)
+        )
 
     def _sort_buffers(self) -> None:
         changing = {(id(each.buffers), each.name) for each in self._slots}
@@ -128,14 +137,18 @@ class RunningStatistics:
     def _put_back_where(self, condition: Tensor) -> None:
         """Join the buffers of each kind, since `where` has no form for many tensors at once."""
         by_kind: dict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for (slot, _), kept in zip(self._kept, self._copies, strict=True):
-            now = slot.get()
-            if now is not None and (piece := local(now)).shape == kept.shape:
+        for (_, buffer), kept in zip(self._kept, self._copies, strict=True):
+            if not _is_expanded(piece := local(buffer)):
                 by_kind[piece.dtype, piece.device].append((piece, kept))
         for pairs in by_kind.values():
             pieces, copies = map(list, zip(*pairs, strict=True))
             chosen = torch.where(condition.to(pieces[0].device), _flatten(copies), _flatten(pieces))
             torch._foreach_copy_(pieces, list(_unflatten(chosen, pieces)))
+
+
+def _is_expanded(piece: Tensor) -> bool:
+    """torch refuses to write to such a tensor, so its module cannot have either."""
+    return 0 in piece.stride() and not piece.is_contiguous()
 
 
 def _version(buffer: Tensor) -> int:

@@ -238,7 +238,9 @@ class TorchUpdate:
             self._scaler.update()
 
     def _needs_no_results(self, clip_norm: float | None) -> bool:
-        if self._precision.scales_loss or self._reruns.is_on or self._rates.self_computed():
+        if self._precision.scales_loss or self._reruns.is_on or self._may_be_edited:
+            return False
+        if self._rates.self_computed():
             return False
         if any(isinstance(each, Tensor) for each in self._rates.current()):
             return False  # A scheduler changes it in place.

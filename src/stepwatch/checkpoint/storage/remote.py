@@ -96,7 +96,8 @@ class RemoteStore(Store):
         for path in sorted(paths, key=MANIFEST.__eq__):
             if path not in sent:
                 self.send(staged, name, path)
-        self._fs.rm_file(self._path(name, _UNFINISHED))
+        with contextlib.suppress(OSError):  # Beside a manifest, it means nothing.
+            self._fs.rm_file(self._path(name, _UNFINISHED))
         return staged
 
     def point(self, pointer: str, name: str | None) -> None:

@@ -128,7 +128,7 @@ class StepwatchCallback(TrainerCallback):
         self._training.after_optimizer()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if control.should_log:  # The trainer is about to wait for its loss anyway.
+        if control.should_log or control.should_training_stop:  # Its loggers get the step's row.
             self._engine.catch_up()
         self._forward_requests(control)
 

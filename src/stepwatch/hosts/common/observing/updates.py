@@ -347,8 +347,7 @@ class ObservedUpdates:
             shares_norm=held.has_norm,
             unscale=update.unscale_if_looked_at,
             ends_epoch=self._batches.ends_epoch,
-            # Several optimizers may yet turn out to take turns.
-            may_be_late=held.has_been_clipped and not self._own,
+            may_be_late=False,  # After a skip, the loop must find its gradients cleared.
         )
         return True
 
