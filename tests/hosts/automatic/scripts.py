@@ -18,7 +18,8 @@ from tests.support.hosts.job import Job, TinyLM
 
 def finish(model):
     weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
-    print("digest", hashlib.sha256(weights).hexdigest(), random.random(), flush=True)
+    # One write: torchrun's ranks are unbuffered, and the pieces of their lines would interleave.
+    print(f"digest {hashlib.sha256(weights).hexdigest()} {random.random()}\n", end="", flush=True)
 
 
 def loop(poisoned=None):
