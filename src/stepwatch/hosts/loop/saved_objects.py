@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from stepwatch.api.host import Ranks
 from stepwatch.backends.torch import weights, wrappers
-from stepwatch.backends.torch.parameters import Parameters
+from stepwatch.backends.torch.parameters import Parameters, parameters_of
 from stepwatch.backends.torch.state import plain_data, safe_dcp
 from stepwatch.backends.torch.state.live_state import local_optimizer
 from stepwatch.checkpoint.resume import Resume
@@ -103,16 +103,12 @@ def _take_over_optimizer_state(packed: dict[str, Any], setup: Setup, resume: Res
     """Give this rank the state of the parameters that it now updates, whichever rank had it."""
     names, everyone = _parameter_names(setup), _all_objects(resume)
     for number, optimizer in enumerate(setup.optimizers):
-        held = {names[each] for each in _held(local_optimizer(optimizer))}
-        others = {names[each] for each in _held(optimizer)} - held
+        held = {names[each] for each in parameters_of([local_optimizer(optimizer)])}
+        others = {names[each] for each in parameters_of([optimizer])} - held
         merged = {}
         for each in [*everyone, packed]:
             merged.update(each["optimizers"][number]["state"])
         packed["optimizers"][number]["state"] = {k: v for k, v in merged.items() if k not in others}
-
-
-def _held(optimizer: Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def _parameter_names(setup: Setup) -> dict[Tensor, str]:
@@ -123,7 +119,7 @@ def _parameter_names(setup: Setup) -> dict[Tensor, str]:
 def _by_name(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[str, Any]:
     """Key the state by parameter name, so that a load can shard each tensor like its parameter."""
     inner = local_optimizer(optimizer)
-    order, state = [names[each] for each in _held(inner)], inner.state_dict()
+    order, state = [names[each] for each in parameters_of([inner])], inner.state_dict()
     state["state"] = {order[k] if isinstance(k, int) else k: v for k, v in state["state"].items()}
     groups = state["param_groups"] if inner is optimizer else optimizer.param_groups
     state["param_groups"] = [
@@ -148,7 +144,7 @@ def _load_optimizer(
             "Build the optimizer as the first launch did."
         )
     inner = local_optimizer(optimizer)
-    index = {names[each]: number for number, each in enumerate(_held(inner))}
+    index = {names[each]: number for number, each in enumerate(parameters_of([inner]))}
     if inner is not optimizer:
         for group, values in zip(optimizer.param_groups, saved["param_groups"], strict=True):
             group.update({**values, "params": group["params"]})

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.backends.torch import weights, wrappers
-from stepwatch.backends.torch.parameters import Parameters
+from stepwatch.backends.torch.parameters import Parameters, parameters_of
 from stepwatch.backends.torch.state.digests import has_values
 
 PARAMETER, BUFFER, OPTIMIZER = "parameter ", "buffer ", "optimizer "
@@ -53,8 +53,7 @@ class LiveState:
     def optimizer_entries(self) -> Iterator[tuple[str, Any, Any]]:
         """Yield the name, the optimizer's `state` and the key in it, of each possible entry."""
         for number, optimizer in enumerate(map(local_optimizer, self.optimizers)):
-            held = [each for group in optimizer.param_groups for each in group["params"]]
-            for owner in dict.fromkeys([*held, *optimizer.state]):
+            for owner in dict.fromkeys([*parameters_of([optimizer]), *optimizer.state]):
                 name = self.names.get(owner) if isinstance(owner, Tensor) else owner
                 if name is not None:
                     yield f"{OPTIMIZER}{number} state {name}", optimizer.state, owner
