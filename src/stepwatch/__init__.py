@@ -82,7 +82,7 @@ if TYPE_CHECKING:
     from stepwatch.monitors.training_state.monitor import (
         TrainingStateMonitor as TrainingStateMonitor,
     )
-    from stepwatch.report.page import write_report as write_report
+    from stepwatch.report.file import write_report as write_report
     from stepwatch.run_folder.readers import read_incidents as read_incidents
     from stepwatch.run_folder.readers import read_metrics as read_metrics
     from stepwatch.sinks.console import Console as Console
@@ -127,7 +127,7 @@ _EXPORTS = {
     ),
     "run_folder.readers": ("read_incidents", "read_metrics"),
     "verdict.status": ("read_status",),
-    "report.page": ("write_report",),
+    "report.file": ("write_report",),
     "api.health": ("Outcome",),
     "api.records": ("Checkpoint", "Incident", "Row"),
     "api.run": ("Run",),

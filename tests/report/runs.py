@@ -5,7 +5,7 @@ import re
 import socket
 
 import stepwatch as sw
-from stepwatch.report.page import write_report
+from stepwatch.report.file import write_report
 from stepwatch.run_folder import strict_json
 from tests.support import toy
 from tests.support.callbacks import Ask

@@ -8,7 +8,7 @@ import pytest
 
 import stepwatch as sw
 from stepwatch.report.digest import Digest
-from stepwatch.report.page import write_report
+from stepwatch.report.file import write_report
 from stepwatch.verdict import history
 from stepwatch.verdict.glance import Glance
 from tests.report.runs import data_of, eventful, made_up

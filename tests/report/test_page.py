@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import stepwatch as sw
-from stepwatch.report.page import write_report
+from stepwatch.report.file import write_report
 from tests.report.runs import HOSTILE, eventful
 from tests.support import toy
 

@@ -9,7 +9,7 @@ import pytest
 import stepwatch as sw
 from stepwatch.api.sink import RunInfo
 from stepwatch.config.loading import load_config
-from stepwatch.report.page import write_report
+from stepwatch.report.file import write_report
 from stepwatch.sinks import webhook
 from tests.gpu.helpers import At
 from tests.support import toy

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -57,38 +57,63 @@ def demo(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="One or more run folders to overlay.")],
+    runs: Annotated[list[Path], typer.Argument(help="A run folder, or several to compare.")],
     out: Annotated[
         Path | None,
         typer.Option(
             "-o",
             "--out",
             metavar="FILE",
-            help="The file to write. By default, report.html in the first run folder.",
+            help="The file to write. By default, report.html in the run folder, or "
+            "comparison.html in the first of several.",
         ),
     ] = None,
 ) -> None:
     """Write a report on a run, as one HTML file that opens offline."""
-    from stepwatch.report.page import write_report
+    from stepwatch.report.file import write_report
 
     with _plain_errors():
         typer.echo(f"Wrote {write_report(runs, out)}")
 
 
 @app.command()
+def serve(
+    folders: Annotated[list[Path], typer.Argument(help="Run folders, or folders that hold runs.")],
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The address to listen on. There is no login.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="The port. 0 takes a free one.")
+    ] = 8765,
+) -> None:
+    """Serve a list of runs and their reports, which stay current while the runs go on."""
+    from stepwatch.report import server
+
+    with _plain_errors(), suppress(KeyboardInterrupt):
+        server.serve(folders, host, port, typer.echo)
+
+
+@app.command()
 def status(
-    run: Annotated[Path, typer.Argument(help="The run folder.")],
-    follow: Annotated[bool, typer.Option("--follow", help="Update until the run ends.")] = False,
+    run: Annotated[list[Path], typer.Argument(help="One or more run folders.")],
+    follow: Annotated[bool, typer.Option("--follow", help="Update until the runs end.")] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print each update as one line of JSON.")
     ] = False,
+    exit_code: Annotated[
+        bool,
+        typer.Option(
+            "--exit-code", help="Exit with 3 if a run needs attention, and with 4 if one failed."
+        ),
+    ] = False,
 ) -> None:
-    """Say whether a run is alive and healthy, and what to do next."""
-    from stepwatch.cli.following import updates
+    """Say whether runs are alive and healthy, and what to do next."""
+    from stepwatch.cli.following import Following
 
-    with _plain_errors():
-        for text in updates(run, follow=follow, as_json=as_json):
-            typer.echo(text)
+    following = Following(run, lambda error: typer.echo(error, err=True))
+    for text in following.updates(follow=follow, as_json=as_json):
+        typer.echo(text)
+    raise typer.Exit(following.exit_code(by_verdict=exit_code))
 
 
 @app.command()

@@ -18,7 +18,7 @@ from stepwatch.monitors.grad import GradMonitor
 from stepwatch.monitors.lr import LRMonitor
 from stepwatch.monitors.memory import MemoryMonitor
 from stepwatch.monitors.speed import SpeedMonitor
-from stepwatch.report.page import write_report
+from stepwatch.report.file import write_report
 from stepwatch.run_folder.readers import read_incidents, read_metrics
 from stepwatch.sinks.formatting import amount, duration, size
 

@@ -24,10 +24,11 @@ TRIALS = "trials"
 STEP_LOGS = ".steps"
 CSV = "metrics.csv"
 REPORT = "report.html"
+COMPARISON = "comparison.html"
 LOCK = ".lock"
 RESTARTS = ".restarts"
 
-RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, ARTIFACTS, CSV, REPORT, MANIFEST)
+RECORDS = (METRICS, INCIDENTS, RANKS, TENSORBOARD, ARTIFACTS, CSV, REPORT, COMPARISON, MANIFEST)
 """The files of one run. The manifest is last, so that an interrupted move is repeated."""
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from stepwatch.run_folder.strict_json import restore_floats
 from stepwatch.utils.errors import RunFolderError
 from stepwatch.utils.messages import warn
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 16
 
 
 def read_metrics(run_dir: str | os.PathLike[str], *, rank: int = 0) -> list[dict[str, Any]]:
@@ -76,30 +76,31 @@ def read_lines(path: Path, start: int = 0) -> Iterator[dict[str, Any]]:
         warn(f"{path}: skipped {len(damaged)} damaged line(s), the first at line {damaged[0]}")
 
 
-def lines_backwards(
-    path: Path, on_read: Callable[[int], None] = lambda size: None
-) -> Iterator[bytes]:
-    """Yield complete lines, last first. Text after the last newline is partial, and is skipped."""
+def lines_backwards(path: Path, end: int | None = None) -> Iterator[tuple[int, bytes]]:
+    """Yield the complete lines before `end`, last first, each with its offset."""
     if not path.exists():
         return
     with path.open("rb") as file:
-        end, rest, is_whole = file.seek(0, os.SEEK_END), b"", False
+        end = file.seek(0, os.SEEK_END) if end is None else end
+        rest, is_whole = b"", False
         while end:
             start = file.seek(max(0, end - _BLOCK))
-            rest, *lines = (file.read(end - start) + rest).split(b"\n")
-            on_read(end - start)
-            if lines and not is_whole:
+            block = file.read(end - start) + rest
+            rest, *lines = block.split(b"\n")
+            offset = start + len(block) + 1
+            for line in reversed(lines):
+                offset -= len(line) + 1
+                if is_whole:  # Text after the last newline is partial.
+                    yield offset, line
                 is_whole = True
-                lines.pop()
-            yield from reversed(lines)
             end = start
         if is_whole:
-            yield rest
+            yield 0, rest
 
 
 def latest_value(folder: Path, step: int, key: str) -> float | None:
     """Return a metric of a recent step, without reading the rows before that step."""
-    for line in lines_backwards(folder / layout.METRICS):
+    for _, line in lines_backwards(folder / layout.METRICS):
         with contextlib.suppress(ValueError, TypeError, KeyError):
             row = json.loads(line)
             if row["step"] <= step:

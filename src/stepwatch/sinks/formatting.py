@@ -1,7 +1,15 @@
 """Formats metrics for people to read."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
+
+
+def moment(seconds: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
+    except (OverflowError, ValueError, OSError):
+        return "an unknown time"
 
 
 def duration(seconds: float) -> str:

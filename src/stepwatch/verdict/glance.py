@@ -6,29 +6,43 @@ import os
 import socket
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from stepwatch.api.health import Outcome
 from stepwatch.api.metrics import EVAL_LOSS, eval_loss_key
+from stepwatch.api.records import ENDING_ACTIONS, Incident
+from stepwatch.api.update import is_nonfinite
 from stepwatch.checkpoint.inspection import entries_in
 from stepwatch.run_folder import layout
+from stepwatch.run_folder.growing import GrowingFile
 from stepwatch.run_folder.lock import is_locked
 from stepwatch.run_folder.readers import checked_folder, read_lines
-from stepwatch.sinks.formatting import amount, duration
+from stepwatch.sinks.formatting import amount, duration, moment
 from stepwatch.utils.errors import RunFolderError, StepwatchError
-from stepwatch.verdict.history import Line, number, rows_backwards
-from stepwatch.verdict.incidents import Incidents
+from stepwatch.verdict.history import (
+    Line,
+    first_row_where,
+    last_row_between,
+    number,
+    parse_record,
+    rows_backwards,
+    time_of,
+)
+from stepwatch.verdict.incidents import Incidents, inferred
 
 _TAIL, _LEVEL = 1000, 20
+_MOST_NEW_BYTES, _MOST_KILLS = 16 << 20, 50
 _PAUSES = ("speed/step_s", "time/evaluation_s", "time/saving_s")
 _GROUPS = ("train/", "eval/", "grad/", "speed/", "time/", "guard/", "stepwatch/")
 _STATE_AFTER = {"crash": "crashed", "oom": "crashed", "preemption": "preempted"}
 
 _MIN_STALL_S = 600.0
+KILL_ADVICE = "Check the job's log for an OOM kill, a time limit or a node failure."
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "train/loss": ("Loss", "{:.4g}".format),
@@ -40,38 +54,76 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
+class Figure(NamedTuple):
+    text: str
+    value: float
+
+
 class Glance:
     """A quick view of a run: its manifest, its incidents, and its first and latest rows."""
 
     def __init__(self, run_dir: str | os.PathLike[str]) -> None:
-        self.folder = folder = checked_folder(run_dir)
+        self.folder = checked_folder(run_dir)
+        self._read_manifest()
+        self.incidents = Incidents(self.folder, self.start.get("time", 0.0))
+        self._rows = GrowingFile(self.folder / layout.METRICS)
+        self._read_ends()
+        self._find_state()
+
+    def refresh(self) -> None:
+        """Catch up with a run that goes on. Only what is new is read."""
+        checked_folder(self.folder)
+        self._read_manifest()
+        self.incidents = self.incidents.updated(self.start.get("time", 0.0))
+        if not self._extend_tail():
+            self._read_ends()
+        self._find_state()
+
+    def _read_manifest(self) -> None:
         self.now = time.time()
-        self.manifest = layout.read_manifest(folder) or {}
+        self.manifest = layout.read_manifest(self.folder) or {}
         self.starts: list[dict[str, Any]] = self.manifest.get("starts") or []
         if not isinstance(self.starts, list) or not all(map(_is_start, self.starts)):
-            raise RunFolderError(f"{folder / layout.MANIFEST} is damaged: see its 'starts'")
-        self.name = str(self.manifest.get("name") or folder.resolve().name)
+            raise RunFolderError(f"{self.folder / layout.MANIFEST} is damaged: see its 'starts'")
+        self.name = str(self.manifest.get("name") or self.folder.resolve().name)
         self.start = _latest_launch(self.starts)
-        self.incidents = Incidents(folder, self.start.get("time", 0.0))
-        path = folder / layout.METRICS
-        current_rows = (row for row, is_current in rows_backwards(path) if is_current)
-        self.tail = [_essentials(row) for row in itertools.islice(current_rows, _TAIL)]
-        """The latest rows, newest first."""
-        for row in self.tail:
-            if EVAL_LOSS in row and self.incidents.has_undone_evaluation(row["step"]):
-                del row[EVAL_LOSS]
         self.checks = _latest_checks(self.starts)
         """The state of each check and, if it was not made, the reason."""
         known = (each["objective"] for each in reversed(self.starts) if each.get("objective"))
         self.objective: list[Any] | None = next(known, None)
         """The objective and the reason for it, if it was named or recognized."""
-        self._head = [_essentials(row) for row in itertools.islice(read_lines(path), _LEVEL)]
+
+    def _read_ends(self) -> None:
+        self._rows.skip_to_end()
+        latest = itertools.islice(rows_backwards(self._rows.path, self._rows.offset), _TAIL)
+        self.tail = deque(map(_essentials, latest), _TAIL)
+        """The latest rows, newest first."""
+        self._head = list(map(_essentials, itertools.islice(read_lines(self._rows.path), _LEVEL)))
+        self._kills: dict[float, Incident] = {}
+
+    def _extend_tail(self) -> bool:
+        """Add the new rows. Return false if reading both ends anew is needed, or quicker."""
+        size = self._rows.size()
+        is_far_behind = size - self._rows.offset > _MOST_NEW_BYTES
+        if len(self._head) < _LEVEL or is_far_behind or self._rows.is_replaced():
+            return False
+        for row in filter(None, (parse_record(text) for _, text in self._rows.new_lines(size))):
+            if not self.tail or row["step"] < self.tail[0]["step"]:
+                return False
+            if row["step"] == self.tail[0]["step"]:
+                self.tail.popleft()
+            self.tail.appendleft(_essentials(row))
+        return True
+
+    def _find_state(self) -> None:
         self.step: int = self.tail[0]["step"] if self.tail else self.start.get("step", 0)
-        latest = max(self.latest("time") or 0.0, self.start.get("time", 0.0))
-        self.silent_s = max(0.0, self.now - latest)
+        self.last_time = max(self.latest("time") or 0.0, self.start.get("time", 0.0))
+        self.silent_s = max(0.0, self.now - self.last_time)
         slowest_s = max((each for key in _PAUSES for each in self.recent(key)), default=0.0)
         self.state = (
-            _state_of(folder, self.start, self.silent_s, slowest_s) if self.starts else "unknown"
+            _state_of(self.folder, self.start, self.silent_s, slowest_s)
+            if self.starts
+            else "unknown"
         )
         if self.state == "dead" and (ending := self.incidents.ending):
             # A launcher killed rank 0 before rank 0 could record how the run ended.
@@ -82,7 +134,11 @@ class Glance:
         return self.state in ("running", "stalled")
 
     def recent(self, key: str, count: int = _TAIL) -> list[float]:
-        return list(itertools.islice(_values(self.tail, key), count))
+        rows: Iterable[Line] = self.tail
+        if key == EVAL_LOSS:
+            scored = (row for row in rows if key in row)
+            rows = (e for e in scored if not self.incidents.has_undone_evaluation(e["step"]))
+        return list(itertools.islice(_values(rows, key), count))
 
     def latest(self, key: str) -> float | None:
         return next(iter(self.recent(key, 1)), None)
@@ -93,6 +149,51 @@ class Glance:
         last = [each for each in self.recent("train/loss", _LEVEL) if math.isfinite(each)]
         has_enough = first and last and len(self.tail) >= 2 * _LEVEL
         return (max(first), statistics.median(last)) if has_enough else None
+
+    def onset_of_nonfinite(self, key: str) -> Line:
+        """Return the row since which a metric has not been finite. Its latest value is not."""
+
+        def is_bad(row: Line) -> bool:
+            return is_nonfinite(number(row.get(key)))
+
+        rows = [row for row in self.tail if key in row]
+        bad = list(itertools.takewhile(is_bad, rows)) or rows[:1]
+        is_older = len(bad) == _TAIL
+        return (is_older and first_row_where(self._rows.path, is_bad)) or bad[-1]
+
+    def killed_launches(self) -> list[tuple[Line, Line | None]]:
+        """Return each launch that ended without a word, and the launch that followed it."""
+        groups = self.incidents.groups
+        endings = [e.time for g in groups if g.action in ENDING_ACTIONS for e in g.kept]
+        killed: list[tuple[Line, Line | None]] = [
+            (old, new)
+            for old, new in itertools.pairwise(self.starts)
+            if old.get("status") == "running"
+            if not any(old["time"] <= each < new["time"] for each in endings)
+        ]
+        ending = self.incidents.ending
+        if self.state == "dead" and not (ending and ending.action == "abort"):
+            killed.append((self.start, None))
+        return killed
+
+    def kills(self) -> list[Incident]:
+        """Return the latest kills as incidents, placed by the last row that each launch wrote."""
+        return [self._kill(*each) for each in self.killed_launches()[-_MOST_KILLS:]]
+
+    def _kill(self, start: Line, following: Line | None) -> Incident:
+        if following and start["time"] in self._kills:
+            return self._kills[start["time"]]
+        ended = following["time"] if following else math.inf
+        row = last_row_between(self._rows.path, start["time"], ended) or start
+        step, at = int(row["step"]), time_of(row)
+        message = (
+            f"The job ({start.get('hostname')}, process {start.get('pid')}) ended without a word. "
+            f"Its last record is of step {step:,}, at {moment(at)}. "
+        )
+        if following:
+            message += f"The next launch began at step {following['step']:,}, at {moment(ended)}. "
+        kill = inferred("kill", step, at, message + KILL_ADVICE)
+        return self._kills.setdefault(start["time"], kill) if following else kill
 
     def checkpoint_step(self) -> int | None:
         """Return the step of the run folder's checkpoint that a resume would try, unverified."""
@@ -183,9 +284,16 @@ def latest_values(run: Glance) -> dict[str, float]:
     return values
 
 
-def labelled_figures(values: dict[str, float]) -> dict[str, str]:
+def labelled_figures(values: dict[str, float]) -> dict[str, Figure]:
     return {
-        label: show(values[key]) if math.isfinite(values[key]) else str(values[key])
+        label: Figure((show if math.isfinite(values[key]) else str)(values[key]), values[key])
         for key, (label, show) in _FIGURES.items()
         if key in values and not (label == "Samples/s" and "speed/tokens_per_s" in values)
     }
+
+
+def names_of(runs: Sequence[Glance]) -> list[str]:
+    """Return a unique label for each run. Runs that share a name are labelled by their folders."""
+    counts = Counter(run.name for run in runs)
+    names = [run.name if counts[run.name] == 1 else run.folder.resolve().name for run in runs]
+    return names if len(set(names)) == len(names) else [str(run.folder) for run in runs]

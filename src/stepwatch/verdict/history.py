@@ -1,9 +1,14 @@
-"""Reads a run's rows from last to first, which shows the rows that a resume has replaced."""
+"""Finds rows in a metrics file without reading all of it."""
 
+import bisect
+import itertools
 import json
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+from pydantic_core import from_json
 
 from stepwatch.run_folder.readers import lines_backwards
 from stepwatch.run_folder.strict_json import NON_FINITE
@@ -12,34 +17,80 @@ from stepwatch.utils.messages import warn
 Line = dict[str, Any]
 
 _MOST_STEPS = 2**53
+_MOST_REWRITES = 20
 
 
-def rows_backwards(
-    path: Path, on_read: Callable[[int], None] = lambda size: None
-) -> Iterator[tuple[Line, bool]]:
-    """Yield each step's row, newest first, and whether the row is still current.
-
-    A row is no longer current if a later launch resumed from an earlier step.
-    """
-    floor: Line | None = None
-    previous: Line | None = None
-    damaged = 0
-    for text in lines_backwards(path, on_read):
+def parse_record(text: bytes) -> Line | None:
+    """Return a row or an incident, or `None` if the line is damaged."""
+    try:
+        record = from_json(text)  # On a long row, `json` takes six times as long.
+    except ValueError:
         try:
-            row = json.loads(text)
+            record = json.loads(text)  # The writer uses it for names that are not valid Unicode.
         except (ValueError, RecursionError):
-            row = None
-        if not (isinstance(row, dict) and _is_step(row.get("step"))):
+            return None
+    step = record.get("step") if isinstance(record, dict) else None
+    return record if type(step) is int and 0 <= step < _MOST_STEPS else None
+
+
+def warn_of_damage(path: Path, lines: int) -> None:
+    if lines:
+        warn(f"{path}: skipped {lines} damaged line(s)")
+
+
+def rows_backwards(path: Path, end: int | None = None) -> Iterator[Line]:
+    """Yield each step's last row, newest first, without the steps that a resume went back on."""
+    floor, damaged = math.inf, 0
+    for _, text in lines_backwards(path, end):
+        if (row := parse_record(text)) is None:
             damaged += bool(text.strip())
-            continue
-        # A step's row is written again with each further metric, under the same time.
-        if not (_is_same(row, previous) or _is_same(row, floor)):
-            is_current = floor is None or row["step"] < floor["step"]
-            floor = row if is_current else floor
-            yield row, is_current
-        previous = row
-    if damaged:
-        warn(f"{path}: skipped {damaged} damaged line(s)")
+        elif row["step"] < floor:
+            floor = row["step"]
+            yield row
+    warn_of_damage(path, damaged)
+
+
+def seek_row(file: BinaryIO, start: int, end: int, is_reached: Callable[[Line], bool]) -> int:
+    """Bisect the lines from `start` to `end`. Go to the first for which `is_reached` holds."""
+
+    def go_to_line(offset: int) -> int:
+        if offset == start:
+            return file.seek(start)
+        file.seek(offset - 1)
+        file.readline()
+        return file.tell()
+
+    def is_reached_at(offset: int) -> bool:
+        go_to_line(offset)
+        while file.tell() < end and (text := file.readline()):
+            if row := parse_record(text):
+                return is_reached(row)
+        return True
+
+    return go_to_line(start + bisect.bisect_left(range(start, end), True, key=is_reached_at))
+
+
+def first_row_where(path: Path, is_reached: Callable[[Line], bool]) -> Line | None:
+    """Return the row from which on `is_reached` holds."""
+    with path.open("rb") as file:
+        seek_row(file, 0, path.stat().st_size, is_reached)
+        return next(filter(None, map(parse_record, file)), None)
+
+
+def last_row_between(path: Path, begun: float, ended: float) -> Line | None:
+    """Return the last row of the launch that ran between two times, even if it was replaced."""
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        end = seek_row(file, 0, path.stat().st_size, lambda row: time_of(row) >= ended)
+    # The next launch may have written the row of its first step again, with that row's old time.
+    lines = itertools.islice(lines_backwards(path, end), _MOST_REWRITES)
+    rows = [row for _, text in lines if (row := parse_record(text)) and time_of(row) >= begun]
+    return max(rows, key=time_of, default=None)
+
+
+def time_of(row: Line) -> float:
+    return number(row.get("time")) or 0.0
 
 
 def number(value: Any) -> float | None:
@@ -47,14 +98,3 @@ def number(value: Any) -> float | None:
     if isinstance(value, str):
         return NON_FINITE.get(value)
     return float(value) if isinstance(value, int | float) else None
-
-
-def _is_step(value: Any) -> bool:
-    return type(value) is int and 0 <= value < _MOST_STEPS
-
-
-def _is_same(row: Line, other: Line | None) -> bool:
-    return other is not None and (row["step"], row.get("time")) == (
-        other["step"],
-        other.get("time"),
-    )

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.api.records import ENDING_ACTIONS, Incident
-from stepwatch.run_folder.readers import incident_files, read_lines
-from stepwatch.verdict.history import number
+from stepwatch.run_folder.growing import GrowingFile
+from stepwatch.run_folder.readers import incident_files
+from stepwatch.verdict.history import parse_record, time_of, warn_of_damage
 
 _KEPT_OF_EACH, _MOST_GROUPS, _MOST_KEPT = 50, 50, 250
 _MOST_MESSAGE = 2000
@@ -39,6 +40,13 @@ _TITLES = {
     "oom": "Out of memory",
     "xid": "GPU error (Xid)",
     "crash": "Crash",
+    "kill": "Killed",
+    "stall": "Stalled",
+    "interruption": "Interrupted",
+    "ruin": "The loss is not finite",
+    "rise": "The loss has risen",
+    "idle": "No update was seen",
+    "check": "A check has found a fault",
     "callback": "A callback did not work",
 }
 
@@ -78,18 +86,31 @@ class Group:
 
 class Incidents:
     def __init__(self, folder: Path, latest_start: float) -> None:
-        self._latest_start = latest_start
-        groups: dict[tuple[str, str], Group] = {}
+        self._folder, self._latest_start = folder, latest_start
+        self._files: dict[Path, GrowingFile] = {}
+        self._groups: dict[tuple[str, str], Group] = {}
         self.undone: list[tuple[int, int, float]] = []
         """For each rollback, the restored step, the step of the rollback, and its time."""
-        for path in incident_files(folder):
-            for line in read_lines(path):
-                incident = as_incident(line)
-                key = cause_of(incident), incident.action
-                if key not in groups and len(groups) >= _MOST_GROUPS:
-                    key = "other", "none"
-                self._add(groups.setdefault(key, Group(*key)), incident)
-        self.groups = sorted(groups.values(), key=lambda group: group.kept[0].time)
+        self._read_new()
+
+    def updated(self, latest_start: float) -> "Incidents":
+        """Read what is new. A new launch changes what ended the latest, so it starts afresh."""
+        is_replaced = any(each.is_replaced() for each in self._files.values())
+        if is_replaced or latest_start != self._latest_start:
+            return Incidents(self._folder, latest_start)
+        self._read_new()
+        return self
+
+    def _read_new(self) -> None:
+        for path in incident_files(self._folder):
+            file, damaged = self._files.setdefault(path, GrowingFile(path)), 0
+            for _, text in file.new_lines(file.size()):
+                if line := parse_record(text):
+                    self._add(as_incident(line))
+                else:
+                    damaged += bool(text.strip())
+            warn_of_damage(path, damaged)
+        self.groups = sorted(self._groups.values(), key=lambda group: group.kept[0].time)
         self.count = sum(group.count for group in self.groups)
         origins = (group.origin for group in self.groups if group.origin)
         self.ending = min(origins, key=lambda each: each.time, default=None)
@@ -99,19 +120,23 @@ class Incidents:
         """An evaluation in the step of a rollback comes after it, and so sees restored weights."""
         return any(restored < step < at for restored, at, _ in self.undone)
 
-    def shown(self) -> list[Incident]:
+    def shown(self, most: int = _MOST_KEPT) -> list[Incident]:
         """Return the incidents to show, oldest first. Common kinds do not crowd out rare ones."""
         kept = []
-        room = _MOST_KEPT
+        room = most
         for index, group in enumerate(sorted(self.groups, key=lambda group: group.count)):
             share, own = room // (len(self.groups) - index), group.kept
-            chosen = own if len(own) <= share else own[: share // 2] + own[-share // 2 :]
+            latest = own[len(own) - (share - share // 2) :]
+            chosen = own if len(own) <= share else own[: share // 2] + latest
             kept += chosen
             room -= len(chosen)
         return sorted(kept, key=lambda each: (each.time, each.step))
 
-    def _add(self, group: Group, incident: Incident) -> None:
-        evidence = incident.evidence
+    def _add(self, incident: Incident) -> None:
+        key = cause_of(incident), incident.action
+        if key not in self._groups and len(self._groups) >= _MOST_GROUPS:
+            key = "other", "none"
+        group, evidence = self._groups.setdefault(key, Group(*key)), incident.evidence
         steps, restored = evidence.get("steps"), evidence.get("restored_step")
         group.count += 1
         group.steps_affected += len(steps) if isinstance(steps, list) else 1
@@ -138,6 +163,18 @@ def cause_of(incident: Incident) -> str:
     return rule if is_guards and rule in _RULES else incident.kind
 
 
+def steps_of(incident: Incident) -> list[int]:
+    """Return the steps that an incident concerns. An episode is dated by its first."""
+    listed = (incident.evidence.get(key) for key in ("steps", "repeated_steps"))
+    steps = (step for each in listed if isinstance(each, list) for step in each)
+    return [incident.step, *(step for step in steps if type(step) is int)]
+
+
+def inferred(kind: str, step: int, time: float, message: str) -> Incident:
+    """Return an incident that the run did not record, but that its other records show."""
+    return Incident(step, time, kind, 0, "none", message, {})
+
+
 def title_of(cause: str) -> str:
     return _TITLES.get(cause, cause)
 
@@ -151,7 +188,7 @@ def as_incident(line: dict[str, Any]) -> Incident:
     evidence = line.get("evidence")
     return Incident(
         line["step"],
-        number(line.get("time")) or 0.0,
+        time_of(line),
         str(line.get("kind"))[:100],
         line["rank"] if type(line.get("rank")) is int else 0,
         str(line.get("action", "none"))[:100],

@@ -2,20 +2,23 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from stepwatch.api.health import Outcome
 from stepwatch.api.metrics import EVAL_LOSS
-from stepwatch.api.records import ENDING_ACTIONS
+from stepwatch.api.records import ENDING_ACTIONS, Incident
 from stepwatch.api.update import is_nonfinite
 from stepwatch.diagnosis.causes import cause_sentence
 from stepwatch.run_folder import layout
-from stepwatch.sinks.formatting import duration
+from stepwatch.sinks.formatting import duration, moment
 from stepwatch.utils.messages import counted
-from stepwatch.verdict.glance import Glance, is_on_this_machine
-from stepwatch.verdict.incidents import FINDING, Group, sentences, title_of
+from stepwatch.verdict.glance import KILL_ADVICE, Glance, is_on_this_machine
+from stepwatch.verdict.history import Line, time_of
+from stepwatch.verdict.incidents import FINDING, Group, inferred, sentences, steps_of, title_of
 
 Health = Literal["healthy", "recovered", "attention", "failed"]
+HEALTHS: tuple[Health, ...] = get_args(Health)
+"""From best to worst."""
 
 _RECOVERY_ACTIONS = ("skip", "rollback", "rebase", "fallback", "repair")
 # A later launch resolves these causes.
@@ -47,13 +50,27 @@ _ENDINGS: dict[Health, str] = {
 _DATA_BOUND = 0.3
 
 
+Lead = Incident | Literal["launches", "time"]
+
+
+class Item(str):
+    """A line of the verdict, with the incidents or the part of the report that it rests on."""
+
+    leads: tuple[Lead, ...]
+
+    def __new__(cls, text: str, *leads: Lead) -> "Item":
+        item = super().__new__(cls, text)
+        item.leads = leads
+        return item
+
+
 class Verdict(NamedTuple):
     state: str
     health: Health
     headline: str
-    went_wrong: list[str]
-    did: list[str]
-    next: list[str]
+    went_wrong: list[Item]
+    did: list[Item]
+    next: list[Item]
     findings: list[dict[str, Any]]
     """The `step`, the `check` and whether it is still `open`."""
     checked: list[str]
@@ -66,7 +83,7 @@ def judge(run: Glance) -> Verdict:
 
 
 def worst(*healths: Health) -> Health:
-    return max(healths, key=list(_ENDINGS).index)
+    return max(healths, key=HEALTHS.index)
 
 
 def checked_and_not(checks: Mapping[str, Outcome]) -> tuple[list[str], dict[str, str]]:
@@ -79,9 +96,9 @@ class _Judge:
     def __init__(self, run: Glance) -> None:
         self._run = run
         self._health: Health = "healthy"
-        self._wrong: list[str] = []
-        self._did: list[str] = []
-        self._next: list[str] = []
+        self._wrong: list[Item] = []
+        self._did: list[Item] = []
+        self._next: list[Item] = []
         self._reasons: set[str] = set()
 
     def verdict(self) -> Verdict:
@@ -91,11 +108,12 @@ class _Judge:
         groups = sorted(run.incidents.groups, key=self._is_open, reverse=True)
         for group in itertools.filterfalse(self._only_explains, groups):
             self._judge_incidents(group)
-        self._wrong += [sentences(each.latest)[0] for each in filter(self._only_explains, groups)]
+        notes = (each.latest for each in filter(self._only_explains, groups))
+        self._wrong += [Item(sentences(each)[0], each) for each in notes]
         self._judge_checks()
         self._judge_restarts()
         if run.state in ("dead", "crashed", "preempted", "interrupted"):
-            self._next.append(self._how_to_resume())
+            self._next.append(Item(self._how_to_resume(), "launches"))
         self._judge_speed()
         headline = _STATES.get(run.state, "At step {step}").format(step=f"{run.step:,}")
         if run.state == "dead" and (ending := run.incidents.ending) and ending.kind == "hang":
@@ -135,39 +153,46 @@ class _Judge:
     def _worsen(self, health: Health) -> None:
         self._health = worst(self._health, health)
 
+    def _infer(self, kind: str, what: str, advice: str = "", row: Line | None = None) -> None:
+        """Report trouble that has no incident. By default, it is placed at the latest step."""
+        step, at = (row["step"], time_of(row)) if row else (self._run.step, self._run.last_time)
+        incident = inferred(kind, step, at, f"{what} {advice}".strip())
+        self._wrong.append(Item(what, incident))
+        self._next += [Item(advice, incident)] * bool(advice)
+
     def _judge_state(self) -> None:
         run, start = self._run, self._run.start
-        silence, where = (
-            duration(run.silent_s),
-            f"{start.get('hostname')}, process {start.get('pid')}",
-        )
+        silence = duration(run.silent_s)
+        where = f"{start.get('hostname')}, process {start.get('pid')}"
         ending = run.incidents.ending
         if run.state == "dead" and not (ending and ending.action == "abort"):
             self._worsen("failed")
-            if is_on_this_machine(start):
-                self._wrong.append(f"The process is gone. Its last step was {silence} ago.")
-            else:
-                self._wrong.append(f"The job ({where}) has been silent for {silence}.")
-            self._next.append(
-                "Check the job's log for an OOM kill, a time limit or a node failure."
-            )
+            kill = run.kills()[-1]
+            what = "The process is gone"
+            if not is_on_this_machine(start):
+                what = f"The job ({where}) has been silent for {silence}"
+            last = f"Its last record is of step {kill.step:,}, at {moment(kill.time)}"
+            self._wrong.append(Item(f"{what}. {last}.", kill))
+            self._next.append(Item(KILL_ADVICE, kill))
         elif run.state == "stalled":
             self._worsen("attention")
-            self._wrong.append(f"The job is alive, but has not completed a step for {silence}.")
-            self._next.append(f"Look at {where}. HangWatchdog() would find and end a hang.")
+            what = f"The job is alive, but has not completed a step for {silence}."
+            self._infer(
+                "stall", what, f"Look at {where}. HangWatchdog() would find and end a hang."
+            )
         elif run.state == "crashed":
             self._worsen("failed")
             if not ending:
-                self._wrong.append(f"The run ended with {start.get('reason')}")
+                self._infer("crash", f"The run ended with {start.get('reason')}")
         elif run.state in ("preempted", "interrupted"):
             self._worsen("attention")
             if run.state == "interrupted":
-                self._wrong.append(f"The run was interrupted by {start.get('reason')}")
+                self._infer("interruption", f"The run was interrupted by {start.get('reason')}")
         elif run.state == "finished" and not (run.tail or run.step):
             self._worsen("attention")
-            self._wrong.append("The run ended before any update was seen, so nothing was checked.")
+            self._infer("idle", "The run ended before any update was seen, so nothing was checked.")
         elif run.state == "stopped" and not ending:
-            self._did.append(f"Stopped the run: {start.get('reason')}")
+            self._did.append(Item(f"Stopped the run: {start.get('reason')}", "launches"))
 
     def _judge_loss(self) -> None:
         run = self._run
@@ -180,21 +205,21 @@ class _Judge:
         levels = run.loss_levels() if is_supervised and "blow_up" not in run.checks else None
         if is_ruined or is_nonfinite(score):
             self._worsen("failed")
-            finite_steps = (row["step"] for row in run.tail if type(row.get("train/loss")) is float)
-            since = next((f" after step {step:,}" for step in finite_steps if step < run.step), "")
-            what = (
-                f"The loss is not finite{since}"
-                if is_ruined
-                else "The evaluation loss is not finite"
+            first = run.onset_of_nonfinite("train/loss" if is_ruined else EVAL_LOSS)
+            what = "The loss" if is_ruined else "The evaluation loss"
+            self._infer(
+                "ruin",
+                f"{what} is not finite since step {first['step']:,}, so the weights may be ruined.",
+                "Resume from an earlier checkpoint, with NonFiniteGuard() on.",
+                first,
             )
-            self._wrong.append(f"{what}, so the weights may be ruined.")
-            self._next.append("Resume from an earlier checkpoint, with NonFiniteGuard() on.")
         elif levels and levels[1] > 2 * levels[0] > 0:
             self._worsen("attention")
-            self._wrong.append(
-                f"The loss is {levels[1]:.4g}, but was at most {levels[0]:.4g} in the first steps."
+            self._infer(
+                "rise",
+                f"The loss is {levels[1]:.4g}, but was at most {levels[0]:.4g} in the first steps.",
+                "Lower the learning rate, or check the data.",
             )
-            self._next.append("Lower the learning rate, or check the data.")
 
     def _is_open(self, group: Group) -> bool:
         """Return whether these incidents still need the user's attention."""
@@ -223,7 +248,7 @@ class _Judge:
 
     def _judge_incidents(self, group: Group) -> None:
         if group.cause == "settings":  # The user has asked for it.
-            self._did.append(sentences(group.latest)[0])
+            self._did.append(Item(sentences(group.latest)[0], group.latest))
             return
         latest, is_open = group.origin or group.latest, self._is_open(group)
         listed = [group.origin] if group.origin else group.kept
@@ -233,21 +258,23 @@ class _Judge:
             where = f"step {steps[0]} and {group.count - 1:,} more times, last at {latest.step:,}"
         if group.origin and group.action == "raise" and self._run.start.get("world_size", 1) > 1:
             where += f", first on rank {latest.rank}"
+        leads = _first_and_last(listed)
         if is_open:
             is_fatal = group.action in ENDING_ACTIONS and group.cause != "preemption"
             is_fatal |= group.cause == f"{FINDING}nonfinite_weights"
             self._worsen("failed" if is_fatal else "attention")
             parts = sentences(latest)
-            self._wrong.append(f"{title_of(group.cause)}, at {where}. {parts[0]}")
+            self._wrong.append(Item(f"{title_of(group.cause)}, at {where}. {parts[0]}", *leads))
             if group.cause == "crash":
-                self._next.append("Fix the cause. `stepwatch explain` shows the traceback.")
+                advice = "Fix the cause. `stepwatch explain` shows the traceback."
+                self._next.append(Item(advice, latest))
             elif len(parts) > 1 and group.cause != "preemption":
-                self._next.append(parts[-1])
+                self._next.append(Item(parts[-1], latest))
         else:
             self._worsen("recovered")
             if group.cause not in ("rollback", "majority"):  # Another incident tells the cause.
                 has_ended = " It has ended." * (group.action == "warn" and group.cause != "spike")
-                self._wrong.append(f"{title_of(group.cause)}, at {where}.{has_ended}")
+                self._wrong.append(Item(f"{title_of(group.cause)}, at {where}.{has_ended}", *leads))
         self._note_causes(group)
         self._note_action(group)
 
@@ -256,10 +283,11 @@ class _Judge:
             cause, because = (str(incident.evidence[key])[:500] for key in ("cause", "because"))
             if because not in self._reasons:
                 self._reasons.add(because)
-                self._wrong.append(f"Step {incident.step:,}: {cause_sentence(cause, because)}")
+                text = f"Step {incident.step:,}: {cause_sentence(cause, because)}"
+                self._wrong.append(Item(text, incident))
             advice = str(incident.evidence.get("advice", ""))[:500]
             if not any(advice.removesuffix(".") in each for each in self._next) and advice:
-                self._next.append(advice)
+                self._next.append(Item(advice, incident))
 
     def _judge_checks(self) -> None:
         """A callback may record an open check without reporting an incident."""
@@ -267,47 +295,48 @@ class _Judge:
         for name, outcome in self._run.checks.items():
             if outcome.state == "open" and name not in reported:
                 self._worsen("attention")
-                self._wrong.append(f"The check {name} has found a fault.")
+                self._infer("check", f"The check {name} has found a fault.")
 
     def _note_action(self, group: Group) -> None:
-        restored = group.latest.evidence.get("restored_step")
+        latest, did = group.latest, []
+        restored = latest.evidence.get("restored_step")
         if group.action == "skip":
             kind = {"nonfinite": "non-finite ", "spike": "spiking "}.get(group.cause, "")
-            self._did.append(f"Skipped {counted(group.steps_affected, f'{kind}step')}.")
+            text = f"Skipped {counted(group.steps_affected, f'{kind}step')}."
+            self._did.append(Item(text, *_first_and_last(group.kept)))
         elif group.action == "rerun":
-            self._did.append(f"Replaced {counted(group.count, 'corrupt result')} with a rerun's.")
+            did.append(f"Replaced {counted(group.count, 'corrupt result')} with a rerun's.")
         elif group.cause == "rollback" and type(restored) is int:
             times = f" {group.count} times, last" if group.count > 1 else ""
-            self._did.append(f"Rolled back{times} from step {group.latest.step:,} to {restored:,}.")
-        if type(returned := group.latest.evidence.get("returned_to_step")) is int:
-            self._did.append(f"Undid a rollback, and returned to the state of step {returned:,}.")
+            did.append(f"Rolled back{times} from step {latest.step:,} to {restored:,}.")
+        if type(returned := latest.evidence.get("returned_to_step")) is int:
+            did.append(f"Undid a rollback, and returned to the state of step {returned:,}.")
         elif group.action in _ACTION_TEXT and group.cause != "resume":
-            steps = group.latest.evidence.get("steps")  # An episode is dated by its first step.
-            step = steps[-1] if isinstance(steps, list) and steps else group.latest.step
-            self._did.append(f"{_ACTION_TEXT[group.action]} at step {step:,}.")
+            did.append(f"{_ACTION_TEXT[group.action]} at step {max(steps_of(latest)):,}.")
+        self._did += [Item(text, latest) for text in did]
 
     def _judge_restarts(self) -> None:
-        if (earlier := self._run.folder / layout.EARLIER).is_dir() and any(earlier.iterdir()):
-            self._did.append(f"Moved the previous run's records to {layout.EARLIER}/.")
-        starts = self._run.starts
+        run, did = self._run, []
+        if (earlier := run.folder / layout.EARLIER).is_dir() and any(earlier.iterdir()):
+            did.append(f"Moved the previous run's records to {layout.EARLIER}/.")
         cut_off = ("running", "crashed", "preempted", "interrupted")
-        pairs = itertools.pairwise(starts)
-        restarts = [(old, new) for old, new in pairs if old.get("status") in cut_off]
-        groups = self._run.incidents.groups
-        endings = [e.time for g in groups if g.action in ENDING_ACTIONS for e in g.kept]
-        if kills := sum(
-            old["status"] == "running" and not any(old["time"] <= t < new["time"] for t in endings)
-            for old, new in restarts
-        ):
-            self._wrong.append(f"The job was killed {counted(kills, 'time')}.")
+        pairs = itertools.pairwise(run.starts)
+        restarts = [new for old, new in pairs if old.get("status") in cut_off]
+        killed = run.killed_launches()
+        if count := sum(following is not None for _, following in killed):
+            kill = run.kills()[count - len(killed) - 1]
+            times = f" {count:,} times, last" if count > 1 else ""
+            text = f"The job was killed{times} after step {kill.step:,}, at {moment(kill.time)}."
+            self._wrong.append(Item(text, kill))
         if restarts:
             self._worsen("recovered")
             times = f" {len(restarts)} times, last" if len(restarts) > 1 else ""
-            self._did.append(f"Resumed{times} from step {restarts[-1][1]['step']:,}.")
-        trained = [each for each in starts if each.get("end_step") != each["step"]]
+            did.append(f"Resumed{times} from step {restarts[-1]['step']:,}.")
+        trained = [each for each in run.starts if each.get("end_step") != each["step"]]
         checks = [each["resume"] for each in trained if isinstance(each.get("resume"), dict)]
         if checks and (verified := _how_verified(checks)):
-            self._did.append(verified)
+            did.append(verified)
+        self._did += [Item(text, "launches") for text in did]
 
     def _how_to_resume(self) -> str:
         run = self._run
@@ -326,7 +355,13 @@ class _Judge:
         is_reported = any(group.cause == "starvation" for group in self._run.incidents.groups)
         if not is_reported and len(waits) >= 50 and sum(waits) > _DATA_BOUND * sum(steps) > 0:
             share = sum(waits) / sum(steps)
-            self._next.append(f"Waiting for data takes {share:.0%} of a step. Add loader workers.")
+            advice = f"Waiting for data takes {share:.0%} of a step. Add loader workers."
+            self._next.append(Item(advice, "time"))
+
+
+def _first_and_last(incidents: list[Incident]) -> list[Incident]:
+    first, last = incidents[0], incidents[-1]
+    return [first] if first.step == last.step else [first, last]
 
 
 def _how_verified(checks: list[dict[str, Any]]) -> str | None:

@@ -27,7 +27,7 @@ def read_status(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
     run = Glance(run_dir)
     verdict = judge(run)
     status = _Status(json.loads(as_json(run, verdict)))
-    status.text = as_text(run, verdict)
+    status.text = as_text(run, verdict, run.name)
     return status
 
 
@@ -35,6 +35,7 @@ def as_json(run: Glance, verdict: Verdict) -> str:
     return strict_json.dumps(
         {
             "name": run.name,
+            "folder": str(run.folder),
             "step": run.step,
             **verdict._asdict(),
             "incidents": run.incidents.count,
@@ -43,11 +44,11 @@ def as_json(run: Glance, verdict: Verdict) -> str:
     )
 
 
-def as_text(run: Glance, verdict: Verdict) -> str:
-    lines = [f"{run.name}: {verdict.headline}", figures(run), *answer_lines(verdict)]
+def as_text(run: Glance, verdict: Verdict, name: str) -> str:
+    lines = [f"{name}: {verdict.headline}", figures(run), *answer_lines(verdict)]
     return printable([*lines, *check_lines(verdict.checked, verdict.not_checked)])
 
 
 def figures(run: Glance) -> str:
     labelled = labelled_figures(latest_values(run))
-    return "  ".join(f"{label} {value}" for label, value in labelled.items())
+    return "  ".join(f"{label} {each.text}" for label, each in labelled.items())
