@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import stepwatch as sw
 from stepwatch.cli import app, following
+from stepwatch.sinks.formatting import moment
 from stepwatch.verdict.glance import Glance
 from stepwatch.verdict.judge import judge
 from tests.report.runs import HOSTILE, data_of, eventful, made_up
@@ -132,8 +133,13 @@ def test_a_crash_and_the_resume_that_leaves_it_behind(run_dir):
 @pytest.mark.parametrize(
     ("options", "state", "health", "text"),
     [
-        ({"callbacks": [BadLoss([3])], "defaults": False}, "finished", "failed", "after step 2"),
-        ({"callbacks": [BadLoss(list(range(3, 30)))]}, "crashed", "failed", "Stopped the run"),
+        ({"callbacks": [BadLoss([3])], "defaults": False}, "finished", "failed", "since step 3"),
+        (
+            {"callbacks": [BadLoss(list(range(3, 30)))]},
+            "crashed",
+            "failed",
+            "Stopped the run at step 12.",
+        ),
         ({"callbacks": [BadLoss([45])]}, "finished", "recovered", "Skipped 1"),
         ({"callbacks": [Ask("stop", 3)]}, "stopped", "healthy", "a test asked"),
         (
@@ -218,7 +224,7 @@ def test_a_wait_for_data_on_all_ranks_is_told_once(run_dir):
 def test_an_evaluation_loss_counts_under_each_trainers_name(run_dir, key):
     made_up(run_dir, [{"step": 1, "train/loss": 1.0, key: float("nan")}])
     assert verdict(run_dir).health == "failed"
-    assert [line["key"] for line in data_of(run_dir)["main"][0]["lines"]] == ["train/loss", key]
+    assert [line["name"] for line in data_of(run_dir)["lines"]["loss"]] == ["train/loss", key]
 
 
 def test_a_loss_that_grew_with_no_guard_to_say_so(run_dir):
@@ -251,10 +257,12 @@ with watch:
     with subprocess.Popen([sys.executable, "-c", script], env=environment(), **pipes) as job:
         try:
             job.stdout.readline()
-            updates = map(json.loads, following.updates(run_dir, follow=True, as_json=True))
+            followed = following.Following([run_dir], pytest.fail)
+            updates = map(json.loads, followed.updates(follow=True, as_json=True))
             first = next(updates)
             command("report", run_dir)
-            assert "Running, at step 1" in (run_dir / "report.html").read_text()
+            page = (run_dir / "report.html").read_text()
+            assert "When this was written: Running, at step 1" in page and "a snapshot from" in page
             job.stdin.write(b"\n")
             job.stdout.readline()
             second = next(updates)
@@ -263,6 +271,7 @@ with watch:
     (last,) = updates
     found = [(each["state"], each["step"], each["health"]) for each in (first, second, last)]
     assert found == [("running", 1, "healthy"), ("running", 2, "healthy"), ("dead", 2, "failed")]
+    assert followed.exit_code(by_verdict=True) == 4
     assert last["metrics"]["train/loss"] == toy.series(run_dir, "train/loss")[2]
     assert "CheckpointSaver" in last["next"][-1]
 
@@ -312,3 +321,46 @@ def test_neither_command_imports_torch(run_dir):
     for name in ("status", "report"):
         imports = python("-X", "importtime", "-m", "stepwatch", name, run_dir).stderr
         assert " psutil\n" in imports and " torch\n" not in imports
+
+
+def test_a_kill_is_placed_by_its_last_row_though_a_resume_has_replaced_it(run_dir):
+    rows = [{"step": n, "time": n} for n in range(1, 80)] + [{"step": 60, "time": 60, "eval/a": 1}]
+    rows += [{"step": n, "time": 100 + n} for n in range(61, 90)]
+    starts = [KILLED, {"time": 100, "step": 60, "status": "running"}]
+    starts.append({"time": 200, "step": 80, "status": "running"})
+    found = verdict(made_up(run_dir, rows, starts))
+    kills = [(each.step, each.time) for each in Glance(run_dir).kills()]
+    assert kills == [(79, 79), (89, 189), (80, 200)]
+    assert found.went_wrong == [
+        f"The process is gone. Its last record is of step 80, at {moment(200)}.",
+        f"The job was killed 2 times, last after step 89, at {moment(189)}.",
+    ]
+    assert command("explain", run_dir, "--step", 79).output.startswith("Step 79: Killed")
+
+
+def test_a_ruin_that_is_older_than_the_latest_rows_is_dated(run_dir):
+    rows = [{"step": n, "train/loss": 1.0 if n < 321 else float("nan")} for n in range(1, 2500)]
+    (item,) = verdict(made_up(run_dir, rows)).went_wrong
+    assert "not finite since step 321," in item and item.leads[0].step == 321
+
+
+def test_status_takes_several_runs_and_can_exit_by_the_worst(tmp_path):
+    toy.train(tmp_path / "good", 3)
+    made_up(tmp_path / "left", [{"step": 1}], [{"time": 0, "step": 0, "status": "preempted"}])
+    made_up(tmp_path / "dead", [{"step": 1}], [KILLED])
+
+    def codes(*names):
+        return [command("status", *names, *flag).exit_code for flag in ([], ["--exit-code"])]
+
+    assert codes("good") == [0, 0] and codes("good", "left") == [0, 3]
+    assert codes("dead", "left") == [0, 4] and codes("good", "missing") == [1, 1]
+    result = command("status", "good", "missing", "dead", "--json")
+    found = [(e["folder"], e["health"]) for e in map(json.loads, result.stdout.splitlines())]
+    assert found == [("good", "healthy"), ("dead", "failed")] and "missing" in result.stderr
+
+
+def test_the_verdict_counts_bad_steps_and_not_their_incidents(run_dir):
+    toy.train(run_dir, 100, callbacks=[BadLoss(list(range(10, 100, 6)))])
+    found = verdict(run_dir)
+    assert found.went_wrong[0].endswith("at step 10 and 14 more steps, last at 94.")
+    assert found.did == ["Skipped 15 non-finite steps."]

@@ -44,7 +44,7 @@ _IMPORTABLE_ONLY_IN = {
         "hosts/huggingface",
         "hosts/lightning",
         "replay",
-        "report/test_page.py",
+        "report/browser",
         "sinks/test_prometheus.py",
         "sinks/test_trackers.py",
         "test_docs.py",

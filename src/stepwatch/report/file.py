@@ -14,6 +14,7 @@ from stepwatch.report.page import TITLE_END, Page
 from stepwatch.run_folder import layout
 from stepwatch.utils.errors import StepwatchError
 from stepwatch.utils.files import atomic_write
+from stepwatch.verdict.glance import names_of
 
 _HEAD_BYTES = 1 << 16
 _PROGRESS_S = 0.5
@@ -49,7 +50,7 @@ def write_report(
     try:
         _check_replaceable(out)
         _read(digests)
-        page = Page(digests, is_served=False).html()
+        page = Page(digests, names_of([each.run for each in digests]), is_served=False).html()
         out.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(out, writer=os.getpid()) as staged:
             staged.write_bytes(page.encode(errors="replace"))

@@ -21,7 +21,6 @@ from stepwatch.report.summary import Summary, summary_of
 from stepwatch.report.sweep import sweep_of
 from stepwatch.sinks.formatting import duration, moment
 from stepwatch.utils.secrets import scrubbed
-from stepwatch.verdict.glance import names_of
 from stepwatch.verdict.text import by_reason
 
 TITLE_END = " · stepwatch</title>"
@@ -43,9 +42,8 @@ _TIME_PARTS = {
 class Page:
     """The report on one run or several, as of now."""
 
-    def __init__(self, digests: Sequence[Digest], *, is_served: bool) -> None:
+    def __init__(self, digests: Sequence[Digest], names: Sequence[str], *, is_served: bool) -> None:
         self._digests, self._is_served = digests, is_served
-        names = names_of([each.run for each in digests])
         self._runs = [summary_of(n, e.run, e) for n, e in zip(names, digests, strict=True)]
         self.charts = Charts(digests)
         most = incident_list.share_of(len(digests))
@@ -76,11 +74,12 @@ class Page:
         runs = [
             {
                 "name": run.name,
+                "id": str(run.glance.manifest.get("run_id")),
                 "first": min((start["step"] for start in run.glance.starts), default=0),
-                "last": run.glance.step,
+                "last": max(run.glance.step, digest.curves.rows.last_step),
                 "undone": [each[:2] for each in run.glance.incidents.undone[-50:]],
             }
-            for run in self._runs
+            for run, digest in zip(self._runs, self._digests, strict=True)
         ]
         by_run = enumerate(zip(self._digests, self._incidents, self._launches, strict=True))
         markers = [marker for i, each in by_run for marker in incident_list.markers(i, *each)]

@@ -81,7 +81,7 @@ class _Pages:
     def _page(self, request: Request) -> page.Page:
         if not (names := list(dict.fromkeys(request.query_params.getlist("run")))):
             raise _BadRequestError("no run was chosen; go back, and tick at least one")
-        return page.Page(self._runs.digests(names), is_served=True)
+        return page.Page(self._runs.digests(names), names, is_served=True)
 
 
 def _plotly(request: Request) -> Response:

@@ -38,7 +38,7 @@ def summary_of(name: str, run: Glance, digest: Digest | None = None) -> Summary:
 
 
 def final_loss(run: Glance) -> float | None:
-    """Return the mean loss of the last tenth of the steps, and of 100 at most.
+    """Return the median loss of the last tenth of the steps, and of 100 at most.
 
     Steps that were skipped or undone are left out, since the weights do not have them.
     """
@@ -52,4 +52,5 @@ def final_loss(run: Glance) -> float | None:
     ][: max(count, 1)]
     if not losses:
         return None
-    return statistics.fmean(losses) if all(map(math.isfinite, losses)) else math.nan
+    finite = filter(math.isfinite, losses)
+    return statistics.median(finite) if math.isfinite(losses[0]) else math.nan

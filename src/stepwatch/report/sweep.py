@@ -100,7 +100,9 @@ def _settings_that_differ(runs: Sequence[Summary]) -> Iterator[Column]:
         is_repeat = name.startswith("-") and cells in shown
         if len(set(cells)) > 1 and not is_place and not is_repeat:
             shown.append(cells)
-            yield Column(name.removeprefix("args/")[:_MOST_CHARACTERS], cells, is_setting=True)
+            yield Column(
+                name.removeprefix("args/")[:_MOST_CHARACTERS], _short(cells), is_setting=True
+            )
 
 
 def _settings(run: Glance) -> dict[str, Any]:
@@ -148,6 +150,15 @@ def _names_the_run(value: Any, run: Glance) -> bool:
         return False
     parts = value.split("/")
     return value == run.name or (len(parts) > 1 and run.folder.resolve().name in parts)
+
+
+def _short(cells: list[Cell]) -> list[Cell]:
+    """Four digits, if they tell the values apart."""
+    short = [
+        each._replace(text=f"{each.value:.4g}") if each.value and each.value % 1 else each
+        for each in cells
+    ]
+    return short if len({each.text for each in short}) == len(set(cells)) else cells
 
 
 def _setting_cell(value: Any) -> Cell:

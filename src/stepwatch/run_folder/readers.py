@@ -118,5 +118,7 @@ def checked_folder(run_dir: str | os.PathLike[str]) -> Path:
         raise RunFolderError(f"{folder} is not a folder")
     has_lines = (folder / layout.METRICS).exists() or (folder / layout.INCIDENTS).exists()
     if layout.read_manifest(folder) is None and not has_lines:
-        raise RunFolderError(f"{folder} is not a run folder: it has no {layout.MANIFEST}")
+        inner = next(folder.glob(f"*/{layout.MANIFEST}"), None)
+        hint = f". It holds runs, such as {inner.parent}" if inner else ""
+        raise RunFolderError(f"{folder} is not a run folder: it has no {layout.MANIFEST}{hint}")
     return folder

@@ -6,7 +6,7 @@ import os
 import socket
 import statistics
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from stepwatch.utils.errors import RunFolderError, StepwatchError
 from stepwatch.verdict.history import (
     Line,
     first_row_where,
+    last_completed,
     last_row_between,
     number,
     parse_record,
@@ -116,7 +117,10 @@ class Glance:
         return True
 
     def _find_state(self) -> None:
-        self.step: int = self.tail[0]["step"] if self.tail else self.start.get("step", 0)
+        # Just after a resume, the latest rows are still those of the launch before.
+        begun = self.start.get("time", 0.0)
+        row = last_completed(each for each in self.tail if time_of(each) >= begun)
+        self.step: int = int(self.start.get("end_step", (row or self.start).get("step", 0)))
         self.last_time = max(self.latest("time") or 0.0, self.start.get("time", 0.0))
         self.silent_s = max(0.0, self.now - self.last_time)
         slowest_s = max((each for key in _PAUSES for each in self.recent(key)), default=0.0)
@@ -213,8 +217,10 @@ class Glance:
 
 
 def _is_start(start: Any) -> bool:
-    return isinstance(start, dict) and all(
-        isinstance(start.get(key), int | float) for key in ("time", "step")
+    return (
+        isinstance(start, dict)
+        and all(isinstance(start.get(key), int | float) for key in ("time", "step"))
+        and isinstance(start.get("end_step", 0), int)
     )
 
 
@@ -293,7 +299,10 @@ def labelled_figures(values: dict[str, float]) -> dict[str, Figure]:
 
 
 def names_of(runs: Sequence[Glance]) -> list[str]:
-    """Return a unique label for each run. Runs that share a name are labelled by their folders."""
-    counts = Counter(run.name for run in runs)
-    names = [run.name if counts[run.name] == 1 else run.folder.resolve().name for run in runs]
-    return names if len(set(names)) == len(names) else [str(run.folder) for run in runs]
+    """Return a unique label for each run: its name, or else what tells its folder from the rest."""
+    names = [run.name for run in runs]
+    if len(set(names)) == len(names):
+        return names
+    folders = [run.folder.resolve() for run in runs]
+    shared = os.path.commonpath([each.parent for each in folders])
+    return [each.relative_to(shared).as_posix() for each in folders]

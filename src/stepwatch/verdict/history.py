@@ -4,7 +4,7 @@ import bisect
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -86,7 +86,13 @@ def last_row_between(path: Path, begun: float, ended: float) -> Line | None:
     # The next launch may have written the row of its first step again, with that row's old time.
     lines = itertools.islice(lines_backwards(path, end), _MOST_REWRITES)
     rows = [row for _, text in lines if (row := parse_record(text)) and time_of(row) >= begun]
-    return max(rows, key=time_of, default=None)
+    return last_completed(sorted(rows, key=time_of, reverse=True))
+
+
+def last_completed(rows: Iterable[Line]) -> Line | None:
+    """Take rows newest first. A step that was cut off may have a row too, but with no loss."""
+    latest = list(itertools.islice(rows, 2))
+    return next((row for row in latest if "train/loss" in row), latest[0] if latest else None)
 
 
 def time_of(row: Line) -> float:

@@ -207,10 +207,13 @@ class _Judge:
             self._worsen("failed")
             first = run.onset_of_nonfinite("train/loss" if is_ruined else EVAL_LOSS)
             what = "The loss" if is_ruined else "The evaluation loss"
+            advice = "Resume from an earlier checkpoint, with NonFiniteGuard() on."
+            if not is_ruined and "nonfinite" in run.checks:
+                advice = "Check the evaluation's data and code, and then the weights."
             self._infer(
                 "ruin",
                 f"{what} is not finite since step {first['step']:,}, so the weights may be ruined.",
-                "Resume from an earlier checkpoint, with NonFiniteGuard() on.",
+                advice,
                 first,
             )
         elif levels and levels[1] > 2 * levels[0] > 0:
@@ -254,8 +257,9 @@ class _Judge:
         listed = [group.origin] if group.origin else group.kept
         steps = list(dict.fromkeys(f"{each.step:,}" for each in listed))
         where = f"step{'s' * (len(steps) > 1)} {' and '.join(steps)}"
-        if len(steps) > 2:
-            where = f"step {steps[0]} and {group.count - 1:,} more times, last at {latest.step:,}"
+        if len(steps) > 2 or any(each.evidence.get("repeats") for each in listed):
+            more = counted(group.steps_affected - 1, "more step")
+            where = f"step {steps[0]} and {more}, last at {max(steps_of(latest)):,}"
         if group.origin and group.action == "raise" and self._run.start.get("world_size", 1) > 1:
             where += f", first on rank {latest.rank}"
         leads = _first_and_last(listed)
@@ -284,7 +288,10 @@ class _Judge:
             if because not in self._reasons:
                 self._reasons.add(because)
                 text = f"Step {incident.step:,}: {cause_sentence(cause, because)}"
-                self._wrong.append(Item(text, incident))
+                alike = [each for each in group.kept if each.evidence.get("cause") == cause]
+                if earlier := [each for each in alike if each.evidence.get("because") != because]:
+                    text += " Earlier incidents have other causes of this kind."
+                self._wrong.append(Item(text, incident, *earlier[:1]))
             advice = str(incident.evidence.get("advice", ""))[:500]
             if not any(advice.removesuffix(".") in each for each in self._next) and advice:
                 self._next.append(Item(advice, incident))

@@ -68,6 +68,7 @@ function address() {
 }
 
 function update({ parts, lines, ...rest }, asked) {
+  if (rest.runs.some((run, index) => run.id !== data.runs[index].id)) view.span = null; // A new run has the folder.
   data = { ...rest, lines: data.lines };
   showParts(parts);
   layOut();

@@ -31,6 +31,8 @@ function sectionElement({ title, is_folded: isFolded }, index, charts, isSearchi
     shown.length < charts.length && make("button", { "data-unfolds": title }, `Show all ${count(charts.length)}`));
 }
 
+const searchedIn = ({ title }) => title.replace(/^lr\//, "learning rate $&").replace(/^grad[_/]/, "gradient $&").toLowerCase();
+
 function layOut() {
   const bySection = Map.groupBy(data.charts, (chart) => chart.section);
   const chartsIn = (section) => bySection.get(section) ?? [];
@@ -45,7 +47,7 @@ function layOut() {
     make("i", { style: `border-top: 4px ${["solid", "dotted", "dashed"][Math.floor(index / COLORS) % 3]} var(--${runColor(index)})` }), run.name)));
 
   const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const matches = (chart) => isShown(chart.run) && words.every((word) => chart.title.toLowerCase().includes(word));
+  const matches = (chart) => isShown(chart.run) && words.every((word) => searchedIn(chart).includes(word));
   const found = data.sections.map((section) => chartsIn(section.title).filter(matches));
   const total = data.sections.reduce((sum, section) => sum + chartsIn(section.title).length, 0);
   $("found").textContent = words.length ? `${count(found.flat().length)} of ${count(total)}` : count(total);

@@ -5,7 +5,9 @@ function bucketsOf(line) {
   return from.map((_, i) => {
     const before = passed;
     while (broken[passed] < from[i]) passed++;
-    const followsGap = passed > before && broken[passed - 1] > to[i - 1];
+    const pitches = [from[i - 1] - from[i - 2], from[i + 1] - from[i]].filter(Number.isFinite);
+    const wasUnlogged = pitches.length > 1 && from[i] - to[i - 1] > 10 * Math.max(...pitches);
+    const followsGap = wasUnlogged || (passed > before && broken[passed - 1] > to[i - 1]);
     return { from: from[i], to: to[i], low: low[i], high: high[i], mean: mean[i], followsGap };
   });
 }
@@ -17,20 +19,16 @@ function hasTrueMean(bucket, index, buckets) {
   return beside.every(isCalm) || beside.some((other) => other.low <= bucket.mean && bucket.mean <= other.high);
 }
 
+// A median, since a mean would spread one spike into a plateau.
 function smoothed(buckets, steps) {
-  const weight = (bucket) => bucket.to - bucket.from + 1;
-  const means = [];
-  // Summed afresh each time: a running sum would keep the rounding error of a huge spike.
-  for (let last = 0, first = 0; last < buckets.length; last++) {
-    while (buckets[first].to <= buckets[last].to - steps) first++;
-    let sum = 0, total = 0;
-    for (let i = first; i <= last; i++) {
-      sum += buckets[i].mean * weight(buckets[i]);
-      total += weight(buckets[i]);
-    }
-    means.push({ ...buckets[last], from: buckets[last].to, mean: sum / total });
-  }
-  return means;
+  const sorted = [];
+  let first = 0;
+  return buckets.map((bucket) => {
+    sorted.splice(sorted.findLastIndex((each) => each < bucket.mean) + 1, 0, bucket.mean);
+    while (buckets[first].to <= bucket.to - steps) sorted.splice(sorted.indexOf(buckets[first++].mean), 1);
+    const median = sorted[(sorted.length - 1) >> 1] / 2 + sorted[sorted.length >> 1] / 2;
+    return { ...bucket, from: bucket.to, mean: median };
+  });
 }
 
 const overlaps = (bucket, [first, last]) => bucket.to >= first && bucket.from <= last;
@@ -145,7 +143,7 @@ function shapesOf(chart, span) {
 function drawLines(figure, chart, given) {
   const lines = styledLines(chart, given), span = chart.span ?? shownSpan();
   const box = figure.querySelector(".log"), element = figure.querySelector(".chart");
-  if (!("isChosen" in box.dataset) && (chart.span || !view.span || !element.layout)) box.checked = suitsLog(chart.title, lines);
+  if (!("isChosen" in box.dataset) && (chart.span || !view.span || !element.layout)) box.checked ||= suitsLog(chart.title, lines);
   const range = valueRange(lines, span, box.checked);
   const floor = { limit: box.checked ? 0 : -Infinity, value: 10 ** range[0] };
   const smoothing = chart.span || chart.id === "rate" ? 0 : view.smoothing;
@@ -163,7 +161,8 @@ function drawLines(figure, chart, given) {
   const keys = new Map(lines.filter((line) => line.key).map((line) => [line.name, line.key]));
   caption(figure, [...keys.values()], [
     hidden && `The log scale hides ${widest > 1 ? "at least " : ""}${count(hidden)} value${hidden > 1 ? "s" : ""} of 0 or less.`,
-    widest > 1 && `Range and mean of up to ${count(widest)} steps.`,
+    widest > 1 && `Range ${smoothing ? "" : "and mean "}of up to ${count(widest)} steps.`,
+    smoothing && `The bold line is the median of ${count(smoothing)} steps.`,
     !within.length && !broken.length && "No value in these steps.",
   ]);
   const isFine = !box.checked && range[1] - range[0] < Math.abs(range[0]) / 1000;

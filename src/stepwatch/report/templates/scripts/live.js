@@ -19,7 +19,7 @@ function follow(address, show) {
     $("offline").textContent = `This page shows the state of ${updated.toLocaleString()}, and is not being updated: ${reason}`;
     $("offline").hidden = !reason;
     document.body.classList.toggle("is-stale", Boolean(reason));
-    if (reason) document.title = "Not updated · stepwatch";
+    if (reason) document.title = $("as-of").textContent = "Not updated";
   };
   const ask = async () => {
     const overdue = setTimeout(warn, PATIENCE_MS, "the server is slow to answer.");

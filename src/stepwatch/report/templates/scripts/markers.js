@@ -11,8 +11,9 @@ const MARKER_PX = 26;
 function brokenMarkers() {
   const lines = ["loss", "norm"].flatMap((id) => data.lines[id] ?? []);
   const isTold = (run, step) => data.markers.some((each) => each.run === run && each.step <= step && step <= each.last);
-  return lines.flatMap(({ run, name, broken }) => broken.filter((step) => !isTold(run, step))
+  const markers = lines.flatMap(({ run, name, broken }) => broken.filter((step) => !isTold(run, step))
     .map((step) => ({ type: "broken", run, step, text: `${name} is not finite` })));
+  return [...Map.groupBy(markers, ({ run, step }) => `${run} ${step}`).values()].map(([first]) => first);
 }
 
 function describeMarker({ run, step, text }) {
@@ -36,6 +37,10 @@ function clusterElement(members, left, isOnTheRight) {
   const linked = members.filter((each) => each.to), others = members.filter((each) => !each.to).slice(0, 5);
   const links = [...linked, ...others].map((each) => markerLink(each, {},
     make("span", { style: `color: ${toneOf(each)}` }, MARKERS[each.type].symbol), ` ${describeMarker(each)}`));
+  if (links.length < members.length) {
+    const last = members.at(-1).step;
+    links.push(make("a", { href: "#curves", "data-zoom": `${first.step - 1} ${last + 1}` }, `Zoom in for ${members.length - links.length} more`));
+  }
   return make("details", { id: `${id}-and-more`, class: "marker", name: "markers", style: `left: ${left}px` },
     make("summary", { title: label, "aria-label": label }, `${members.length}`),
     make("div", { class: isOnTheRight ? "menu leftwards" : "menu" }, ...links));

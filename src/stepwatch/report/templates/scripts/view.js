@@ -23,6 +23,7 @@ function axisRange([first, last] = shownSpan()) {
 
 function zoomTo(from, to) {
   const [first, last] = wholeSpan();
+  all("#from, #to").forEach((input) => delete input.dataset.isEdited);
   from = Math.max(first, Math.min(Math.floor(from), last - FEWEST_STEPS));
   to = Math.max(Math.ceil(to), from + FEWEST_STEPS);
   view.span = from <= first && to >= last ? null : [from, Math.min(to, Math.max(last, from + 1))];
@@ -74,11 +75,11 @@ for (const type of ["pointerover", "focusin"]) {
   });
 }
 on("input", "#from, #to", (input) => input.dataset.isEdited = "");
+on("focusout", "#from, #to", (input) => delete input.dataset.isEdited);
 on("change", "#from, #to", (input) => {
   const [first, last] = wholeSpan();
   const typed = (id, otherwise) => Number.isFinite($(id).valueAsNumber) ? $(id).valueAsNumber : otherwise;
   const from = typed("from", first), to = typed("to", last);
-  delete input.dataset.isEdited;
   // The other end gives way, since it may be about to be typed.
   zoomTo(...from < to ? [from, to] : input.id === "from" ? [from, last] : [first, to]);
 });
