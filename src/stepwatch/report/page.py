@@ -87,6 +87,10 @@ class Page:
             "title": self._title(),
             "runs": runs,
             "markers": markers,
+            "omits_incidents": any(
+                run.glance.incidents.count > len(listed)
+                for run, listed in zip(self._runs, self._incidents, strict=True)
+            ),
             **self.charts.catalogue(),
             "lines": lines,
             "is_reading": any(each.unread_bytes for each in self._digests),

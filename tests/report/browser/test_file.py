@@ -242,6 +242,8 @@ def test_a_sweep(visit, tmp_path):
     colors = [bytes.fromhex(each[1:]) for each in colors]
     assert min(math.dist(a, b) for i, a in enumerate(colors) for b in colors[:i]) > 30
 
+    page.locator("#layers summary").click()
+    expect(reader.figure("heat-3")).to_be_visible()
     page.locator("#run-legend label").nth(3).hover()
     page.wait_for_function("() => loss.querySelector('.chart').data?.[0].opacity < 1")
     page.locator("#run-legend input").nth(3).uncheck()

@@ -41,7 +41,8 @@ function layOut() {
   $("layers").hidden = !chartsIn("heat").length;
   $("curves-help").textContent = !chartsIn("main").length ? "No loss, gradient norm or learning rate has been logged."
     : "Drag across any chart to zoom all of them, and double-click to go back. Click a marker to read about it."
-    + (data.runs.some((run) => run.undone.length) ? " A rollback undid the shaded steps." : "");
+    + (data.runs.some((run) => run.undone.length) ? " A rollback undid the shaded steps." : "")
+    + (data.omits_incidents ? " Of many incidents, only the earliest and the latest of each kind are marked." : "");
   patch($("run-legend"), data.runs.length < 2 ? [] : data.runs.map((run, index) => make("label", { "data-highlights": index },
     make("input", { type: "checkbox", "data-shows": index, checked: isShown(index) && "" }),
     make("i", { style: `border-top: 4px ${["solid", "dotted", "dashed"][Math.floor(index / COLORS) % 3]} var(--${runColor(index)})` }), run.name)));

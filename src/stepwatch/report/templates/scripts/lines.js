@@ -60,7 +60,9 @@ function tracesOf({ buckets, label, tint, dash, run }, { span, floor, smoothing 
   const means = (stretches) => path(stretches, (each) => level(each, (bucket) => bucket.mean));
   const isAbove = (bucket) => bucket.mean > floor.limit;
   const stretches = stretchesOf(buckets, span, (bucket) => bucket.high > floor.limit), shown = stretches.flat();
-  const pale = { opacity: 0.3 * strength, line: { ...style, width: 1, dash: "solid" } };
+  // The bands of many runs would cover each other's lines.
+  const crowd = view.highlighted === run ? 1 : Math.max(1, (data.runs.length - view.hidden.size) / 4);
+  const pale = { opacity: 0.3 * strength / Math.min(crowd, 4), line: { ...style, width: 1, dash: "solid" } };
   const traces = [];
   const name = label ? `${plain(label).replaceAll("%", "&#37;")}<br>` : "";
   if (shown.some((bucket) => bucket.from < bucket.to)) {
