@@ -38,6 +38,14 @@ class RankVitals(NamedTuple):
     held_back: Scalar
 
 
+_OF_EACH_RANK = {
+    name: slice(place, None, len(RankVitals._fields))
+    for place, name in enumerate(RankVitals._fields)
+}
+"""Where each field is, in a list of all ranks' `RankVitals`."""
+_ON_THE_CPU = slice(Packet._fields.index("counts"))
+
+
 class Results(NamedTuple):
     """A step's numbers on their way to the CPU.
 
@@ -149,8 +157,9 @@ class StepSync:
             if own is None:
                 update.loss = None if loss is None else loss[0]
             else:
-                update.loss = None if loss is None else values[4]
-                update.vitals = _vitals(update.loss, values[3:])
+                vitals = values[-len(own) :]
+                update.loss = None if loss is None else vitals[_OF_EACH_RANK["loss"].start]
+                update.vitals = _vitals(update.loss, vitals)
             return elapsed_s
 
         return Results(held, counts, receive)
@@ -169,7 +178,8 @@ class StepSync:
             loss=[0.0 if self._loss is None else self._loss],
             shard_norms=[] if shard_norms is None else shard_norms,
         )
-        numbers = [number for field in sent[:5] for number in field]
+        on_the_cpu: Sequence[Any] = sent[_ON_THE_CPU]
+        numbers = [number for field in on_the_cpu for number in field]
         held = [*sent.counts, *sent.loss, *([] if shard_norms is None else [shard_norms])]
         total, wait = ranks.start_sum(numbers, held, own or ())
 
@@ -194,7 +204,7 @@ class StepSync:
             if shard_norms is not None and statistics:
                 statistics.combine(sums.shard_norms)
                 if own and (norm := statistics.get("grad_norm")):
-                    by_rank[2 :: len(own)] = [float(norm.total)] * ranks.world_size
+                    by_rank[_OF_EACH_RANK["grad_norm"]] = [float(norm.total)] * ranks.world_size
             if own:
                 update.vitals = _vitals(update.loss, by_rank)
             return sums.elapsed_s[0]
@@ -216,7 +226,8 @@ class StepSync:
 
 def _vitals(loss: float | None, by_rank: Sequence[float]) -> Vitals:
     """`by_rank` is each rank's `RankVitals`. Unless one is odd, there is no loop over the ranks."""
-    has_loss, losses, norms, held_back = by_rank[::4], by_rank[1::4], by_rank[2::4], by_rank[3::4]
+    has_loss, losses = by_rank[_OF_EACH_RANK["has_loss"]], by_rank[_OF_EACH_RANK["loss"]]
+    norms, held_back = by_rank[_OF_EACH_RANK["grad_norm"]], by_rank[_OF_EACH_RANK["held_back"]]
     known_losses: Sequence[float | None] = losses
     known_norms: Sequence[float | None] = norms
     if not all(has_loss):

@@ -8,7 +8,8 @@ from stepwatch.api.metrics import EVAL_LOSS
 from stepwatch.report.digest import Digest
 from stepwatch.report.time_budget import Spent
 from stepwatch.sinks.formatting import duration
-from stepwatch.verdict.glance import Figure, Glance, labelled_figures, latest_values
+from stepwatch.verdict.figures import Figure, labelled_figures, latest_values
+from stepwatch.verdict.glance import Glance
 from stepwatch.verdict.history import number
 from stepwatch.verdict.judge import Verdict, judge
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from stepwatch.report.summary import Summary, final_loss
 from stepwatch.utils.secrets import scrubbed
-from stepwatch.verdict.glance import Figure, Glance
+from stepwatch.verdict.figures import Figure
+from stepwatch.verdict.glance import Glance
 from stepwatch.verdict.judge import HEALTHS
 
 FINAL_LOSS, EVALUATION_LOSS = "Final loss", "Evaluation loss"

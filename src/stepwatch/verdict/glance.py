@@ -7,9 +7,9 @@ import socket
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
@@ -22,7 +22,7 @@ from stepwatch.run_folder import layout
 from stepwatch.run_folder.growing import GrowingFile
 from stepwatch.run_folder.lock import is_locked
 from stepwatch.run_folder.readers import checked_folder, read_lines
-from stepwatch.sinks.formatting import amount, duration, moment
+from stepwatch.sinks.formatting import moment
 from stepwatch.utils.errors import RunFolderError, StepwatchError
 from stepwatch.verdict.history import (
     Line,
@@ -44,20 +44,6 @@ _STATE_AFTER = {"crash": "crashed", "oom": "crashed", "preemption": "preempted"}
 
 _MIN_STALL_S = 600.0
 KILL_ADVICE = "Check the job's log for an OOM kill, a time limit or a node failure."
-
-_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "train/loss": ("Loss", "{:.4g}".format),
-    EVAL_LOSS: ("Evaluation loss", "{:.4g}".format),
-    "speed/tokens_per_s": ("Tokens/s", amount),
-    "speed/samples_per_s": ("Samples/s", amount),
-    "speed/mfu": ("MFU", "{:.1%}".format),
-    "time/eta_s": ("Time left", duration),
-}
-
-
-class Figure(NamedTuple):
-    text: str
-    value: float
 
 
 class Glance:
@@ -120,7 +106,8 @@ class Glance:
         # Just after a resume, the latest rows are still those of the launch before.
         begun = self.start.get("time", 0.0)
         row = last_completed(each for each in self.tail if time_of(each) >= begun)
-        self.step: int = int(self.start.get("end_step", (row or self.start).get("step", 0)))
+        reached = row["step"] if row else self.start.get("step", 0)
+        self.step: int = self.start.get("end_step", reached)
         self.last_time = max(self.latest("time") or 0.0, self.start.get("time", 0.0))
         self.silent_s = max(0.0, self.now - self.last_time)
         slowest_s = max((each for key in _PAUSES for each in self.recent(key)), default=0.0)
@@ -281,21 +268,6 @@ def _has_process(start: Mapping[str, Any]) -> bool:
         return is_on_this_machine(start) and is_the_same and process.status() != "zombie"
     except (psutil.Error, KeyError, TypeError, ValueError):
         return False
-
-
-def latest_values(run: Glance) -> dict[str, float]:
-    values = {key: value for key in _FIGURES if (value := run.latest(key)) is not None}
-    if run.state != "running":
-        values.pop("time/eta_s", None)
-    return values
-
-
-def labelled_figures(values: dict[str, float]) -> dict[str, Figure]:
-    return {
-        label: Figure((show if math.isfinite(values[key]) else str)(values[key]), values[key])
-        for key, (label, show) in _FIGURES.items()
-        if key in values and not (label == "Samples/s" and "speed/tokens_per_s" in values)
-    }
 
 
 def names_of(runs: Sequence[Glance]) -> list[str]:

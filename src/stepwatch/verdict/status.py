@@ -6,7 +6,8 @@ import os
 from typing import Any
 
 from stepwatch.run_folder import strict_json
-from stepwatch.verdict.glance import Glance, labelled_figures, latest_values
+from stepwatch.verdict.figures import labelled_figures, latest_values
+from stepwatch.verdict.glance import Glance
 from stepwatch.verdict.judge import Verdict, judge
 from stepwatch.verdict.text import answer_lines, check_lines, printable
 
