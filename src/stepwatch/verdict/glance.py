@@ -106,7 +106,7 @@ class Glance:
         # Just after a resume, the latest rows are still those of the launch before.
         begun = self.start.get("time", 0.0)
         row = last_completed(each for each in self.tail if time_of(each) >= begun)
-        reached = row["step"] if row else self.start.get("step", 0)
+        reached: int = row["step"] if row else self.start.get("step", 0)
         self.step: int = self.start.get("end_step", reached)
         self.last_time = max(self.latest("time") or 0.0, self.start.get("time", 0.0))
         self.silent_s = max(0.0, self.now - self.last_time)
