@@ -88,14 +88,15 @@ class Charts:
     def __init__(self, digests: Sequence[Digest]) -> None:
         self._digests = digests
         self._keys = [each.curves.names() for each in digests]
-        self.by_id = {each.id: each for each in [*self._panels(), *self._heat(), *self._metrics()]}
+        self._main = self._panels()
+        self.by_id = {each.id: each for each in [*self._main, *self._heat(), *self._metrics()]}
         self._exact: dict[int, Buckets] = {}
 
     def add_around(self, run: int, incident: Incident, its_anchor: str) -> list[Chart]:
         """Add the main curves around an incident, and return them."""
         added = [
             Chart(f"{its_anchor}-{panel.id}", panel.title, AROUND, sources, run, incident)
-            for panel in self._panels()
+            for panel in self._main
             if (sources := [each for each in panel.sources if each.run == run])
         ]
         self.by_id |= {each.id: each for each in added}

@@ -11,10 +11,10 @@ from stepwatch.report.curves import SAVES
 from stepwatch.report.digest import Digest
 from stepwatch.report.launches import Launch
 from stepwatch.report.summary import Summary
-from stepwatch.verdict.incidents import FINDING, cause_of, steps_of, title_of
+from stepwatch.verdict.incidents import FINDING, MOST_SHOWN, cause_of, steps_of
 from stepwatch.verdict.story import Story, story_of
 
-_MOST_INCIDENTS, _FEWEST_OF_A_RUN = 250, 5
+_FEWEST_OF_A_RUN = 5
 _MOST_EVIDENCE, _MOST_FIELDS, _MOST_SAVES = 4000, 30, 300
 
 
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
 
 def share_of(runs: int) -> int:
     """Return how many incidents, and how many launches, each of several runs may show."""
-    return max(_MOST_INCIDENTS // runs, _FEWEST_OF_A_RUN)
+    return max(MOST_SHOWN // runs, _FEWEST_OF_A_RUN)
 
 
 def entries(index: int, run: Summary, digest: Digest, charts: Charts, most: int) -> list[Entry]:
@@ -77,11 +77,10 @@ def markers(
             "type": "incident",
             "step": incident.step,
             "last": max(steps_of(incident)),
-            "text": title_of(cause_of(incident))
-            + f" ({incident.action})" * (incident.action != "none"),
+            "text": story.title + f" ({incident.action})" * (incident.action != "none"),
             "to": anchor,
         }
-        for anchor, incident, *_ in listed
+        for anchor, incident, story, *_ in listed
     ]
     return [{"run": index, **each} for each in found]
 

@@ -75,7 +75,7 @@ class Page:
             {
                 "name": run.name,
                 "id": str(run.glance.manifest.get("run_id")),
-                "first": min((start["step"] for start in run.glance.starts), default=0),
+                "first": run.glance.first_step,
                 "last": max(run.glance.step, digest.curves.rows.last_step),
                 "undone": [each[:2] for each in run.glance.incidents.undone[-50:]],
             }

@@ -43,8 +43,7 @@ def final_loss(run: Glance) -> float | None:
 
     Steps that were skipped or undone are left out, since the weights do not have them.
     """
-    first = min((start["step"] for start in run.starts), default=0)
-    count = min(math.ceil(_SMOOTHED_SHARE * (run.step - first)), _MOST_SMOOTHED)
+    count = min(math.ceil(_SMOOTHED_SHARE * (run.step - run.first_step)), _MOST_SMOOTHED)
     losses = [
         loss
         for row in run.tail

@@ -74,7 +74,7 @@ def _figure_cell(figure: Figure | None) -> Cell:
 def _best(runs: Sequence[Summary], losses: list[Column]) -> tuple[int | None, str]:
     if len(runs) < 2:
         return None, ""
-    if any((run.glance.objective or ["supervised"])[0] != "supervised" for run in runs):
+    if not all(run.glance.is_supervised for run in runs):
         return None, "No run is marked as best: in some of them, the loss is no measure."
     fit = [i for i, run in enumerate(runs) if run.verdict.health != "failed" and run.glance.tail]
     for column in reversed(losses):

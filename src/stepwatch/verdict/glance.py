@@ -124,6 +124,14 @@ class Glance:
     def is_live(self) -> bool:
         return self.state in ("running", "stalled")
 
+    @property
+    def is_supervised(self) -> bool:
+        return not self.objective or self.objective[0] == "supervised"
+
+    @property
+    def first_step(self) -> int:
+        return min((start["step"] for start in self.starts), default=0)
+
     def recent(self, key: str, count: int = _TAIL) -> list[float]:
         rows: Iterable[Line] = self.tail
         if key == EVAL_LOSS:

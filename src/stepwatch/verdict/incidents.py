@@ -11,7 +11,8 @@ from stepwatch.run_folder.growing import GrowingFile
 from stepwatch.run_folder.readers import incident_files
 from stepwatch.verdict.history import parse_record, time_of, warn_of_damage
 
-_KEPT_OF_EACH, _MOST_GROUPS, _MOST_KEPT = 50, 50, 250
+MOST_SHOWN = 250
+_KEPT_OF_EACH, _MOST_GROUPS = 50, 50
 _MOST_MESSAGE = 2000
 
 FINDING = "Finding: "
@@ -120,7 +121,7 @@ class Incidents:
         """An evaluation in the step of a rollback comes after it, and so sees restored weights."""
         return any(restored < step < at for restored, at, _ in self.undone)
 
-    def shown(self, most: int = _MOST_KEPT) -> list[Incident]:
+    def shown(self, most: int = MOST_SHOWN) -> list[Incident]:
         """Return the incidents to show, oldest first. Common kinds do not crowd out rare ones."""
         kept = []
         room = most

@@ -201,8 +201,7 @@ class _Judge:
         is_undone = any(at == newest.get("step") for _, at, _ in run.incidents.undone)
         is_ruined = is_nonfinite(loss) and not (newest.get("guard/skipped") or is_undone)
         # Where HealthCheck ran, `blow_up` has judged this.
-        is_supervised = not run.objective or run.objective[0] == "supervised"
-        levels = run.loss_levels() if is_supervised and "blow_up" not in run.checks else None
+        levels = run.loss_levels() if run.is_supervised and "blow_up" not in run.checks else None
         if is_ruined or is_nonfinite(score):
             self._worsen("failed")
             first = run.onset_of_nonfinite("train/loss" if is_ruined else EVAL_LOSS)
