@@ -11,11 +11,23 @@ import stepwatch as sw
 from tests.engine import late
 from tests.support import toy, waits
 from tests.support.hosts import HOSTS, loop, params
+from tests.support.hosts.job import Job
 
 
 @pytest.mark.parametrize("name", params("loop", "huggingface", "lightning", "accelerate.watched"))
 def test_both_paths_give_the_same_weights_rows_and_incidents(name, run_dir):
     late.assert_same(*late.both_ways(HOSTS[name], run_dir))
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16", "fp16"])
+def test_reading_each_number_at_once_on_a_cpu_changes_no_row(tmp_path, precision):
+    job = Job(accumulate=4, precision=precision)
+    loop.run(job, tmp_path / "at once")
+    with waits.running_ahead(False):
+        loop.run(job, tmp_path / "together")
+    for key in ("train/loss", "grad/norm", "train/tokens"):
+        at_once, together = (toy.series(tmp_path / name, key) for name in ("at once", "together"))
+        assert at_once == together and len(at_once) == job.steps
 
 
 class Listens(sw.Callback):

@@ -1,5 +1,6 @@
 """What only real hardware can show."""
 
+import math
 import pickle
 
 import psutil
@@ -139,6 +140,16 @@ def test_a_default_step_waits_for_no_event_of_its_own(run_dir, monkeypatch):
     assert {now - then for now, then in waited if 70 <= now < 90} == {1}
     costs = toy.manifest(run_dir)["starts"][0]["callbacks"]
     assert not any(each["failures"] for each in costs.values())
+
+
+def test_the_device_skips_a_step_whose_loss_is_on_the_cpu(run_dir):
+    model = toy.Regressor().cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    _, watch = toy.watch(run_dir, model, optimizer, callbacks=[sw.NonFiniteGuard()], defaults=False)
+    with watch:
+        for step, (x, y) in enumerate(watch.batches(toy.batches(12)), start=1):
+            watch.backward(model(x.cuda(), y.cuda()).cpu() + (math.inf if step == 9 else 0))
+            assert bool(watch.step()) == (step != 9)
 
 
 def test_a_saves_buffers_are_pinned_and_hardly_larger_than_the_state():

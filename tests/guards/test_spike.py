@@ -5,7 +5,7 @@ import stepwatch as sw
 from stepwatch.replay.alarms import find_alarms
 from stepwatch.replay.curves import read_curve
 from stepwatch.replay.table import Columns
-from tests.support import toy
+from tests.support import toy, waits
 from tests.support.faults import BadLoss, BadWeights, States, SteadyJob, incidents, outline
 from tests.support.hosts.job import Job
 from tests.support.reads import HostReads
@@ -82,7 +82,7 @@ def test_all_guards_together_add_one_host_read_a_step_for_500_parameters(run_dir
         return torch.tensor(counts).diff()
 
     counts = []
-    with HostReads() as reads:
+    with waits.running_ahead(False), HostReads() as reads:
         bare = per_step([sw.GradMonitor()])
         guarded = per_step([sw.GradMonitor(), *all_guards()])
     assert guarded.tolist() == [1] * 15

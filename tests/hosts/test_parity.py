@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 
 import pytest
 import torch
@@ -52,6 +53,26 @@ def all_but(*parts):
 def sees_steps_late(way):
     """It learns of a step, and of how the loop clips, only from the loop's own calls."""
     return way in OBSERVED or way == "lightning.manual"
+
+
+@pytest.mark.parametrize("clip", [0.01, None])
+@all_but("deepspeed")
+def test_no_gradient_outlives_its_step(trainer, run_dir, clip):
+    class Notes(sw.Callback):
+        critical = True
+
+        @sw.read_only
+        def on_before_update(self, run):
+            gradients.append(weakref.ref(run.model.up.weight.grad))
+            if run.step == 3:
+                run.request_skip("a test")
+
+        def on_batch_end(self, run):
+            alive.extend(each() is not None for each in gradients)
+
+    gradients, alive = [], []
+    trainer.run(Job(steps=5, clip=clip), run_dir, callbacks=[Notes()])
+    assert alive == [False] * 10
 
 
 @pytest.mark.parametrize("case", JOBS)

@@ -73,9 +73,14 @@ def _is_stepwatchs(frame):
     return frame.f_globals["__name__"].startswith("stepwatch.")
 
 
+@contextmanager
 def running_ahead(is_on=True):
-    """Make stepwatch take the path that it takes on a GPU."""
-    return mock.patch.object(device_skip, "runs_ahead", lambda _: is_on)
+    """Make stepwatch take the path that it takes on a GPU, or without `is_on` one that waits."""
+    with (
+        mock.patch.object(device_skip, "runs_ahead", lambda _: is_on),
+        mock.patch.object(arrays, "reads_at_once", lambda _: False),
+    ):
+        yield
 
 
 @contextmanager

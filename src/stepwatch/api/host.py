@@ -56,6 +56,13 @@ class Arrays(Protocol):
             value: The tensor. A sharded one is gathered, so all ranks must then call this.
         """
 
+    def hold_scalar(self, value: Array) -> Scalar:
+        """Return the number in a tensor if reading it waits for no device, and else `hold` it.
+
+        Args:
+            value: A tensor with one element.
+        """
+
     def fetch(self, held: Sequence[Array]) -> Callable[[], list[float]]:
         """Start copying tensors to the CPU, without waiting for the device.
 

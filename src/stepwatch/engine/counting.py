@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from stepwatch.api.host import Array, Scalar
@@ -13,6 +13,7 @@ from stepwatch.api.update import Counts
 _ID_KEYS = ("input_ids", "inputs_embeds")
 _MASK_KEYS = ("attention_mask", "mask")
 _ID_DTYPES = ("int32", "int64")
+_SEQUENCES = (tuple, list)
 _MAX_DEPTH = 4
 _DISTINCTIVE_VALUES = 16
 
@@ -58,8 +59,14 @@ class BatchCounter:
             return None
 
 
-def arrays_in(batch: Any) -> Iterator[tuple[str, Array]]:
-    return _arrays(batch, "", 0)
+def arrays_in(value: Any, name: str = "", depth: int = 0) -> list[tuple[str, Array]]:
+    """Return each array that has at least one dimension, with its key or field name."""
+    if hasattr(value, "ndim") and hasattr(value, "dtype"):
+        return [(name, value)] if value.ndim else []
+    found = []
+    for key, item in _items(value) if depth < _MAX_DEPTH else ():
+        found += arrays_in(item, key, depth + 1)
+    return found
 
 
 def has_enough_values(batch: Any) -> bool:
@@ -68,7 +75,7 @@ def has_enough_values(batch: Any) -> bool:
 
 
 def count_by_shape(batch: Any) -> Counts:
-    named = list(arrays_in(batch))
+    named = arrays_in(batch)
     if not named:
         is_texts = isinstance(batch, list) and all(isinstance(item, str) for item in batch)
         return Counts(len(batch) if is_texts else None)
@@ -77,7 +84,7 @@ def count_by_shape(batch: Any) -> Counts:
         if key in by_name and by_name[key].ndim >= 2:
             shape = tuple(by_name[key].shape)
             return _count_tokens(shape[:-1] if key == "inputs_embeds" else shape, by_name)
-    if masks := _masks_of_columns(by_name):
+    if len(by_name) > 1 and (masks := _masks_of_columns(by_name)):
         sizes = {mask.shape[0] for mask in masks}
         return Counts(
             sizes.pop() if len(sizes) == 1 else None,
@@ -86,9 +93,7 @@ def count_by_shape(batch: Any) -> Counts:
         )
 
     first = named[0][1]
-    if _may_be_separate_samples(batch) or any(
-        array.shape[0] != first.shape[0] for _, array in named
-    ):
+    if _may_be_separate_samples(batch) or len({array.shape[0] for _, array in named}) > 1:
         return Counts()
     if first.ndim == 2 and _holds_ids(first.dtype):
         return _count_tokens(tuple(first.shape), by_name)
@@ -106,8 +111,8 @@ def _masks_of_columns(by_name: Mapping[str, Array]) -> list[Array]:
 
 def _may_be_separate_samples(batch: Any) -> bool:
     """Whether the batch looks like unstacked samples, whose first dimension is no batch size."""
-    fields = [item for _, item in _items(batch)]
-    if all(isinstance(field, list | tuple) for field in fields):
+    fields = batch if isinstance(batch, _SEQUENCES) else [item for _, item in _items(batch)]
+    if all(isinstance(field, _SEQUENCES) for field in fields):
         return bool(fields)
     if not isinstance(batch, list) or len(fields) <= 3:
         return False
@@ -129,18 +134,8 @@ def _count_tokens(shape: tuple[int, ...], by_name: Mapping[str, Array]) -> Count
     return Counts(shape[0], positions, positions)
 
 
-def _arrays(value: Any, name: str, depth: int) -> Iterator[tuple[str, Array]]:
-    """Yield each array that has at least one dimension, with its key or field name."""
-    if hasattr(value, "ndim") and hasattr(value, "dtype"):
-        if value.ndim:
-            yield name, value
-    elif depth < _MAX_DEPTH:
-        for key, item in _items(value):
-            yield from _arrays(item, key, depth + 1)
-
-
 def _items(value: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         return zip(getattr(value, "_fields", None) or itertools.repeat(""), value, strict=False)
     if isinstance(value, Mapping):
         return value.items()

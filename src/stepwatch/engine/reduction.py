@@ -66,7 +66,7 @@ class Reducer:
             if how not in ("none", "local") and key not in self._shared
         }
         known = list(self._groups)
-        ours = [{_group(key) for key in row.values if key in self._shared} for row in rows]
+        ours = [set(map(_group, self._shared & row.values.keys())) for row in rows]
         flags = [float(group in groups) for groups in ours for group in known]
         has_new, *counts = yield [float(bool(new)), *flags]
         grown = self._learn(new) if has_new else set()

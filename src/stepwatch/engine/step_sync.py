@@ -1,6 +1,5 @@
 """The one collective of a step, in which the ranks share their loss, counts, norm and requests."""
 
-import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from stepwatch.engine.metrics import MetricsPipeline
 from stepwatch.engine.requests import Requests
 
 _NO_NORM = -1.0
+_PLAIN = (int, float, type(None))
 
 
 class Packet(NamedTuple):
@@ -72,12 +72,13 @@ class StepSync:
         self._metrics = metrics
         self._reads_vitals = reads_vitals
         self._reads_nothing_else = host.ranks.world_size == 1 and not reads_vitals
+        self._hold = host.arrays.hold_scalar if reads_vitals else host.arrays.hold
         self.reset()
 
     def reset(self) -> None:
         self.unavoidable_s = 0.0
         """The time in `send` that the step would have taken without stepwatch too."""
-        self._loss: Array | None = None
+        self._loss: Any = None
         self._counts: list[list[Scalar | Callable[[], list[float]] | None]] = [[], [], []]
 
     @property
@@ -87,8 +88,8 @@ class StepSync:
     def add_counts(self, counts: Counts) -> None:
         arrays = self._host.arrays
         for column, count in zip(self._counts, counts, strict=True):
-            if arrays.is_array(count):
-                count = arrays.hold(count)
+            if type(count) not in _PLAIN and arrays.is_array(count):
+                count = self._hold(count)
                 # Copied before the forward pass is queued, so waiting for it idles no device.
                 count = arrays.fetch([count]) if self._reads_nothing_else else count
             column.append(count)
@@ -106,7 +107,7 @@ class StepSync:
         self._loss = None
 
     def add_loss(self, loss: Array) -> None:
-        held = self._host.arrays.hold(loss)
+        held = self._hold(loss)
         self._loss = held if self._loss is None else self._loss + held
 
     def send(self, update: Update, loss_divisor: int, elapsed_s: float) -> Results:
@@ -132,24 +133,26 @@ class StepSync:
         statistics, precision = self._host.statistics, self._host.precision
         # The norm of replicated gradients is sent too, in case the ranks' gradients differ.
         norm = statistics.get("grad_norm") if statistics and not is_sharded else None
+        held_back = precision.held_back() if precision and precision.scales_loss else 0.0
         return RankVitals(
             has_loss=float(self._loss is not None),
             loss=0.0 if self._loss is None else self._loss,
-            grad_norm=norm.total if norm else _NO_NORM,
-            held_back=precision.held_back() if precision else 0.0,
+            grad_norm=self._hold(norm.total) if norm else _NO_NORM,
+            held_back=held_back if type(held_back) in _PLAIN else self._hold(held_back),
         )
 
     def _send_alone(self, update: Update, own: RankVitals | None, elapsed_s: float) -> Results:
         arrays, loss = self._host.arrays, self._loss
         values: list[Any] = [*self._local_counts(), *(own or ())]
-        places = [place for place, each in enumerate(values) if arrays.is_array(each)]
-        held = [values[p] if values[p] is loss else arrays.hold(values[p]) for p in places]
-        wait = arrays.fetch(held) if held else list
+        held = {p: e for p, e in enumerate(values) if type(e) not in _PLAIN and arrays.is_array(e)}
+        on_device = list(held.values())
+        wait = arrays.fetch(on_device) if held else list
 
         def counts() -> list[int | None]:
-            for place, number in zip(places, wait() if places else (), strict=True):
-                values[place] = number
-            places.clear()
+            if held:
+                for place, number in zip(held, wait(), strict=True):
+                    values[place] = number
+                held.clear()
             return [None if each is None else int(each) for each in values[:3]]
 
         def receive(statistics: Statistics | None) -> float:
@@ -162,7 +165,7 @@ class StepSync:
                 update.vitals = _vitals(update.loss, vitals)
             return elapsed_s
 
-        return Results(held, counts, receive)
+        return Results(on_device, counts, receive)
 
     def _send_to_ranks(
         self, update: Update, own: RankVitals | None, shard_norms: Array | None, elapsed_s: float
@@ -183,12 +186,16 @@ class StepSync:
         held = [*sent.counts, *sent.loss, *([] if shard_norms is None else [shard_norms])]
         total, wait = ranks.start_sum(numbers, held, own or ())
 
-        @functools.cache
+        arrived: tuple[Packet, list[float]] | None = None
+
         def unpacked() -> tuple[Packet, list[float]]:
-            received, fields, start = wait(), [], 0
-            for field in sent:
-                fields.append(received[start : (start := start + len(field))])
-            return Packet(*fields), received[start:]
+            nonlocal arrived
+            if arrived is None:
+                received, fields, start = wait(), [], 0
+                for field in sent:
+                    fields.append(received[start : (start := start + len(field))])
+                arrived = Packet(*fields), received[start:]
+            return arrived
 
         def counts() -> list[int | None]:
             sums, replicas = unpacked()[0], ranks.world_size // ranks.data_parallel_size

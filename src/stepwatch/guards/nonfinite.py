@@ -65,7 +65,7 @@ class NonFiniteGuard(DiagnosingGuard):
     def on_before_update(self, run: Run) -> None:
         vitals = run.update.vitals
         assert vitals is not None
-        optimizer, recorder = run.update.optimizer or 0, Recorder.of(run)
+        optimizer, recorder = run.update.optimizer or 0, self._recorder_of(run)
         recorder.step_is_measured(run)
         if self._is_bad(run, vitals):
             self._streaks.setdefault(optimizer, [0, run.step])[0] += 1
@@ -125,7 +125,8 @@ class NonFiniteGuard(DiagnosingGuard):
         self._streaks = {}
 
     def _update_health(self, run: Run) -> None:
-        run.health.doubt(self, min((since for _, since in self._streaks.values()), default=None))
+        streaks = self._streaks.values()
+        run.health.doubt(self, min(since for _, since in streaks) if streaks else None)
 
     def _is_bad(self, run: Run, vitals: Vitals) -> bool:
         if is_nonfinite(vitals.loss):

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import stepwatch as sw
-from tests.support import toy
+from tests.support import toy, waits
 from tests.support.processes import python
 from tests.support.reads import HostReads
 
@@ -136,7 +136,7 @@ def test_host_reads_do_not_grow_with_the_parameters(tmp_path):
     def reads(depth, steps):
         model = toy.Regressor(depth=depth)
         monitor = sw.GradMonitor(log_layer_grad_norms=True)
-        with HostReads() as counter:
+        with waits.running_ahead(False), HostReads() as counter:
             toy.train(
                 tmp_path / f"{depth}-{steps}",
                 steps,

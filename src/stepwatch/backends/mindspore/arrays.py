@@ -24,6 +24,9 @@ class MindSporeArrays:
         # Adding 0 makes a copy, even when the cast returns its input.
         return (value.astype(self._wide) + 0).reshape(-1)
 
+    def hold_scalar(self, value: Any) -> Any:
+        return self.hold(value)  # Even on a CPU, MindSpore's operations run behind.
+
     def fetch(self, held: Sequence[Any]) -> Callable[[], list[float]]:
         joined = held[0] if len(held) == 1 else ops.cat(list(held))
         return lambda: list(joined.asnumpy().tolist())

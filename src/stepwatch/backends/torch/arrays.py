@@ -12,26 +12,40 @@ from torch import Tensor
 from stepwatch.backends.torch import wrappers
 
 
+def reads_at_once(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 class TorchArrays:
+    def __init__(self, device: torch.device) -> None:
+        """`device` is the one that trains."""
+        self._reads_at_once = reads_at_once(device)
+
     def is_array(self, value: object) -> bool:
         return isinstance(value, Tensor)
 
     def hold(self, value: Any) -> Tensor:
         if type(value) is not Tensor and wrappers.is_dtensor(value):
             value = value.full_tensor()
-        wide = torch.float32 if value.is_mps else torch.float64
         # After a forward pass has emptied the caches, each call into torch takes some 20 us.
-        held: Tensor = (value.detach() if value.requires_grad else value).to(wide, copy=True)
+        value = value.detach() if value.requires_grad else value
+        wide = value.float() if value.is_mps else value.double()
+        held: Tensor = value.clone() if wide is value else wide
         return held if held.ndim == 1 else held.reshape(-1)
+
+    def hold_scalar(self, value: Any) -> Tensor | float:
+        if self._reads_at_once and type(value) is Tensor:
+            return float(value.item())
+        return self.hold(value)
 
     def fetch(self, held: Sequence[Tensor]) -> Callable[[], list[float]]:
         devices = [tensor.device for tensor in held]
+        if len(set(devices)) == 1:
+            return _start_copy(held)
         copies = {
             device: _start_copy([each for each in held if each.device == device])
             for device in set(devices)
         }
-        if len(copies) == 1:
-            return copies[devices[0]]
         sizes = [tensor.numel() for tensor in held]
 
         def wait() -> list[float]:
@@ -59,8 +73,8 @@ def _on_cpu(value: Any) -> Any:
     return [_on_cpu(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _start_copy(tensors: list[Tensor]) -> Callable[[], list[float]]:
-    joined = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+def _start_copy(tensors: Sequence[Tensor]) -> Callable[[], list[float]]:
+    joined = tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
     if not joined.is_cuda:
         return joined.tolist
     pinned = torch.empty(joined.shape, dtype=joined.dtype, device="cpu", pin_memory=True)

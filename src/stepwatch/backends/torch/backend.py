@@ -13,7 +13,7 @@ from stepwatch.backends.torch import device_skip, wrappers
 from stepwatch.backends.torch.arrays import TorchArrays
 from stepwatch.backends.torch.device import TorchDevice, devices_of
 from stepwatch.backends.torch.flops import TorchFlops
-from stepwatch.backends.torch.gradients import Gradients, Layout
+from stepwatch.backends.torch.gradients import Gradients
 from stepwatch.backends.torch.inspection.activations import TorchActivationProbe
 from stepwatch.backends.torch.inspection.inspector import TorchInspector
 from stepwatch.backends.torch.inspection.probe import TorchProbe
@@ -25,6 +25,7 @@ from stepwatch.backends.torch.parameters import Cover, Parameters
 from stepwatch.backends.torch.precision import TorchPrecision
 from stepwatch.backends.torch.ranks import TorchRanks
 from stepwatch.backends.torch.reruns import TorchReruns
+from stepwatch.backends.torch.sharded_norms import Layout
 from stepwatch.backends.torch.snapshots import TorchSnapshots
 from stepwatch.backends.torch.update import TorchUpdate
 from stepwatch.engine.engine import Engine
@@ -100,7 +101,7 @@ class TorchBackend:
             name=name,
             model=wrappers.unwrap(self.parameters.model),
             optimizers=self.optimizers,
-            arrays=TorchArrays(),
+            arrays=TorchArrays(self.device),
             ranks=self.ranks,
             device=TorchDevice(self._devices),
             own_time=None if "own_time" in lacks else self._own_time,

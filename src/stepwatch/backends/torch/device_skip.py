@@ -27,7 +27,10 @@ class FusedSkip:
         return all(map(_skips_cleanly, self._optimizers))
 
     def skip_unless_finite(self, values: Sequence[Tensor]) -> Tensor:
-        is_skipped = ~torch.cat(list(values)).isfinite().all()
+        device = self._optimizers[0].param_groups[0]["params"][0].device
+        # The loss may have been computed on the CPU, or on another GPU.
+        joined = torch.cat([each.to(device, non_blocking=True) for each in values])
+        is_skipped = ~joined.isfinite().all()
         found_inf = is_skipped.float()
         for optimizer in self._optimizers:
             vars(optimizer)["found_inf"] = found_inf

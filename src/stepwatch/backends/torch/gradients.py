@@ -1,103 +1,20 @@
 """Gradient norms: one pass per step, shared by monitors, guards and clipping."""
 
-import functools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepwatch.api.host import Ranks, Statistic
 from stepwatch.backends.torch import weights, wrappers
+from stepwatch.backends.torch.norms import alike_norms, are_alike, mixed_norms
 from stepwatch.backends.torch.parameters import Parameters
+from stepwatch.backends.torch.sharded_norms import Layout, ShardedNorms
 from stepwatch.utils.errors import ConfigError, unknown
 
 _NAMES = ("grad_norm",)
-_LARGE = 1 << 16
-_FULL_PRECISION = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-
-
-class Layout:
-    """Says which part of each gradient this rank holds, under torch's own kinds of sharding."""
-
-    def __init__(self, model: nn.Module, world_size: int, stages: int = 1) -> None:
-        self.names: Sequence[str] | None = None
-        """Every rank's parameters, if the ranks hold different ones."""
-        self.fsdp1_shards = wrappers.fsdp1_shard_counts(model)
-        self._ranks = world_size // stages
-
-    @property
-    def is_torchs(self) -> bool:
-        """Whether torch's `clip_grad_norm_` sees the whole norm."""
-        return not self.fsdp1_shards and self.names is None
-
-    def piece(self, parameter: Tensor) -> tuple[Tensor, float, bool] | None:
-        """Return the piece, this rank's share in it, and whether it is a partial sum."""
-        grad: Any = parameter.grad
-        if grad is None:
-            return None
-        local, pieces, is_partial = local_piece(grad, self.fsdp1_shards.get(parameter, 1))
-        if is_partial and self.names is not None:  # The other stages have no place for it.
-            local, pieces, is_partial = grad.full_tensor(), 1, False
-        return local, pieces / self._ranks, is_partial
-
-
-class ShardedNorms:
-    """One step's norms of sharded gradients. Sum `parts` over all ranks and pass it to `combine`.
-
-    `parts` holds each parameter's squared local norm, then a flag for whether it has a gradient on
-    this rank, then the gradients that are partial sums, whose norm can only be taken after they are
-    added up. A value that several ranks hold is divided by their number, so that it counts once.
-    """
-
-    def __init__(self, parameters: Parameters, layout: Layout) -> None:
-        self._names = layout.names or parameters.names
-        self._partial_sizes: dict[int, int] = {}
-        count = len(self._names)
-        shards, weights, partials = {}, [], []
-        present = [0.0] * count
-        places = {name: index for index, name in enumerate(self._names)}
-        for name, parameter in zip(parameters.names, parameters.tensors, strict=True):
-            if (piece := layout.piece(parameter)) is None:
-                continue
-            index, (local, share, is_partial) = places[name], piece
-            present[index] = 1.0
-            if is_partial:
-                self._partial_sizes[index] = local.numel()
-                partials.append(local.flatten().double() * share)
-            elif local.numel():
-                shards[index] = local
-                weights.append(share)
-
-        device = parameters.tensors[0].device
-        parts = _constant((0.0,) * count + tuple(present), torch.float64, device)
-        if shards:
-            squares = mixed_norms(list(shards.values())).to(device, torch.float64).square()
-            squares *= _constant(tuple(weights), torch.float64, device)
-            parts = parts.index_copy(0, _constant(tuple(shards), torch.long, device), squares)
-        self.parts = torch.cat([parts, *partials])
-
-    def combine(self, sums: Sequence[float]) -> Statistic | None:
-        count = len(self._names)
-        squares = {index: sums[index] for index in range(count) if sums[count + index]}
-        start = 2 * count
-        for index, size in self._partial_sizes.items():
-            squares[index] = sum(value * value for value in sums[start : start + size])
-            start += size
-        if not squares:
-            return None
-        squared = torch.tensor(list(squares.values()), dtype=torch.float64, device="cpu")
-        names = tuple(self._names[index] for index in squares)
-        return Statistic(names, squared.sqrt(), squared.sum().sqrt())
-
-
-@functools.lru_cache(16)
-def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Making a tensor on a GPU from a list waits for that GPU, so it is not done in every step."""
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype, device=device)
 
 
 class Gradients:
@@ -122,6 +39,7 @@ class Gradients:
         self._is_shared = self._is_measured = self._is_exact = self.is_ahead = False
         self._norm: Statistic | None = None
         self._measured_ids: list[int] = []
+        self._for_clipping: list[Tensor] | None = None
 
     def expect(
         self, *, clip_norm: float | None, loss_scale: Tensor | None, is_shared: bool
@@ -161,7 +79,7 @@ class Gradients:
 
     def begin(self) -> Tensor | None:
         was_ahead, self.is_ahead = self.is_ahead, False
-        self.edited_norm = None
+        self.edited_norm = self._for_clipping = None
         if not was_ahead:
             self.parameters.refresh()
             self._is_measured = self._is_exact = False
@@ -245,15 +163,18 @@ class Gradients:
         """Return the total norm if clipping can use it, because it equals torch's bit for bit."""
         return self._norm.total if self.pays_for_clipping and self._norm else None
 
+    def take_for_clipping(self) -> list[Tensor] | None:
+        """Return the gradients behind `exact_total`. Call it in any case, to free their memory."""
+        grads, self._for_clipping = self._for_clipping, None
+        return grads
+
     @torch.no_grad()
     def _measure_shards(self) -> ShardedNorms:
         return ShardedNorms(self.parameters, self.layout)
 
-    @torch.no_grad()
     def _measure(self, only_if_exact: bool = False) -> None:
-        names = self.parameters.names
-        found = [tensor.grad for tensor in self.parameters.tensors]
-        grads = [grad for grad in found if grad is not None]
+        names, tensors = self.parameters.names, self.parameters.tensors
+        grads = [grad for tensor in tensors if (grad := tensor.grad) is not None]
         is_uniform = are_alike(grads)
         self._is_exact = is_uniform and self._loss_scale is None
         if only_if_exact and not self._is_exact:
@@ -262,10 +183,13 @@ class Gradients:
             self._keep(None)
             return
         if len(grads) < len(names):
-            names = tuple(name for name, grad in zip(names, found, strict=True) if grad is not None)
+            names = tuple(k for k, p in zip(names, tensors, strict=True) if p.grad is not None)
         if self.is_ahead:
             self._measured_ids = list(map(id, grads))
-        values = alike_norms(grads) if is_uniform else mixed_norms(grads)
+        elif self._is_shared and self._is_exact:
+            self._for_clipping = grads
+        with torch.set_grad_enabled(False):
+            values = alike_norms(grads) if is_uniform else mixed_norms(grads)
         self._keep(Statistic(names, values, torch.linalg.vector_norm(values, 2.0)))
 
     def _keep(self, norm: Statistic | None) -> None:
@@ -273,85 +197,3 @@ class Gradients:
             scale = self._loss_scale.to(norm.values.device)
             norm = Statistic(norm.names, norm.values / scale, norm.total / scale)
         self._norm, self._is_measured = norm, True
-
-
-def are_alike(tensors: Sequence[Tensor]) -> bool:
-    """Whether all tensors are plain and dense, with one device and one full-precision dtype.
-
-    `alike_norms` then does the same arithmetic as `clip_grad_norm_`, so clipping can use its
-    result.
-    """
-    kinds = {(type(tensor), tensor.layout, tensor.dtype, tensor.device) for tensor in tensors}
-    if len(kinds) != 1:
-        return False
-    ((cls, layout, dtype, _),) = kinds
-    return cls is Tensor and layout is torch.strided and dtype in _FULL_PRECISION
-
-
-def alike_norms(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(tensors, 2.0))
-
-
-def mixed_norms(tensors: Sequence[Tensor]) -> Tensor:
-    """Return each tensor's norm in at least float32, as half precision would overflow or round."""
-    dense = [elements(tensor) for tensor in tensors]
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-    for index, tensor in enumerate(dense):
-        groups[tensor.device, tensor.dtype].append(index)
-
-    norms: dict[int, Tensor] = {}
-    for (device, dtype), indices in groups.items():
-        members = [dense[index] for index in indices]
-        wide = torch.complex64 if dtype.is_complex else torch.float32
-        if dtype in _FULL_PRECISION:
-            wide = dtype
-        elif dtype.itemsize == 1:  # float8, for which torch has no norm
-            members = [member.to(wide) for member in members]
-        if all(type(member) is Tensor for member in members):
-            found = torch._foreach_norm(members, 2.0, dtype=wide)
-        else:
-            found = tuple(torch.linalg.vector_norm(member, dtype=wide) for member in members)
-        if device != dense[0].device:
-            found = torch.stack(found).to(dense[0].device).unbind()
-        norms.update(zip(indices, found, strict=True))
-    return torch.stack([norms[index] for index in range(len(dense))])
-
-
-def elements(tensor: Tensor) -> Tensor:
-    """Return a dense tensor with the same non-zero elements."""
-    if tensor.is_sparse:
-        # An index can occur several times, and its values must be added before they are squared.
-        return tensor.coalesce().values()
-    if tensor.is_mkldnn:
-        return tensor.to_dense()
-    return tensor if tensor.layout is torch.strided and not tensor.is_nested else tensor.values()
-
-
-def accurate_norms(tensors: Sequence[Tensor]) -> Tensor:
-    """Like `mixed_norms`, but more accurate, for norms that need not match torch's clipping.
-
-    On a CPU, torch sums in float32 and is about 1% off at tens of millions of elements.
-    """
-    if not any(each.is_cpu and each.numel() > _LARGE for each in tensors):
-        return mixed_norms(tensors)
-    parts = [mixed_norms(elements(each).reshape(-1).split(_LARGE)).double() for each in tensors]
-    return torch.stack([torch.linalg.vector_norm(each).to(parts[0].device) for each in parts])
-
-
-def local_piece(grad: Any, fsdp1_shards: int) -> tuple[Tensor, int, bool]:
-    """Return this rank's piece, the number of distinct pieces, and whether it is a partial sum."""
-    if not wrappers.is_dtensor(grad):
-        return grad, fsdp1_shards, False
-    kinds = {_kind(placement) for placement in grad.placements}
-    if "other" in kinds or kinds >= {"partial", "shard"}:
-        # Local values cannot give this norm. The case is rare enough for an extra collective.
-        return grad.full_tensor(), 1, False
-    sizes = zip(grad.device_mesh.shape, grad.placements, strict=True)
-    pieces = math.prod(size for size, placement in sizes if not placement.is_replicate())
-    return grad.to_local(), pieces, "partial" in kinds
-
-
-def _kind(placement: Any) -> str:
-    if placement.is_partial():
-        return "partial" if placement.reduce_op == "sum" else "other"
-    return "replica" if placement.is_replicate() else "shard"

@@ -29,7 +29,7 @@ class Parameters:
     def refresh(self) -> None:
         """Add parameters that an optimizer has gained, as in gradual unfreezing."""
         groups = [group["params"] for each in self._optimizers for group in each.param_groups]
-        sizes = [len(group) for group in groups]
+        sizes = list(map(len, groups))
         if sizes == self._group_sizes:
             return
         self._group_sizes = sizes

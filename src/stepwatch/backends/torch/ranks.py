@@ -43,6 +43,7 @@ class TorchRanks(Collectives):
             )
         self.data_parallel_size = data_parallel_size
         self._device = _collective_device(device) if is_distributed else device
+        self._arrays = TorchArrays(self._device)
 
     @property
     def is_connected(self) -> bool:
@@ -57,17 +58,17 @@ class TorchRanks(Collectives):
         self, numbers: Sequence[float], held: Sequence[Any] = (), own: Sequence[Any] = ()
     ) -> tuple[Tensor, Callable[[], list[float]]]:
         sums = self._all_reduce(numbers, held, own).clone()
-        return sums, TorchArrays().fetch([sums])
+        return sums, self._arrays.fetch([sums])
 
     def start_max(self, numbers: Sequence[float]) -> Callable[[], list[float]]:
-        buffer = self._buffer("max", len(numbers), torch.float64)
-        maxima = _fill(buffer, torch.tensor(numbers, dtype=torch.float64, device="cpu"))
+        buffer = self._holding("max", np.array(numbers, np.float64), len(numbers))
+        maxima = buffer[: len(numbers)]
         if self.world_size == 1:
             return maxima.tolist
         work: Any = dist.all_reduce(buffer, dist.ReduceOp.MAX, async_op=True)
         if not buffer.is_cpu:
             work.wait()  # Only the stream waits.
-        read = TorchArrays().fetch([maxima])
+        read = self._arrays.fetch([maxima])
 
         def wait() -> list[float]:
             work.wait()
@@ -105,62 +106,67 @@ class TorchRanks(Collectives):
             else:
                 shared.append(each)
         size = len(shared) + len(own) * self.world_size
-        buffer = self._buffer("sum", size, torch.float64)
-        _fill(buffer, torch.tensor(shared, dtype=torch.float64, device="cpu"))
-        for place, tensor in tensors:
-            _fill(buffer[place:], tensor)
+        values = np.zeros(size)
+        values[: len(shared)] = shared
         for place, value in enumerate(own, start=len(shared) + len(own) * self.rank):
             if isinstance(value, Tensor):
-                _fill(buffer[place:], value.reshape(1))
-            elif value:
-                buffer[place : place + 1].fill_(value)
+                tensors.append((place, value.reshape(1)))
+            else:
+                values[place] = value
+        buffer = self._holding("sum", values, size)
+        for place, tensor in tensors:
+            _fill(buffer[place:], tensor)
         if self.world_size > 1:
             dist.all_reduce(buffer)
         return buffer[:size]
 
     def _all_gather(self, data: bytes, longest: int) -> np.ndarray:
-        own = self._holding(data, longest)
-        everyones = self._buffer("gathered", len(own) * self.world_size, torch.uint8)
+        own = self._holding("bytes", _as_array(data), longest)
+        everyones = self._holding("gathered", _as_array(b""), len(own) * self.world_size)
         # torch 2.13 has renamed it.
         (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(everyones, own)
         return everyones.cpu().numpy().reshape(self.world_size, -1).copy()
 
     def _broadcast(self, data: bytes, sender: int, size: int) -> bytes:
-        buffer = self._holding(data if self.rank == sender else b"", size)
+        buffer = self._holding("bytes", _as_array(data if self.rank == sender else b""), size)
         dist.broadcast(buffer, sender)
         return buffer[:size].cpu().numpy().tobytes()
 
-    def _holding(self, data: bytes, size: int) -> Tensor:
-        buffer = self._buffer("bytes", size, torch.uint8)
-        if data:
-            _fill(buffer, torch.frombuffer(bytearray(data), dtype=torch.uint8))
-        return buffer
-
-    def _buffer(self, purpose: str, size: int, dtype: torch.dtype) -> Tensor:
-        """Return zeros. Sizes are rounded up, so that few buffers are cached."""
+    def _holding(self, purpose: str, values: np.ndarray, size: int) -> Tensor:
+        """Return the values and then zeros. Sizes are rounded up, so that few are cached."""
         size = -(-max(size, 1) // _BLOCK) * _BLOCK
         if self._device.type == "cpu":
-            return _cached_buffer(purpose, size, dtype)[0].zero_()
-        return torch.zeros(size, dtype=dtype, device=self._device)
+            buffer, view = _cached_buffer(purpose, size, values.dtype)[:2]
+            view[: len(values)], view[len(values) :] = values, 0
+            return buffer
+        given = torch.from_numpy(values)
+        buffer = torch.zeros(size, dtype=given.dtype, device=self._device)
+        if len(values):
+            _fill(buffer, given)
+        return buffer
 
 
-def _fill(buffer: Tensor, values: Tensor) -> Tensor:
+def _as_array(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, np.uint8).copy()
+
+
+def _fill(buffer: Tensor, values: Tensor) -> None:
     """Copy to the buffer's start. From memory that is not pinned, that would wait for a GPU."""
     if buffer.is_cuda and values.is_cpu:
         values = values.pin_memory()
-    return buffer[: len(values)].copy_(values, non_blocking=buffer.is_cuda)
+    buffer[: len(values)].copy_(values, non_blocking=buffer.is_cuda)
 
 
 @functools.lru_cache(32)
-def _cached_buffer(purpose: str, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return a cached buffer, and a view of it that keeps gloo from holding the last reference.
+def _cached_buffer(purpose: str, size: int, dtype: np.dtype) -> tuple[Tensor, np.ndarray, Tensor]:
+    """Return a buffer, its array, and a view that keeps gloo from holding the last reference.
 
     Otherwise gloo's thread would enter Python to release the buffer just after the collective. On
     Python 3.11, a loader worker that is forked at that moment hangs forever.
     """
     with torch.inference_mode(False):
-        buffer = torch.zeros(size, dtype=dtype, device="cpu")
-        return buffer, buffer[:0]
+        buffer = torch.from_numpy(array := np.zeros(size, dtype))
+        return buffer, array, buffer[:0]
 
 
 def _local_rank(rank: int) -> int:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from stepwatch.api.reruns import Attempt
 from stepwatch.backends.torch import weights, wrappers
-from stepwatch.backends.torch.gradients import elements
+from stepwatch.backends.torch.norms import elements
 from stepwatch.backends.torch.parameters import Parameters
 from stepwatch.backends.torch.state import rng
 from stepwatch.engine.counting import arrays_in

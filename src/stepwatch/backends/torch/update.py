@@ -1,8 +1,8 @@
 """The only code that changes a torch update: unscaling, clipping, skips and the learning rate."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwatch.backends.torch import device_skip, precision, weights, wrappers
-from stepwatch.backends.torch.gradients import Gradients, elements
+from stepwatch.backends.torch.gradients import Gradients
 from stepwatch.backends.torch.learning_rates import TorchLearningRates
+from stepwatch.backends.torch.norms import are_alike, elements
 from stepwatch.backends.torch.precision import TorchPrecision
 from stepwatch.backends.torch.reruns import TorchReruns
 from stepwatch.engine.engine import Engine
@@ -45,11 +46,14 @@ class TorchUpdate:
         self._reruns = reruns
         self.gradients = gradients
         self._rates = rates
+        self.scaled_rates: AbstractContextManager[None] = rates
+        """Puts the learning rate factor into the optimizers, for a `step` that the loop calls."""
         self._optimizers = optimizers
         self._precision = mixed
         self._scaled: list[Optimizer] = []
         """Chosen before the hooks run, since one of them may clear the gradients."""
         self._may_be_edited = engine.hooks.may_edit_measured_gradients
+        self._clippable: tuple[object, bool] = None, False
 
     @property
     def _scaler(self) -> Any:
@@ -126,6 +130,7 @@ class TorchUpdate:
                     device=self._device_skip if is_free else None,
                 )
                 return
+            self.gradients.take_for_clipping()
             reruns.clear_gradients()
             for optimizer in self._scaled:
                 precision.forget_unscaling(self._scaler, optimizer)
@@ -165,21 +170,21 @@ class TorchUpdate:
             The norm before clipping, or what `trainers_clip` returns. `None` if neither was used.
         """
         self.gradients.before_clipping(max_norm, may_be_edited=self._may_be_edited)
-        total = self.gradients.exact_total()
+        total, grads = self.gradients.exact_total(), self.gradients.take_for_clipping()
         if total is None:
             return trainers_clip() if trainers_clip else self._clip_any_layout(max_norm)
         vitals = None if self._may_be_edited else self._engine.run.update.vitals
         known = vitals.grad_norm if vitals else None
         # Well under the limit, torch would multiply every gradient by exactly 1.
         if not (known is not None and known + 1e-6 < 0.999 * max_norm):
-            self.multiply(self._grads(), max_norm, total)
+            self.multiply(grads or self._grads(), max_norm, total)
         return total
 
-    @torch.no_grad()
     def multiply(self, grads: list[Tensor], max_norm: float, total: Tensor) -> None:
         """Do the arithmetic of `clip_grad_norm_`, on gradients that are all of one kind."""
-        factor = (max_norm / (total + 1e-6)).clamp_(max=1.0)
-        torch._foreach_mul_(grads, factor.to(grads[0].device))
+        with torch.set_grad_enabled(False):
+            factor, device = _factor(max_norm, total), grads[0].device
+            torch._foreach_mul_(grads, factor if factor.device == device else factor.to(device))
 
     def clip_again(self, max_norm: float) -> None:
         """Clip the gradients of a closure's later evaluation, which are not measured."""
@@ -187,6 +192,7 @@ class TorchUpdate:
 
     def before_optimizer(self) -> None:
         """Carry out a skip, and put the learning rate factor into the optimizers."""
+        self.gradients.take_for_clipping()
         if not self._engine.applies:
             self._drop_gradients()
         self._rates.apply_factor()
@@ -198,15 +204,6 @@ class TorchUpdate:
     def abandon_attempt(self) -> None:
         """Undo the learning rate factor, because the trainer is about to retry the update."""
         self._rates.remove_factor()
-
-    @contextmanager
-    def scaled_rates(self) -> Iterator[None]:
-        """Put the learning rate factor into the optimizers, for a `step` that the loop calls."""
-        self._rates.apply_factor()
-        try:
-            yield
-        finally:
-            self._rates.remove_factor()
 
     @torch.no_grad()
     def leave_out(self, optimizer: Optimizer) -> None:
@@ -225,7 +222,7 @@ class TorchUpdate:
     def step_optimizers(self) -> None:
         """Afterwards, call `update_scale` once in each step."""
         self.before_optimizer()
-        if self._engine.applies and precision.is_active(self._scaler):
+        if self._engine.applies and precision.is_active(self._precision.scaler):
             for optimizer in self._scaled:
                 self._scaler.step(optimizer)
         elif self._engine.applies:
@@ -234,7 +231,7 @@ class TorchUpdate:
         self.after_optimizer()
 
     def update_scale(self) -> None:
-        if precision.has_checked_gradients(self._scaler):
+        if self._precision.scaler and precision.has_checked_gradients(self._scaler):
             self._scaler.update()
 
     def _needs_no_results(self, clip_norm: float | None) -> bool:
@@ -247,19 +244,21 @@ class TorchUpdate:
         if clip_norm == math.inf or not self.gradients.is_sharded:
             return True
         # Elsewhere, clipping takes the norm from the step's collective.
-        return self.gradients.layout.is_torchs and _torch_can_clip(
-            self.gradients.parameters.tensors
-        )
+        if self._clippable[0] is not (tensors := self.gradients.parameters.tensors):
+            self._clippable = tensors, _torch_can_clip(tensors)
+        return self.gradients.layout.is_torchs and self._clippable[1]
 
     def _scaled_optimizers(self) -> list[Optimizer]:
         """Return the optimizers with gradients, if a scaler is active. It cannot step others."""
-        if not precision.is_active(self._scaler):
+        if not precision.is_active(self._precision.scaler):
             return []
         return [each for each in self._optimizers if precision.has_gradients(each)]
 
     def _loss_scale(self) -> Tensor | None:
-        scales = (precision.pending_scale(self._scaler, each) for each in self._scaled)
-        return next((scale for scale in scales if scale is not None), None)
+        for optimizer in self._scaled:
+            if (scale := precision.pending_scale(self._scaler, optimizer)) is not None:
+                return scale
+        return None
 
     def _drop_gradients(self) -> None:
         """Set the gradients to `None`. With zeros, momentum and weight decay would still act."""
@@ -281,13 +280,34 @@ class TorchUpdate:
         model = gradients.parameters.model
         if fsdp1 := list(filter(wrappers.is_fsdp1, wrappers.layers(model))):
             fsdp1[0].clip_grad_norm_(max_norm)
+        elif gradients.layout.is_torchs and (shards := _alike_shards(grads)):
+            # Only the norm needs DTensor, whose dispatch is slow for each tensor.
+            with torch.no_grad():
+                factor: Any = _factor(max_norm, torch.nn.utils.get_total_norm(grads))
+                torch._foreach_mul_(shards, factor.full_tensor().to(shards[0].device))
         elif gradients.layout.is_torchs and _torch_can_clip(grads):
             torch.nn.utils.clip_grad_norm_(gradients.parameters.tensors, max_norm)
         elif norm := gradients.current_norm(self._engine.run.ranks, is_stale=self._may_be_edited):
-            factor = (max_norm / (norm.total + 1e-6)).clamp(max=1.0)
+            factor = _factor(max_norm, norm.total)
             with torch.no_grad():
                 for grad in grads:
                     _multiply(grad, factor)
+
+
+def _factor(max_norm: float, total: Tensor) -> Tensor:
+    return (max_norm / (total + 1e-6)).clamp(max=1.0)
+
+
+def _alike_shards(grads: Sequence[Any]) -> list[Tensor]:
+    """Return the local tensors, if all gradients are plain shards or replicas on one mesh."""
+    if not (len(set(map(type, grads))) == 1 and wrappers.is_dtensor(grads[0])):
+        return []
+    meshes, placements = zip(*{(each.device_mesh, each.placements) for each in grads}, strict=True)
+    if len(set(meshes)) > 1 or any(each.is_partial() for part in placements for each in part):
+        return []
+    with torch.no_grad():
+        shards = [each.to_local() for each in grads]
+    return shards if are_alike(shards) else []
 
 
 def _torch_can_clip(grads: Sequence[Any]) -> bool:

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from stepwatch.api.host import Capability
 from stepwatch.backends.torch import weights, wrappers
-from stepwatch.backends.torch.gradients import Layout
 from stepwatch.backends.torch.parameters import Parameters
 from stepwatch.backends.torch.ranks import TorchRanks
+from stepwatch.backends.torch.sharded_norms import Layout
 
 SCHEDULES = "torch.distributed.pipelining.schedules"
 

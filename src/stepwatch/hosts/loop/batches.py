@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -109,10 +108,13 @@ class TrainingBatches:
             is_last = position == self._length or any(each is _END for each in ahead)
             self._running.training_begins()
             steps.start_batch(batch, ends_epoch=is_last)
-            with self._noticing_break():
+            try:
                 yield batch
                 is_in_step = steps.leave_batch()
                 yield from steps.reruns()
+            except GeneratorExit:
+                self._note_break()
+                raise
             if is_last:
                 self._position.hold_states()
             else:
@@ -123,20 +125,18 @@ class TrainingBatches:
             if is_last and self._is_uneven:
                 break
             batch = ahead[0] if ahead else self._fetch(batches, agrees=is_in_step)
-        with self._noticing_break():
+        try:
             yield from steps.finish_epoch()
+        except GeneratorExit:
+            self._note_break()
+            raise
         engine.set_epoch_length(position)
         engine.end_epoch()
         return True
 
-    @contextmanager
-    def _noticing_break(self) -> Iterator[None]:
-        try:
-            yield
-        except GeneratorExit:
-            self._steps.has_left_loop = True
-            self._engine.stopwatch.enter("idle")
-            raise
+    def _note_break(self) -> None:
+        self._steps.has_left_loop = True
+        self._engine.stopwatch.enter("idle")
 
     def _begin_pass(self) -> tuple[Iterator[Any], int]:
         """Return the epoch's iterator, and the number of batches already consumed from it."""

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from stepwatch.api.host import Activations, Statistic
 from stepwatch.backends.torch import wrappers
-from stepwatch.backends.torch.gradients import accurate_norms, elements
 from stepwatch.backends.torch.inspection.attention import AttentionLogits
+from stepwatch.backends.torch.norms import accurate_norms, elements
 from stepwatch.backends.torch.weights import local
 from stepwatch.backends.torch.wrappers import is_in_backward
 from stepwatch.utils.patches import Transient, hide_transients

@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 
 from stepwatch.api.host import Norms, Ranks, Statistic
 from stepwatch.backends.torch import weights, wrappers
-from stepwatch.backends.torch.gradients import accurate_norms, elements, local_piece
 from stepwatch.backends.torch.inspection.local_gradients import LocalGradients
+from stepwatch.backends.torch.norms import accurate_norms, elements
 from stepwatch.backends.torch.precision import TorchPrecision
+from stepwatch.backends.torch.sharded_norms import local_piece
 
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
 

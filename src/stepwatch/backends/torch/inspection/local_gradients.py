@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stepwatch.backends.torch import wrappers
-from stepwatch.backends.torch.gradients import accurate_norms
+from stepwatch.backends.torch.norms import accurate_norms
 from stepwatch.backends.torch.weights import local
 
 

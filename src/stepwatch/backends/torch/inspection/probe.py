@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from stepwatch.api.probe import Module, Weight, WeightSample
 from stepwatch.backends.torch import weights, wrappers
-from stepwatch.backends.torch.gradients import mixed_norms
+from stepwatch.backends.torch.norms import mixed_norms
 from stepwatch.backends.torch.state import digests
 from stepwatch.engine.counting import has_enough_values
 from stepwatch.utils.patches import Transient, hide_transients

@@ -114,7 +114,7 @@ class TorchSamples:
     def text(self, sample: Sample) -> str | None:
         tokenizer = self.tokenizer()
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
-        arrays = list(arrays_in(self._step[sample.micro_batch].batch))
+        arrays = arrays_in(self._step[sample.micro_batch].batch)
         named = dict(arrays)
         ids = named.get("input_ids", arrays[0][1] if arrays else None)
         if not hasattr(tokenizer, "decode") or not _is_tokens(ids):

@@ -11,11 +11,11 @@ from stepwatch.api.host import Capability
 from stepwatch.api.probe import Weight, WeightSample
 from stepwatch.api.update import is_nonfinite
 from stepwatch.backends.torch.backend import TorchBackend
-from stepwatch.backends.torch.gradients import Layout
 from stepwatch.backends.torch.inspection.probe import TorchProbe
 from stepwatch.backends.torch.learning_rates import TorchLearningRates
 from stepwatch.backends.torch.parameters import Parameters
 from stepwatch.backends.torch.precision import TorchPrecision
+from stepwatch.backends.torch.sharded_norms import Layout
 from stepwatch.backends.torch.snapshots import Snapshot, TorchSnapshots
 from stepwatch.backends.torch.state import digests
 from stepwatch.backends.torch.update import TorchUpdate
@@ -145,7 +145,7 @@ class ZeroBackend(TorchBackend):
         limit = self.zero.engine.gradient_clipping() or math.inf
         update.prepare(clip_norm=limit, shares_norm=False, may_be_late=False, **options)
         if engine.applies:
-            with update.scaled_rates():
+            with update.scaled_rates:
                 step()
             engine.has_changed_weights &= not self.zero.optimizer.overflow
             engine.updated()

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from stepwatch.backends.torch import weights
-from stepwatch.backends.torch.gradients import mixed_norms
+from stepwatch.backends.torch.norms import mixed_norms
 from stepwatch.backends.torch.update import TorchUpdate
 
 _SCALING = "MulBackward0"
@@ -62,8 +62,11 @@ class Held:
         return self._total
 
     def mark(self) -> None:
-        first = next((each for each in self.parameters if each.grad is not None), None)
-        self._sentinel = None if first is None else (first, _version(first))
+        self._sentinel = None
+        for each in self.parameters:
+            if version := _version(each):
+                self._sentinel = each, version
+                return
 
     def was_touched(self) -> bool:
         return self._sentinel is not None and _version(self._sentinel[0]) != self._sentinel[1]
@@ -75,7 +78,8 @@ class Held:
         return not (grads and mixed_norms(grads).any())
 
     def owns(self, grad: Tensor) -> bool:
-        return any(each.grad is grad for each in self.parameters)
+        is_first = self._sentinel is not None and self._sentinel[0].grad is grad
+        return is_first or any(each.grad is grad for each in self.parameters)
 
     def versions(self) -> list[tuple[int, int] | None]:
         return list(map(_version, self.parameters))

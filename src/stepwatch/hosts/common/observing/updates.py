@@ -273,7 +273,7 @@ class ObservedUpdates:
             )
         result = None
         if plan == "apply":
-            with self._current.update.scaled_rates():
+            with self._current.update.scaled_rates:
                 result = self._while_busy(step, *args, **kwargs)
         self._after_step(optimizer)
         return result
@@ -307,20 +307,24 @@ class ObservedUpdates:
         """The step's loss and norm are those of the first evaluation."""
         has_begun = False
 
-        @_never_compiled
         def applies() -> bool:
             nonlocal has_begun
-            has_begun = self._is_busy = self._begin(optimizer)
+            has_begun = self._begin_in_closure(optimizer)
             return not has_begun or bool(self._engine.applies)
 
         try:
-            with self._all.update.scaled_rates():
+            with self._all.update.scaled_rates:
                 result = closures.step_if(step, closure, applies)
         finally:
             self._is_busy = False
         if has_begun:
             self._after_step(optimizer)
         return result
+
+    @_never_compiled
+    def _begin_in_closure(self, optimizer: Optimizer) -> bool:
+        self._is_busy = self._begin(optimizer)
+        return self._is_busy
 
     def _begin(self, optimizer: Optimizer) -> bool:
         """Have the ranks agree on this update. Return false if there is nothing to apply."""
@@ -344,7 +348,7 @@ class ObservedUpdates:
             held.is_edited |= update.gradients.forget_if_repaired()
         update.prepare(
             clip_norm=self._clipping.limit(held),
-            shares_norm=held.has_norm,
+            shares_norm=held.has_norm and update.gradients.is_ahead,
             unscale=update.unscale_if_looked_at,
             ends_epoch=self._batches.ends_epoch,
             may_be_late=False,  # After a skip, the loop must find its gradients cleared.
