@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Protocol
 
 from stepwatch.api.callback import ResultsNeeded
@@ -50,7 +49,8 @@ class LateStep:
         self._run = run
         self._step, self._update, self._clock = run.step, run.update, copy.copy(run.clock)
         rates = run.host.learning_rates
-        self._host = replace(run.host, learning_rates=rates and _PastRates(rates))
+        self._host = copy.copy(run.host)
+        self._host.learning_rates = rates and _PastRates(rates)
 
     def end(self) -> None:
         """Call once the step has clipped and updated, before anything moves on to the next."""

@@ -30,7 +30,7 @@ class FusedSkip:
         device = self._optimizers[0].param_groups[0]["params"][0].device
         # The loss may have been computed on the CPU, or on another GPU.
         joined = torch.cat([each.to(device, non_blocking=True) for each in values])
-        is_skipped = ~joined.isfinite().all()
+        is_skipped = (joined - joined).sum().isnan()  # `isfinite` alone is four kernels.
         found_inf = is_skipped.float()
         for optimizer in self._optimizers:
             vars(optimizer)["found_inf"] = found_inf
