@@ -12,7 +12,22 @@ from typing import Any, Protocol, get_args
 import typer
 
 import stepwatch as sw
-from stepwatch.api import artifacts, clock, health, host, probe, reruns, samples, update
+from stepwatch.api import (
+    arrays,
+    artifacts,
+    checkpoints,
+    clock,
+    device,
+    health,
+    host,
+    inspection,
+    optimization,
+    probe,
+    ranks,
+    reruns,
+    samples,
+    update,
+)
 from stepwatch.cli import app
 from stepwatch.compression.recipe import MODIFIERS
 from stepwatch.config.registry import CALLBACKS, SINKS
@@ -33,11 +48,30 @@ PARTS_OF_A_RUN = [
     health.Health,
 ]
 CAPABILITIES = [
-    *(host.Host, host.Statistic, host.Ranks, host.Arrays, host.Device, host.Statistics),
-    *(host.LearningRates, host.Checkpoints, host.Snapshots, host.Precision, host.Flops),
-    *(host.OwnTime, host.Inspector, host.ActivationProbe, host.Layers),
-    *(probe.Probe, probe.Weight, probe.WeightSample, probe.Module),
-    *(samples.Samples, samples.Rows, samples.Sample, reruns.Reruns, reruns.Attempt),
+    host.Host,
+    optimization.Statistic,
+    ranks.Ranks,
+    arrays.Arrays,
+    device.Device,
+    optimization.Statistics,
+    optimization.LearningRates,
+    checkpoints.Checkpoints,
+    checkpoints.Snapshots,
+    optimization.Precision,
+    device.Flops,
+    device.OwnTime,
+    inspection.Inspector,
+    inspection.ActivationProbe,
+    inspection.Layers,
+    probe.Probe,
+    probe.Weight,
+    probe.WeightSample,
+    probe.Module,
+    samples.Samples,
+    samples.Rows,
+    samples.Sample,
+    reruns.Reruns,
+    reruns.Attempt,
 ]
 # The page, its title and its guide, for the exports of each module.
 PAGES = {

@@ -53,6 +53,8 @@ def test_it_only_reads_and_only_the_runs(tmp_path):
         assert ask(address, "/", Host="rebound.invalid")[0] == 400
         assert ask(address, "/report?run=a&run=deep/b")[0] == 200
         assert {each: each.stat().st_mtime_ns for each in root.rglob("*")} == before
+        libraries = [each.path for each in psutil.Process(server.pid).memory_maps()]
+        assert libraries and not any("libtorch" in each for each in libraries)
 
         port = str(urlsplit(address).port)
         result = CliRunner().invoke(app, ["serve", str(root), "--port", port])

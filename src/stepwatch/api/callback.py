@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeVar
 
+from stepwatch.api.arrays import Array
 from stepwatch.api.clock import Phase
-from stepwatch.api.host import Array, Capability, Ranks
+from stepwatch.api.host import Capability
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.records import Checkpoint, Row
 from stepwatch.api.run import Run
 from stepwatch.utils.configurable import Configurable

@@ -6,11 +6,15 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.artifacts import Artifacts
+from stepwatch.api.checkpoints import NativeCheckpoints
 from stepwatch.api.clock import Clock, Pause, Stage
 from stepwatch.api.health import Health, Outcome
-from stepwatch.api.host import Capability, Host, NativeCheckpoints, Ranks, Scalar, Statistic
+from stepwatch.api.host import Capability, Host
 from stepwatch.api.metrics import Reduce
+from stepwatch.api.optimization import Statistic
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.records import Incident
 from stepwatch.api.schedules import When
 from stepwatch.api.sink import Sink

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stepwatch.api.host import Scalar
+from stepwatch.api.arrays import Scalar
 
 
 class Counts(NamedTuple):

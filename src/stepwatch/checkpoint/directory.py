@@ -13,7 +13,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.schedules import Never
 from stepwatch.checkpoint import naming, retention, transfer
 from stepwatch.checkpoint.disks import Disks

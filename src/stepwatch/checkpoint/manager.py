@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from stepwatch.api.callback import overrides
-from stepwatch.api.host import Ranks
 from stepwatch.api.metrics import never_appeared
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.run import report_missing_metric
 from stepwatch.checkpoint import ending, ownership, resume, retention
 from stepwatch.checkpoint.directory import (

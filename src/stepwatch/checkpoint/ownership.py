@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.checkpoint import settings
 from stepwatch.checkpoint.directory import CheckpointDirectory, directories_for
 from stepwatch.checkpoint.manifest import Ending, Manifest

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.callback import Callback, read_only
-from stepwatch.api.host import Scalar
 from stepwatch.api.run import Run
 from stepwatch.checkpoint.step_log import StepRecord, noise_floor
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.checkpoint import transfer
 from stepwatch.checkpoint.directory import CheckpointDirectory
 from stepwatch.checkpoint.disks import Disks

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.records import Checkpoint
 from stepwatch.checkpoint.disks import Disks
 from stepwatch.checkpoint.manifest import MANIFEST, Manifest, measure

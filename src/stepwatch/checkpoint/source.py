@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from stepwatch.api.host import Scalar
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.records import Checkpoint
 from stepwatch.checkpoint.resume import Resume
 from stepwatch.checkpoint.save_job import Payload

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.checkpoint.disks import Disks
 from stepwatch.checkpoint.save_job import retried
 from stepwatch.checkpoint.storage.store import Entry, Store

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.callback import ResultsNeeded
-from stepwatch.api.host import Scalar
 from stepwatch.api.run import Run
 from stepwatch.checkpoint import settings
 from stepwatch.checkpoint.recorder import StepRecorder, noise_floor_of

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from stepwatch.api.host import Scalar, Statistic
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.metrics import Reduce
+from stepwatch.api.optimization import Statistic
 from stepwatch.api.run import Run
 
 Translate = Callable[[Mapping[str, Scalar]], Mapping[str, Scalar]]

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.callback import Callback
-from stepwatch.api.host import Scalar
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import Every
 from stepwatch.checkpoint.preemption import Preemption

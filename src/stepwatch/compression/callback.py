@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import pydantic
 
+from stepwatch.api.arrays import Array
 from stepwatch.api.callback import Callback, by_unique_name
-from stepwatch.api.host import Array
 from stepwatch.api.run import Run
 from stepwatch.compression.distillation.modifier import OutputDistillationModifier, Teacher
 from stepwatch.compression.modifier import Modifier

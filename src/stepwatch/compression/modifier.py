@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-from stepwatch.api.host import Array
+from stepwatch.api.arrays import Array
 from stepwatch.api.run import Run
 from stepwatch.compression.targets import Targets, find_modules, find_weights, layers_of, matches
 from stepwatch.compression.timeline import Time

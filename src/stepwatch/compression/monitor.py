@@ -3,7 +3,7 @@
 from typing import Any
 
 from stepwatch.api.callback import Callback
-from stepwatch.api.host import Layers
+from stepwatch.api.inspection import Layers
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.compression.quantization.recognition import (

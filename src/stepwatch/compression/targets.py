@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import pydantic
 
-from stepwatch.api.host import Layers
+from stepwatch.api.inspection import Layers
 from stepwatch.api.run import Run
 from stepwatch.utils.errors import ConfigError
 from stepwatch.utils.imports import import_path

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from stepwatch.api.host import Arrays, Statistic
+from stepwatch.api.arrays import Arrays
+from stepwatch.api.optimization import Statistic
 
 _RECENT, _SPARSE_EVERY, _SPARSE = 128, 16, 64
 _USUAL_STEPS, _LEAST_USUAL_STEPS = 24, 3

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwatch.api.host import Activations, Statistic
+from stepwatch.api.inspection import Activations
+from stepwatch.api.optimization import Statistic
 from stepwatch.api.run import Run
 
 _ROUTINE = (2, 32, 128, 512)

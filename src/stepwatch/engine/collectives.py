@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.utils import errors
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from stepwatch.api.host import Array, Scalar
+from stepwatch.api.arrays import Array, Scalar
 from stepwatch.api.update import Counts
 
 _ID_KEYS = ("input_ids", "inputs_embeds")

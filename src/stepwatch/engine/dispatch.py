@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stepwatch.api.arrays import Array
 from stepwatch.api.callback import HOOKS, Callback, ResultsNeeded, by_unique_name, overrides
-from stepwatch.api.host import Array
 from stepwatch.api.run import Run
 from stepwatch.utils.errors import ConfigError, describe, unknown
 from stepwatch.utils.messages import warn

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from stepwatch.api.arrays import Array, Scalar
 from stepwatch.api.clock import Clock, Stage
-from stepwatch.api.host import Array, Host, Scalar
+from stepwatch.api.host import Host
 from stepwatch.api.metrics import Reduce, evaluation_key
 from stepwatch.api.records import Row
 from stepwatch.api.update import Update, is_nonfinite

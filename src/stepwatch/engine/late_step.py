@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+from stepwatch.api.arrays import Array, Scalar
 from stepwatch.api.callback import ResultsNeeded
 from stepwatch.api.clock import Reading
-from stepwatch.api.host import Array, LearningRates, Ranks, Scalar
+from stepwatch.api.optimization import LearningRates
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.run import Run
 from stepwatch.engine.step_sync import Results
 from stepwatch.utils.errors import StepwatchError

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import get_args
 
-from stepwatch.api.host import Array, Arrays, Ranks, Scalar
+from stepwatch.api.arrays import Array, Arrays, Scalar
 from stepwatch.api.metrics import Reduce
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.records import Row
 from stepwatch.engine.reduction import LocalRow, PendingReduction, Reducer
 from stepwatch.utils.errors import ConfigError, describe, unknown

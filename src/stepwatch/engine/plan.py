@@ -8,7 +8,8 @@ from typing import Any
 
 from stepwatch.api.callback import Callback, overrides
 from stepwatch.api.health import Objective
-from stepwatch.api.host import Capability, Ranks
+from stepwatch.api.host import Capability
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.sink import Sink
 from stepwatch.utils.errors import UnsupportedError
 from stepwatch.utils.messages import warn

@@ -5,8 +5,9 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from stepwatch.api.host import Array, Ranks
+from stepwatch.api.arrays import Array
 from stepwatch.api.metrics import Reduce
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.records import Row
 
 Exchange: TypeAlias = Generator[list[float], list[float], list[Row]]

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import get_args
 
-from stepwatch.api.host import Host, Ranks
+from stepwatch.api.host import Host
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.run import Request, Run
 from stepwatch.engine.dispatch import Dispatcher
 from stepwatch.utils.messages import warn

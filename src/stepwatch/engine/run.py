@@ -6,10 +6,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from stepwatch.api.advice import worded
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.clock import Clock
 from stepwatch.api.health import Health, Outcome
-from stepwatch.api.host import Host, Scalar, Statistic
+from stepwatch.api.host import Host
 from stepwatch.api.metrics import Reduce
+from stepwatch.api.optimization import Statistic
 from stepwatch.api.records import Incident
 from stepwatch.api.run import Request, Run
 from stepwatch.api.schedules import Moment, Schedule, When, as_schedule

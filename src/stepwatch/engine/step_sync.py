@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stepwatch.api.host import Array, Host, Scalar, Statistics
+from stepwatch.api.arrays import Array, Scalar
+from stepwatch.api.host import Host
+from stepwatch.api.optimization import Statistics
 from stepwatch.api.update import Counts, Update, Vitals, is_nonfinite
 from stepwatch.engine.metrics import MetricsPipeline
 from stepwatch.engine.requests import Requests

@@ -1,6 +1,6 @@
 """Keeps the record of a step in which optimizers take turns."""
 
-from stepwatch.api.host import Scalar
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.run import Run
 from stepwatch.api.update import Turn, Vitals
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar, cast
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import psutil
 import pydantic
 
 from stepwatch.api.callback import Callback
+from stepwatch.api.checkpoints import NativeCheckpoints, Snapshots
 from stepwatch.api.health import TRUST_AFTER_STEPS
-from stepwatch.api.host import NativeCheckpoints, Snapshots
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.api.update import is_nonfinite

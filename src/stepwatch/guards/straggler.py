@@ -9,7 +9,7 @@ import pydantic
 
 from stepwatch.api.callback import Callback, read_only
 from stepwatch.api.clock import Phase
-from stepwatch.api.host import OwnTime
+from stepwatch.api.device import OwnTime
 from stepwatch.api.run import Run
 from stepwatch.utils.configurable import WHOLE, Count, Positive
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from stepwatch.api.callback import read_only
-from stepwatch.api.host import ActivationProbe
+from stepwatch.api.inspection import ActivationProbe
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.monitors.forward_watcher import ForwardWatcher

@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from stepwatch.api.callback import Callback
-from stepwatch.api.host import Capability, Inspector
+from stepwatch.api.host import Capability
+from stepwatch.api.inspection import Inspector
 from stepwatch.api.run import Run
 
 

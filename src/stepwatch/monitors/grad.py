@@ -3,7 +3,7 @@
 import math
 
 from stepwatch.api.callback import Callback, ResultsNeeded, read_only
-from stepwatch.api.host import Statistic
+from stepwatch.api.optimization import Statistic
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.api.update import Turn

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.callback import Callback, ResultsNeeded, read_only
-from stepwatch.api.host import LearningRates, Scalar
+from stepwatch.api.optimization import LearningRates
 from stepwatch.api.run import Run
 
 

@@ -18,8 +18,7 @@ class Launch(NamedTuple):
 
 def launches_of(run: Glance, most: int) -> list[Launch]:
     """Return the latest launches."""
-    killed = [id(start) for start, _ in run.killed_launches()]
-    kills = dict(zip(reversed(killed), reversed(run.kills()[-most:]), strict=False))
+    kills = {id(each[0]): run.kill_of(*each) for each in run.killed_launches()[-most:]}
     return [
         Launch(number, start, _ending(run, start), kills.get(id(start)), _resume(start))
         for number, start in list(enumerate(run.starts))[-most:]

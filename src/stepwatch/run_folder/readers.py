@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from stepwatch.run_folder import layout
 from stepwatch.run_folder.strict_json import restore_floats
 from stepwatch.utils.errors import RunFolderError
@@ -56,6 +58,18 @@ def read_incidents(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     return sorted(incidents, key=lambda incident: (incident["step"], incident.get("time", 0)))
 
 
+def parse_line(text: bytes) -> dict[str, Any] | None:
+    """Return a row or an incident, or `None` if the line is damaged."""
+    try:
+        record = from_json(text)  # On a long row, `json` takes six times as long.
+    except ValueError:
+        try:
+            record = json.loads(text)  # The writer uses it for names that are not valid Unicode.
+        except (ValueError, RecursionError):
+            return None
+    return record if isinstance(record, dict) and type(record.get("step")) is int else None
+
+
 def read_lines(path: Path, start: int = 0) -> Iterator[dict[str, Any]]:
     """Yield a file's records. Skip an incomplete last line, and warn of any other damaged line."""
     if not path.exists():
@@ -64,11 +78,7 @@ def read_lines(path: Path, start: int = 0) -> Iterator[dict[str, Any]]:
     with path.open("rb") as lines:
         lines.seek(start)
         for number, line in enumerate(lines, start=1):
-            try:
-                record = json.loads(line)
-            except ValueError:
-                record = None
-            if isinstance(record, dict) and isinstance(record.get("step"), int):
+            if record := parse_line(line):
                 yield record
             elif line.endswith(b"\n") and line.strip():
                 damaged.append(number)

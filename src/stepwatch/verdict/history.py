@@ -2,15 +2,12 @@
 
 import bisect
 import itertools
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pydantic_core import from_json
-
-from stepwatch.run_folder.readers import lines_backwards
+from stepwatch.run_folder.readers import lines_backwards, parse_line
 from stepwatch.run_folder.strict_json import NON_FINITE
 from stepwatch.utils.messages import warn
 
@@ -21,16 +18,9 @@ _MOST_REWRITES = 20
 
 
 def parse_record(text: bytes) -> Line | None:
-    """Return a row or an incident, or `None` if the line is damaged."""
-    try:
-        record = from_json(text)  # On a long row, `json` takes six times as long.
-    except ValueError:
-        try:
-            record = json.loads(text)  # The writer uses it for names that are not valid Unicode.
-        except (ValueError, RecursionError):
-            return None
-    step = record.get("step") if isinstance(record, dict) else None
-    return record if type(step) is int and 0 <= step < _MOST_STEPS else None
+    """Like `parse_line`, and a step that no chart could show counts as damage too."""
+    record = parse_line(text)
+    return record if record and 0 <= record["step"] < _MOST_STEPS else None
 
 
 def warn_of_damage(path: Path, lines: int) -> None:

@@ -167,7 +167,7 @@ class _Judge:
         ending = run.incidents.ending
         if run.state == "dead" and not (ending and ending.action == "abort"):
             self._worsen("failed")
-            kill = run.kills()[-1]
+            kill = run.kill_of(start, None)
             what = "The process is gone"
             if not is_on_this_machine(start):
                 what = f"The job ({where}) has been silent for {silence}"
@@ -328,9 +328,9 @@ class _Judge:
         cut_off = ("running", "crashed", "preempted", "interrupted")
         pairs = itertools.pairwise(run.starts)
         restarts = [new for old, new in pairs if old.get("status") in cut_off]
-        killed = run.killed_launches()
-        if count := sum(following is not None for _, following in killed):
-            kill = run.kills()[count - len(killed) - 1]
+        killed = [(start, following) for start, following in run.killed_launches() if following]
+        if count := len(killed):
+            kill = run.kill_of(*killed[-1])
             times = f" {count:,} times, last" if count > 1 else ""
             text = f"The job was killed{times} after step {kill.step:,}, at {moment(kill.time)}."
             self._wrong.append(Item(text, kill))

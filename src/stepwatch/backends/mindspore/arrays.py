@@ -9,7 +9,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import ops
 
-from stepwatch.api.host import Statistic
+from stepwatch.api.optimization import Statistic
 
 
 class MindSporeArrays:

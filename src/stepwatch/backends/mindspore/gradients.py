@@ -8,7 +8,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import nn, ops
 
-from stepwatch.api.host import Statistic
+from stepwatch.api.optimization import Statistic
 from stepwatch.backends.mindspore.arrays import norms, statistic
 from stepwatch.utils.errors import ConfigError, unknown
 from stepwatch.utils.messages import warn

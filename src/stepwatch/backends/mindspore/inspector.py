@@ -7,7 +7,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
-from stepwatch.api.host import Norms, Statistic
+from stepwatch.api.inspection import Norms
+from stepwatch.api.optimization import Statistic
 from stepwatch.backends.mindspore.arrays import norms, small_norms, statistic
 from stepwatch.backends.mindspore.gradients import MindSporeStatistics
 

@@ -7,7 +7,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from stepwatch.api.host import Ranks, Statistic
+from stepwatch.api.optimization import Statistic
+from stepwatch.api.ranks import Ranks
 from stepwatch.backends.torch import weights, wrappers
 from stepwatch.backends.torch.norms import alike_norms, are_alike, mixed_norms
 from stepwatch.backends.torch.parameters import Parameters

@@ -21,12 +21,6 @@ class TorchLearningRates:
         self._factor = 1.0
         self._scheduled: list[tuple[dict[str, Any], Any]] = []
 
-    def __enter__(self) -> None:
-        self.apply_factor()
-
-    def __exit__(self, *_: object) -> None:
-        self.remove_factor()
-
     def current(self) -> list[Any]:
         rates = [group.get("lr") for each in self._optimizers for group in each.param_groups]
         if self._factor == 1 or self._scheduled:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.distributed import distributed_c10d
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.utils.errors import StepwatchError
 
 c10d: Any = distributed_c10d

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepwatch.api.host import Statistic
+from stepwatch.api.optimization import Statistic
 from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.norms import alike_norms, are_alike, mixed_norms
 from stepwatch.backends.torch.parameters import Parameters

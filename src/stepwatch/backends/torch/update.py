@@ -1,8 +1,8 @@
 """The only code that changes a torch update: unscaling, clipping, skips and the learning rate."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -46,8 +46,6 @@ class TorchUpdate:
         self._reruns = reruns
         self.gradients = gradients
         self._rates = rates
-        self.scaled_rates: AbstractContextManager[None] = rates
-        """Puts the learning rate factor into the optimizers, for a `step` that the loop calls."""
         self._optimizers = optimizers
         self._precision = mixed
         self._scaled: list[Optimizer] = []
@@ -204,6 +202,15 @@ class TorchUpdate:
     def abandon_attempt(self) -> None:
         """Undo the learning rate factor, because the trainer is about to retry the update."""
         self._rates.remove_factor()
+
+    @contextmanager
+    def scaled_rates(self) -> Iterator[None]:
+        """Put the learning rate factor into the optimizers, for a `step` that the loop calls."""
+        self._rates.apply_factor()
+        try:
+            yield
+        finally:
+            self._rates.remove_factor()
 
     @torch.no_grad()
     def leave_out(self, optimizer: Optimizer) -> None:

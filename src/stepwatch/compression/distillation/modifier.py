@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import pydantic
 
-from stepwatch.api.host import Array
+from stepwatch.api.arrays import Array
 from stepwatch.api.run import Run
 from stepwatch.compression.modifier import Modifier
 from stepwatch.compression.targets import as_target, class_names, layers_of, matches, no_match

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When
 from stepwatch.gpu import driver

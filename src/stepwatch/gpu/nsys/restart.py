@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 
 CHILD_RANKS = "STEPWATCH_CHILD_RANKS"
 """The environment variable that lists the process IDs of the ranks that this rank launched."""

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.callback import Callback
-from stepwatch.api.host import Scalar
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.sink import Sink
 from stepwatch.config.planning import make_plan

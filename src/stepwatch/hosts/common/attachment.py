@@ -8,9 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.clock import Clock
-from stepwatch.api.host import Capability, Host, Ranks, Scalar
+from stepwatch.api.host import Capability, Host
 from stepwatch.api.metrics import Reduce
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.records import Row
 from stepwatch.checkpoint import ownership, settings
 from stepwatch.checkpoint.manager import CheckpointManager, is_wanted

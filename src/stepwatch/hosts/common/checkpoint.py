@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.backends.torch import weights
 from stepwatch.backends.torch.state import digests, other_weights, plain_data, rng
 from stepwatch.backends.torch.state.data_position import DataPosition, Place

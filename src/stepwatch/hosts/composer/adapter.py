@@ -11,8 +11,9 @@ from composer.callbacks import CheckpointSaver
 from composer.core import Event, Precision
 from composer.loggers import ProgressBarLogger
 
+from stepwatch.api.checkpoints import Checkpoints, NativeCheckpoints
 from stepwatch.api.clock import Clock, Stage
-from stepwatch.api.host import Checkpoints, Host, NativeCheckpoints
+from stepwatch.api.host import Host
 from stepwatch.api.metrics import evaluation_key, training_key
 from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.ranks import TorchRanks

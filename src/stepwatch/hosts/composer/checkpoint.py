@@ -12,7 +12,7 @@ from composer import Event, Time, Timestamp
 from composer.utils import dist
 
 from stepwatch.api.clock import Clock
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.backends.torch import weights
 from stepwatch.backends.torch.state import data_settings, rng
 from stepwatch.backends.torch.state.data_position import DataPosition

@@ -11,8 +11,9 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
+from stepwatch.api.checkpoints import NativeCheckpoints
 from stepwatch.api.clock import Clock, Stage
-from stepwatch.api.host import Host, NativeCheckpoints
+from stepwatch.api.host import Host
 from stepwatch.backends.torch import precision
 from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.parameters import Parameters

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from stepwatch.api.checkpoints import Checkpoints, NativeCheckpoints
 from stepwatch.api.clock import Clock, Stage
-from stepwatch.api.host import Checkpoints, Host, NativeCheckpoints
+from stepwatch.api.host import Host
 from stepwatch.api.metrics import evaluation_key
 from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.engine.engine import Engine

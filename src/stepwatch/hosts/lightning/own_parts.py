@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.state import plain_data
 from stepwatch.backends.torch.state.digests import replica_checksum

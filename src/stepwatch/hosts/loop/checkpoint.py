@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.backends.torch import weights, wrappers
 from stepwatch.backends.torch.backend import TorchBackend
 from stepwatch.backends.torch.state import plain_data, rng

@@ -77,7 +77,7 @@ class Optimizing:
         losses: list[Tensor] = []
         self.is_in_closure = decide is None
         try:
-            with self.update.scaled_rates:
+            with self.update.scaled_rates():
                 if decide or self._engine.applies:
                     closures.step_if(optimizer.step, evaluate, applies)
         finally:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.backends.torch import weights, wrappers
 from stepwatch.backends.torch.parameters import Parameters, parameters_of
 from stepwatch.backends.torch.state import plain_data, safe_dcp

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.callback import Callback
 from stepwatch.api.clock import Clock, Stage, evaluation_stage
-from stepwatch.api.host import Scalar
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.sink import Sink
 from stepwatch.backends.torch.state import data_settings

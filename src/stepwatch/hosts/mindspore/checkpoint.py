@@ -10,7 +10,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import ops
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.checkpoint.resume import Resume
 from stepwatch.checkpoint.settings import changes
 from stepwatch.checkpoint.source import Source

@@ -7,8 +7,9 @@ from typing import Any
 
 import mindspore as ms
 
+from stepwatch.api.checkpoints import Checkpoints, NativeCheckpoints
 from stepwatch.api.clock import Clock
-from stepwatch.api.host import Checkpoints, Host, NativeCheckpoints
+from stepwatch.api.host import Host
 from stepwatch.backends.mindspore.arrays import MindSporeArrays
 from stepwatch.backends.mindspore.device import MindSporeDevice
 from stepwatch.backends.mindspore.gradients import MindSporeStatistics, Probe

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from torch import nn
 
+from stepwatch.api.arrays import Scalar
 from stepwatch.api.callback import Callback
 from stepwatch.api.clock import Clock, Stage, evaluation_stage
-from stepwatch.api.host import Scalar
 from stepwatch.api.metrics import Reduce
 from stepwatch.api.sink import Sink
 from stepwatch.config.loading import ConfigSource

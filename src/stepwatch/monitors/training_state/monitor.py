@@ -7,8 +7,8 @@ from typing import Annotated
 import pydantic
 
 from stepwatch.api.callback import read_only
-from stepwatch.api.host import Statistic
 from stepwatch.api.metrics import Reduce
+from stepwatch.api.optimization import Statistic
 from stepwatch.api.records import Row
 from stepwatch.api.run import Run
 from stepwatch.api.schedules import When

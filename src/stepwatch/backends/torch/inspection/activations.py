@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from stepwatch.api.host import Activations, Statistic
+from stepwatch.api.inspection import Activations
+from stepwatch.api.optimization import Statistic
 from stepwatch.backends.torch import wrappers
 from stepwatch.backends.torch.inspection.attention import AttentionLogits
 from stepwatch.backends.torch.norms import accurate_norms, elements

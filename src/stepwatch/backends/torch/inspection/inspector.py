@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwatch.api.host import Norms, Ranks, Statistic
+from stepwatch.api.inspection import Norms
+from stepwatch.api.optimization import Statistic
+from stepwatch.api.ranks import Ranks
 from stepwatch.backends.torch import weights, wrappers
 from stepwatch.backends.torch.inspection.local_gradients import LocalGradients
 from stepwatch.backends.torch.norms import accurate_norms, elements

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.backends.torch.state import rng
 from stepwatch.backends.torch.state.data_settings import batch_size_of
 from stepwatch.backends.torch.state.seen_samples import SeenSamples

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import xxhash
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 
 
 def unlike_rank_zero(checksums: Mapping[str, str], ranks: Ranks) -> set[str]:

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
-from stepwatch.api.host import Ranks
+from stepwatch.api.ranks import Ranks
 from stepwatch.backends.torch import weights
 from stepwatch.backends.torch.state.buffer_pool import BufferPool
 from stepwatch.engine.waiting import patiently_on_rank_zero

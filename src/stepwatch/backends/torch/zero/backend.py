@@ -145,7 +145,7 @@ class ZeroBackend(TorchBackend):
         limit = self.zero.engine.gradient_clipping() or math.inf
         update.prepare(clip_norm=limit, shares_norm=False, may_be_late=False, **options)
         if engine.applies:
-            with update.scaled_rates:
+            with update.scaled_rates():
                 step()
             engine.has_changed_weights &= not self.zero.optimizer.overflow
             engine.updated()

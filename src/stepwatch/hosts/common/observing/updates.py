@@ -273,7 +273,7 @@ class ObservedUpdates:
             )
         result = None
         if plan == "apply":
-            with self._current.update.scaled_rates:
+            with self._current.update.scaled_rates():
                 result = self._while_busy(step, *args, **kwargs)
         self._after_step(optimizer)
         return result
@@ -313,7 +313,7 @@ class ObservedUpdates:
             return not has_begun or bool(self._engine.applies)
 
         try:
-            with self._all.update.scaled_rates:
+            with self._all.update.scaled_rates():
                 result = closures.step_if(step, closure, applies)
         finally:
             self._is_busy = False
