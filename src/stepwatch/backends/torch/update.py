@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from stepwatch.backends.torch import device_skip, precision, weights, wrappers
 from stepwatch.backends.torch.gradients import Gradients
 from stepwatch.backends.torch.learning_rates import TorchLearningRates
-from stepwatch.backends.torch.norms import are_alike, elements
+from stepwatch.backends.torch.norms import elements
 from stepwatch.backends.torch.precision import TorchPrecision
 from stepwatch.backends.torch.reruns import TorchReruns
+from stepwatch.backends.torch.shard_total import ShardTotal, alike_shards
 from stepwatch.engine.engine import Engine
 
 
@@ -51,6 +52,7 @@ class TorchUpdate:
         self._scaled: list[Optimizer] = []
         """Chosen before the hooks run, since one of them may clear the gradients."""
         self._may_be_edited = engine.hooks.may_edit_measured_gradients
+        self._shard_total = ShardTotal()
         self._clippable: tuple[object, bool] = None, False
 
     @property
@@ -287,11 +289,8 @@ class TorchUpdate:
         model = gradients.parameters.model
         if fsdp1 := list(filter(wrappers.is_fsdp1, wrappers.layers(model))):
             fsdp1[0].clip_grad_norm_(max_norm)
-        elif gradients.layout.is_torchs and (shards := _alike_shards(grads)):
-            # Only the norm needs DTensor, whose dispatch is slow for each tensor.
-            with torch.no_grad():
-                factor: Any = _factor(max_norm, torch.nn.utils.get_total_norm(grads))
-                torch._foreach_mul_(shards, factor.full_tensor().to(shards[0].device))
+        elif gradients.layout.is_torchs and (shards := alike_shards(grads)):
+            self.multiply(shards, max_norm, self._shard_total.of(grads, shards))
         elif gradients.layout.is_torchs and _torch_can_clip(grads):
             torch.nn.utils.clip_grad_norm_(gradients.parameters.tensors, max_norm)
         elif norm := gradients.current_norm(self._engine.run.ranks, is_stale=self._may_be_edited):
@@ -303,18 +302,6 @@ class TorchUpdate:
 
 def _factor(max_norm: float, total: Tensor) -> Tensor:
     return (max_norm / (total + 1e-6)).clamp(max=1.0)
-
-
-def _alike_shards(grads: Sequence[Any]) -> list[Tensor]:
-    """Return the local tensors, if all gradients are plain shards or replicas on one mesh."""
-    if not (len(set(map(type, grads))) == 1 and wrappers.is_dtensor(grads[0])):
-        return []
-    meshes, placements = zip(*{(each.device_mesh, each.placements) for each in grads}, strict=True)
-    if len(set(meshes)) > 1 or any(each.is_partial() for part in placements for each in part):
-        return []
-    with torch.no_grad():
-        shards = [each.to_local() for each in grads]
-    return shards if are_alike(shards) else []
 
 
 def _torch_can_clip(grads: Sequence[Any]) -> bool:
