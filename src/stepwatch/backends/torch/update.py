@@ -129,6 +129,8 @@ class TorchUpdate:
                     ends_epoch=ends_epoch,
                     device=self._device_skip if is_free else None,
                 )
+                if not engine.applies:
+                    self.gradients.take_for_clipping()
                 return
             self.gradients.take_for_clipping()
             reruns.clear_gradients()
