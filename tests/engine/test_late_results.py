@@ -72,6 +72,15 @@ def fused(model, cls=torch.optim.AdamW, **options):
 GUARDED = {"defaults": False, "callbacks": [sw.NonFiniteGuard(), sw.SpeedMonitor()]}
 
 
+def test_the_device_skips_although_the_first_parameter_group_is_empty(run_dir):
+    model = toy.Regressor()
+    optimizer = torch.optim.AdamW([{"params": []}, {"params": model.parameters()}], fused=True)
+    with waits.running_ahead():
+        toy.train(run_dir, 12, model=model, optimizer=optimizer, data=with_nan(9), **GUARDED)
+    assert toy.values(run_dir, "guard/skipped") == [step == 9 for step in range(1, 13)]
+    assert all(each.isfinite().all() for each in model.parameters())
+
+
 def with_nan(step, count=12):
     data = toy.batches(count)
     data[step - 1][0][0] = math.nan

@@ -27,7 +27,8 @@ class FusedSkip:
         return all(map(_skips_cleanly, self._optimizers))
 
     def skip_unless_finite(self, values: Sequence[Tensor]) -> Tensor:
-        device = self._optimizers[0].param_groups[0]["params"][0].device
+        groups = (group["params"] for each in self._optimizers for group in each.param_groups)
+        device = next(filter(None, groups))[0].device
         # The loss may have been computed on the CPU, or on another GPU.
         joined = torch.cat([each.to(device, non_blocking=True) for each in values])
         is_skipped = (joined - joined).sum().isnan()  # `isfinite` alone is four kernels.
