@@ -49,10 +49,6 @@ class DiagnosingGuard(Callback):
         """Whether the step's batches or a closer look would be gone a step later."""
         return self._keeps_batch or self._recorder.may_look(run)
 
-    def _recorder_of(self, run: Run) -> Recorder:
-        """Return that of the optimizer whose turn it is."""
-        return Recorder.of(run) if run.update.optimizer else self._recorder
-
     def _episodes_of(self, run: Run) -> Episodes:
         """Return those of the optimizer whose turn it is."""
         turn = run.update.optimizer

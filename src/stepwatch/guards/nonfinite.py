@@ -65,7 +65,7 @@ class NonFiniteGuard(DiagnosingGuard):
     def on_before_update(self, run: Run) -> None:
         vitals = run.update.vitals
         assert vitals is not None
-        optimizer, recorder = run.update.optimizer or 0, self._recorder_of(run)
+        optimizer, recorder = run.update.optimizer or 0, Recorder.of(run)
         recorder.step_is_measured(run)
         if self._is_bad(run, vitals):
             self._streaks.setdefault(optimizer, [0, run.step])[0] += 1

@@ -75,7 +75,7 @@ class SpikeGuard(DiagnosingGuard):
 
     @read_only
     def on_before_update(self, run: Run) -> None:
-        vitals, recorder = run.update.vitals, self._recorder_of(run)
+        vitals, recorder = run.update.vitals, Recorder.of(run)
         assert vitals is not None
         detector = self._detector_of(run.update.optimizer or 0)
         recorder.step_is_measured(run)

@@ -43,7 +43,7 @@ def entries(index: int, run: Summary, digest: Digest, charts: Charts, most: int)
     verdict = run.verdict
     items = [*verdict.went_wrong, *verdict.did, *verdict.next]
     leads = [lead for item in items for lead in item.leads if isinstance(lead, Incident)]
-    incidents = [*run.glance.incidents.shown(most), *run.glance.kills(most), *leads]
+    incidents = [*run.glance.incidents.shown(most), *run.glance.kills()[-most:], *leads]
     by_anchor = {incident_anchor(index, each): each for each in incidents}
     return [
         Entry(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from stepwatch.api.records import Incident
 from stepwatch.utils.messages import counted
-from stepwatch.verdict.glance import Glance
+from stepwatch.verdict.glance import MOST_KILLS, Glance
 from stepwatch.verdict.history import Line
 
 
@@ -18,7 +18,8 @@ class Launch(NamedTuple):
 
 def launches_of(run: Glance, most: int) -> list[Launch]:
     """Return the latest launches."""
-    kills = {id(each[0]): run.kill_of(*each) for each in run.killed_launches()[-most:]}
+    killed = run.killed_launches()[-min(most, MOST_KILLS) :]
+    kills = {id(start): run.kill_of(start, following) for start, following in killed}
     return [
         Launch(number, start, _ending(run, start), kills.get(id(start)), _resume(start))
         for number, start in list(enumerate(run.starts))[-most:]

@@ -37,7 +37,7 @@ from stepwatch.verdict.history import (
 from stepwatch.verdict.incidents import Incidents, inferred
 
 _TAIL, _LEVEL = 1000, 20
-_MOST_NEW_BYTES = 16 << 20
+_MOST_NEW_BYTES, MOST_KILLS = 16 << 20, 50
 _PAUSES = ("speed/step_s", "time/evaluation_s", "time/saving_s")
 _GROUPS = ("train/", "eval/", "grad/", "speed/", "time/", "guard/", "stepwatch/")
 _STATE_AFTER = {"crash": "crashed", "oom": "crashed", "preemption": "preempted"}
@@ -175,9 +175,9 @@ class Glance:
             killed.append((self.start, None))
         return killed
 
-    def kills(self, most: int = 50) -> list[Incident]:
+    def kills(self) -> list[Incident]:
         """Return the latest kills as incidents, placed by the last row that each launch wrote."""
-        return [self.kill_of(*each) for each in self.killed_launches()[-most:]]
+        return [self.kill_of(*each) for each in self.killed_launches()[-MOST_KILLS:]]
 
     def kill_of(self, start: Line, following: Line | None) -> Incident:
         """Return the incident for one of `killed_launches`."""

@@ -22,14 +22,14 @@ class TorchLearningRates:
         self._scheduled: list[tuple[dict[str, Any], Any]] = []
 
     def current(self) -> list[Any]:
-        rates = [group.get("lr") for each in self._optimizers for group in each.param_groups]
+        rates = [group.get("lr") for group in self._groups()]
         if self._factor == 1 or self._scheduled:
             return rates
         return [None if rate is None else rate * self._factor for rate in rates]
 
     def self_computed(self) -> dict[int, Any]:
         found = {}
-        owned = [(each, group) for each in self._optimizers for group in each.param_groups]
+        owned = ((each, group) for each in self._optimizers for group in each.param_groups)
         for index, (optimizer, group) in enumerate(owned):
             if "scheduled_lr" in group:  # Schedule-free, which has its own warm-up.
                 found[index] = group["scheduled_lr"]
@@ -47,8 +47,7 @@ class TorchLearningRates:
 
     def apply_factor(self) -> None:
         if self._factor != 1 and not self._scheduled:
-            groups = [group for each in self._optimizers for group in each.param_groups]
-            for group, rate in zip(groups, self.current(), strict=True):
+            for group, rate in zip(self._groups(), self.current(), strict=True):
                 if rate is not None:
                     self._scheduled.append((group, group["lr"]))
                     group["lr"] = rate
@@ -57,3 +56,6 @@ class TorchLearningRates:
         while self._scheduled:
             group, rate = self._scheduled.pop()
             group["lr"] = rate
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]

@@ -233,7 +233,7 @@ class TorchUpdate:
     def step_optimizers(self) -> None:
         """Afterwards, call `update_scale` once in each step."""
         self.before_optimizer()
-        if self._engine.applies and precision.is_active(self._precision.scaler):
+        if self._engine.applies and precision.is_active(self._scaler):
             for optimizer in self._scaled:
                 self._scaler.step(optimizer)
         elif self._engine.applies:
@@ -242,7 +242,7 @@ class TorchUpdate:
         self.after_optimizer()
 
     def update_scale(self) -> None:
-        if self._precision.scaler and precision.has_checked_gradients(self._scaler):
+        if precision.has_checked_gradients(self._scaler):
             self._scaler.update()
 
     def _needs_no_results(self, clip_norm: float | None) -> bool:
@@ -261,7 +261,7 @@ class TorchUpdate:
 
     def _scaled_optimizers(self) -> list[Optimizer]:
         """Return the optimizers with gradients, if a scaler is active. It cannot step others."""
-        if not precision.is_active(self._precision.scaler):
+        if not precision.is_active(self._scaler):
             return []
         return [each for each in self._optimizers if precision.has_gradients(each)]
 

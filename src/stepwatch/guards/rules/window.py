@@ -20,10 +20,9 @@ class Window:
         return len(self.values) == self.values.maxlen
 
     def add(self, value: float) -> None:
-        values = self.values
-        if len(values) == values.maxlen:
-            del self._sorted[bisect.bisect_left(self._sorted, values[0])]
-        values.append(value)
+        if self.is_full:
+            del self._sorted[bisect.bisect_left(self._sorted, self.values[0])]
+        self.values.append(value)
         bisect.insort(self._sorted, value)
 
     def quantile(self, share: float) -> float:
@@ -31,7 +30,7 @@ class Window:
 
     @property
     def median(self) -> float:
-        return self._sorted[len(self._sorted) // 2]
+        return self.quantile(0.5)
 
     @property
     def deviation(self) -> float:

@@ -78,8 +78,7 @@ class Held:
         return not (grads and mixed_norms(grads).any())
 
     def owns(self, grad: Tensor) -> bool:
-        is_first = self._sentinel is not None and self._sentinel[0].grad is grad
-        return is_first or any(each.grad is grad for each in self.parameters)
+        return any(each.grad is grad for each in self.parameters)
 
     def versions(self) -> list[tuple[int, int] | None]:
         return list(map(_version, self.parameters))
