@@ -1,13 +1,16 @@
 """Names, intervals and retention."""
 
+import json
 import math
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 
 import stepwatch as sw
+from stepwatch.checkpoint.storage.local import LocalStore
 from tests.support import toy
 from tests.support.callbacks import Ask
 from tests.support.hosts.job import Job
@@ -185,6 +188,42 @@ def test_keeping_none_deletes_only_what_a_sink_has_confirmed(run_dir, tmp_path):
     assert toy.checkpoints(run_dir) == ["2"]
     assert (run_dir / "checkpoints" / "latest").readlink() == Path("2")
     assert sw.latest_checkpoint(tmp_path / "archive" / "saved").name == "3"
+
+
+def test_a_slow_sink_gets_each_step_although_later_saves_take_its_name(run_dir, tmp_path):
+    trained = threading.Event()
+
+    class Archive(sw.Sink):
+        def write_file(self, name, path):
+            assert trained.wait(60) and path.name == "last"
+            shutil.copytree(path, tmp_path / name / path.name)
+
+    class Release(sw.Callback):
+        def on_checkpoint(self, run, checkpoint):
+            if checkpoint.step == 3:
+                trained.set()
+
+    saver = sw.CheckpointSaver(filename="last", artifact_name="saved{batch}", save_interval=1)
+    toy.train(run_dir, 3, callbacks=[saver, Release()], sinks=[Archive()])
+    for step in (1, 2, 3):
+        copy = sw.latest_checkpoint(tmp_path / f"saved{step}")  # It verifies the checksums.
+        assert json.loads((copy / "manifest.json").read_text())["step"] == step
+    left = {path.name for path in (run_dir / "checkpoints").iterdir() if path.is_dir()}
+    assert left == {"last", "latest"}
+
+
+def test_a_checkpoint_never_holds_a_file_that_is_still_being_written(run_dir):
+    """A sink that had listed it would fail, or store it under its hidden name."""
+    saving(run_dir, 1)
+    folder, seen = run_dir / "checkpoints" / "1", []
+    before = set(folder.iterdir())
+
+    def write(path):
+        path.write_text("whole")
+        seen.append(set(folder.iterdir()))
+
+    LocalStore(folder.parent).put_file("1/added", write)
+    assert seen == [before] and (folder / "added").read_text() == "whole"
 
 
 def test_keeping_none_without_such_a_sink_deletes_nothing(run_dir, said):

@@ -146,7 +146,8 @@ def test_wandb_goes_on_under_one_id_with_metrics_incidents_and_files(
     ]
     assert files[0] == ("file", {"a.txt"})
     on_disk = {path.name for path in sw.latest_checkpoint(run_dir).iterdir()}
-    assert [kind for kind, _ in files[1:]] == ["model"] * 2 and files[-1][1] == on_disk
+    assert [kind for kind, _ in files[1:]] == ["model"] * 2
+    assert files[-1][1] | {"ending.json"} == on_disk  # The upload may begin before the run's end.
     assert not [*tmp_path.glob("[DC]*/**/*.distcp"), *tmp_path.glob("CACHE/artifacts/**/*/*")]
     assert len(list(tmp_path.glob("DATA/artifacts/staging/*"))) == 1  # a.txt
     assert len(list(run_dir.glob("wandb/offline-*/**/manifest.json"))) == 2

@@ -30,6 +30,7 @@ from stepwatch.engine.waiting import patiently_on_rank_zero
 from stepwatch.run_folder import layout
 from stepwatch.run_folder.readers import latest_value
 from stepwatch.utils.errors import CheckpointError, CheckpointExistsError, ConfigError, describe
+from stepwatch.utils.files import link_or_copy
 from stepwatch.utils.messages import some, warn
 
 _EVALUATION_CUT = "stepwatch/evaluation_cut"
@@ -299,14 +300,24 @@ class CheckpointDirectory:
     ) -> None:
         """Queue a checkpoint for the sinks, without waiting for them.
 
-        A staging folder is removed after the save, so it is renamed and kept until the upload ends.
+        Its files must stay until the upload ends. But a staging folder is removed after the save,
+        and a later save may replace a checkpoint whose name does not tell its step.
         """
+        kept = None
         if is_staged:
-            files = files.rename(files.with_name(f"offered-{files.name}"))
+            kept = files = files.rename(files.with_name(f"offered-{files.name}"))
+        elif not naming.has_step(self.saver.filename):
+            kept = self.store.staging(uuid.uuid4().hex)
+            try:
+                files = shutil.copytree(files, kept / name, copy_function=link_or_copy)
+            except OSError as error:
+                shutil.rmtree(kept, ignore_errors=True)
+                warn(f"the sinks do not get {files} ({describe(error)})")
+                return
         if upload := outputs.offer_file(artifact, files):
             self._uploads[name] = upload
-            if is_staged:
-                upload.add_done_callback(lambda _: shutil.rmtree(files, ignore_errors=True))
+            if kept:
+                upload.add_done_callback(lambda _: shutil.rmtree(kept, ignore_errors=True))
 
     def _reserve(self, engine: Engine, values: dict[str, object]) -> tuple[str, int, str]:
         """Return a name that is safe to use, the next sequence number, and a staging token."""

@@ -26,6 +26,10 @@ def checked(template: str, variables: tuple[str, ...]) -> str:
     return template
 
 
+def has_step(template: str) -> bool:
+    return any(name == "batch" for _, name, _, _ in string.Formatter().parse(template))
+
+
 def folder_values(run_name: str, world_size: int) -> dict[str, Any]:
     """All ranks share one folder, so the rank variables are always 0."""
     return {

@@ -2,19 +2,23 @@
 
 import contextlib
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path, *, writer: object = "new", durable: bool = False) -> Iterator[Path]:
+def atomic_write(
+    path: Path, *, writer: object = "new", durable: bool = False, staged: Path | None = None
+) -> Iterator[Path]:
     """Yield a hidden path to write to, then rename it, so that nobody ever sees a partial file.
 
     Processes that may write the same `path` at once must pass different values of `writer`. With
-    `durable`, the content is flushed to the disk before the rename.
+    `durable`, the content is flushed to the disk before the rename. `staged` replaces the hidden
+    path, and must be on the same file system.
     """
-    staged = path.with_name(f".{writer}.{path.name}")
+    staged = staged or path.with_name(f".{writer}.{path.name}")
     try:
         staged.unlink(missing_ok=True)  # A killed process may have left one.
         yield staged
@@ -24,6 +28,13 @@ def atomic_write(path: Path, *, writer: object = "new", durable: bool = False) -
     finally:
         with contextlib.suppress(OSError):
             staged.unlink()
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # A file system without hard links, such as a mounted bucket.
+        shutil.copyfile(source, target)
 
 
 def sync(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Container
 from pathlib import Path
 from typing import IO
@@ -38,14 +39,15 @@ class LocalStore(Store):
         return (self.root / name / path).open("rb")
 
     def put(self, path: str, data: bytes) -> None:
-        with atomic_write(self.root / path, durable=True) as staged:
-            staged.write_bytes(data)
+        self.put_file(path, lambda staged: staged.write_bytes(data))
 
     def remove(self, path: str) -> None:
         (self.root / path).unlink()
 
-    def put_file(self, path: str, write: Callable[[Path], None]) -> None:
-        with atomic_write(self.root / path, durable=True) as staged:
+    def put_file(self, path: str, write: Callable[[Path], object]) -> None:
+        # Not staged inside the checkpoint, which a sink or the user may be copying.
+        staged = self.staging(uuid.uuid4().hex)
+        with atomic_write(self.root / path, durable=True, staged=staged):
             write(staged)
 
     def free_pointer(self, pointer: str) -> None:
