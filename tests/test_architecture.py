@@ -31,7 +31,7 @@ def test_only_the_engine_moves_the_clock():
         for name, owner, node in ATTRIBUTES
         if owner.endswith("clock") and (isinstance(node.ctx, ast.Store) or node.attr in movers)
     }
-    assert writers == {"engine/engine.py", "engine/saved_state.py"}
+    assert writers == {"engine/engine.py", "engine/step_sequence.py", "engine/saved_state.py"}
 
 
 def test_only_the_update_object_unscales_clips_and_scales_the_rate():

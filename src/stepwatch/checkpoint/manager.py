@@ -1,6 +1,5 @@
 """Checkpointing for one launch: resuming, saving at save points, and closing."""
 
-import functools
 import os
 import threading
 from collections.abc import Collection, Iterator
@@ -11,13 +10,9 @@ from stepwatch.api.metrics import never_appeared
 from stepwatch.api.ranks import Ranks
 from stepwatch.api.run import report_missing_metric
 from stepwatch.checkpoint import ending, ownership, resume, retention
-from stepwatch.checkpoint.directory import (
-    CheckpointDirectory,
-    Score,
-    check_room,
-    directories_for,
-    move_aside,
-)
+from stepwatch.checkpoint.directory import CheckpointDirectory, Score, directories_for
+from stepwatch.checkpoint.history import History
+from stepwatch.checkpoint.in_the_way import check_room, move_aside
 from stepwatch.checkpoint.rehearsal import Rehearsal
 from stepwatch.checkpoint.resume import Resume
 from stepwatch.checkpoint.save_job import SaveJob
@@ -27,8 +22,8 @@ from stepwatch.checkpoint.verification import ResumeCheck
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.plan import Plan
 from stepwatch.engine.waiting import patiently_on_rank_zero
-from stepwatch.utils.errors import CheckpointError, describe
-from stepwatch.utils.messages import some, warn
+from stepwatch.utils.errors import CheckpointError
+from stepwatch.utils.messages import warn
 
 MAX_FAILURES_IN_A_ROW = 3
 SLOW_SAVE_S = 15.0
@@ -168,71 +163,18 @@ class CheckpointManager:
                 self._due.append(directory)
 
     def distrust(self, since_step: int, reason: str) -> list[str]:
-        self._finish_save()
+        history = self._history()
         self._note_needs()
-        run_id = self._running.outputs.run_id
-
-        def mark() -> list[str]:
-            marked = []
-            for directory in self.directories:
-                try:
-                    marked += directory.distrust(run_id, since_step, reason)
-                except OSError as error:
-                    warn(
-                        f"could not mark the checkpoints from step {since_step} on in "
-                        f"{directory.store.location()} as suspect ({describe(error)})"
-                    )
-            return marked
-
-        for directory in self.directories:
-            if directory.saved_step is not None and directory.saved_step >= since_step:
-                directory.saved_step = None  # This step may have to be saved again.
-        return patiently_on_rank_zero(self._ranks, mark)
+        return history.distrust(since_step, reason)
 
     def trust(self, locations: Collection[str]) -> None:
-        self._finish_save()
-        for directory in self.directories if self._ranks.rank == 0 else ():
-            try:
-                directory.trust(locations)
-            except OSError as error:
-                warn(
-                    f"could not remove suspect.txt from {some(list(locations))} ({describe(error)})"
-                )
+        self._history().trust(locations)
 
     def restorable_steps(self) -> list[int]:
-        self._finish_save()
-        run_id = self._running.outputs.run_id
-
-        def find() -> list[int]:
-            with suppress(OSError):
-                steps = {step for each in self._resumable() for step in each.usable_steps(run_id)}
-                return sorted(steps, reverse=True)
-            return []
-
-        return patiently_on_rank_zero(self._ranks, find)
+        return self._history().restorable_steps()
 
     def restore(self, step: int) -> bool:
-        self._finish_save()
-        run_id = self._running.outputs.run_id
-
-        def find(directory: CheckpointDirectory) -> str | None:
-            with suppress(OSError):
-                if step in directory.usable_steps(run_id):
-                    return directory.find(run_id, step)
-            return None
-
-        folder = None
-        for directory in self._resumable():
-            with suppress(CheckpointError):
-                name = patiently_on_rank_zero(self._ranks, functools.partial(find, directory))
-                if name and not directory.fetch(name):
-                    folder = directory.store.local_folder(name)
-                    break
-        load = self._source.find_state(Resume.at(folder)) if folder else None
-        if self._ranks.gather(None if load else True) or load is None:
-            return False
-        load()
-        return True
+        return self._history().restore(step, self._source)
 
     def save_point(self, *, final: bool = False) -> None:
         """Write any checkpoints that are due. Call on all ranks, with `final` if training ends."""
@@ -277,14 +219,7 @@ class CheckpointManager:
             self.save_point()
 
     def best_for_trainer(self, step: int, *, local: bool) -> str | None:
-        self._finish_save()
-        main, run_id = self._main, self._running.outputs.run_id
-        name = patiently_on_rank_zero(self._ranks, lambda: main.find(run_id, step))
-        if not (name and local) or main.is_local:
-            return name and main.store.location(name)
-        if fault := main.fetch(name):
-            raise CheckpointError(f"cannot load {main.store.location(name)}: {fault}")
-        return str(main.store.local_folder(name))
+        return self._history().locate(self._main, step, local=local)
 
     def close(self, error: BaseException | None = None) -> None:
         engine = self._engine
@@ -321,8 +256,9 @@ class CheckpointManager:
         assert self._engine is not None
         return self._engine
 
-    def _resumable(self) -> list[CheckpointDirectory]:
-        return [each for each in self.directories if not each.saver.weights_only]
+    def _history(self) -> History:
+        self._finish_save()
+        return History(self.directories, self._ranks, self._running.outputs.run_id)
 
     def _start_checks(self, engine: Engine, source: Source) -> str:
         """Check the loaded state, and return a sentence on the outcome."""

@@ -190,7 +190,12 @@ class SinkWorker:
         self._uploading_until = math.inf
         with contextlib.suppress(IndexError):  # The upload was cancelled.
             name, path, _, taken = self._files.popleft()
-            taken.set_result(self._is_open and self._attempt(self.sink.write_file, name, path))
+            is_stored = False
+            try:
+                is_stored = self._is_open and self.sink.write_file(name, path) is not False
+            except Exception as error:
+                self._count_failure(error)
+            taken.set_result(is_stored)
         self._uploading_until = time.monotonic()
 
     def _write_queued(self, queue: deque[Any], write: Callable[[Any], None]) -> None:
@@ -202,19 +207,23 @@ class SinkWorker:
             self._attempt(write, record)
 
     def _attempt(self, method: Callable[..., object], *args: Any) -> bool:
-        self._busy_since = None if method == self.sink.write_file else time.monotonic()
+        self._busy_since = time.monotonic()
         try:
-            return method(*args) is not False or method != self.sink.write_file
+            method(*args)
         except Exception as error:
-            self.failures += 1
-            if self.failures == 1:
-                secrets = self.sink.secret_values()
-                warn(
-                    f"the sink {self.name} failed ({scrubbed(describe(error), secrets)}). "
-                    f"Training continues{', and it is tried again' * (not self._is_open)}. "
-                    "Its further failures are only counted in run.json.",
-                    None if secrets else error,
-                )
+            self._count_failure(error)
             return False
         finally:
             self._busy_since = None
+        return True
+
+    def _count_failure(self, error: Exception) -> None:
+        self.failures += 1
+        if self.failures == 1:
+            secrets = self.sink.secret_values()
+            warn(
+                f"the sink {self.name} failed ({scrubbed(describe(error), secrets)}). "
+                f"Training continues{', and it is tried again' * (not self._is_open)}. "
+                "Its further failures are only counted in run.json.",
+                None if secrets else error,
+            )

@@ -303,7 +303,8 @@ class TorchUpdate:
 
 
 def _factor(max_norm: float, total: Tensor) -> Tensor:
-    return (max_norm / (total + 1e-6)).clamp(max=1.0)
+    """torch's `max_norm / x` is this product too, but goes through Python and allocates more."""
+    return (total + 1e-6).reciprocal_().mul_(max_norm).clamp_(max=1.0)
 
 
 def _torch_can_clip(grads: Sequence[Any]) -> bool:

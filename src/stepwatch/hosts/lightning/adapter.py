@@ -29,6 +29,8 @@ _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 class Hooks(Adapter):
     """The hooks that `LightningCallback` and `PyTorchLightningCallback` share."""
 
+    state_key = "stepwatch"
+
     def _bind(self, attachment: Attachment) -> None:
         super()._bind(attachment)
         self._restored: dict[str, Any] | None = None
@@ -37,10 +39,6 @@ class Hooks(Adapter):
         self._resuming: Resuming | None = None
         self._loggers: Loggers | None = None
         self._metrics: TrainingMetrics | None = None
-
-    @property
-    def state_key(self) -> str:
-        return "stepwatch"
 
     def state_dict(self) -> dict[str, Any]:
         return self._attachment.state(self._trainer.global_step if self._trainer else 0) or {}
