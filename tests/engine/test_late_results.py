@@ -81,6 +81,22 @@ def test_the_device_skips_although_the_first_parameter_group_is_empty(run_dir):
     assert all(each.isfinite().all() for each in model.parameters())
 
 
+def test_a_step_without_a_backward_pass_is_the_same_on_both_paths(tmp_path):
+    def train(is_late):
+        model = toy.Regressor()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        _, watch = toy.watch(tmp_path / str(is_late), model, optimizer, **GUARDED)
+        with waits.running_ahead(is_late), watch:
+            for step, batch in enumerate(watch.batches(toy.batches(12)), start=1):
+                if step != 9:
+                    watch.backward(model(*batch))
+                watch.step()
+        logged = [toy.series(tmp_path / str(is_late), k) for k in ("train/loss", "guard/skipped")]
+        return toy.digest(model), logged
+
+    assert train(True) == train(False)
+
+
 def with_nan(step, count=12):
     data = toy.batches(count)
     data[step - 1][0][0] = math.nan

@@ -338,6 +338,7 @@ class StepSequence:
         if answers is None or (skips and not device.is_possible):
             return False
         results, self._device_skip = self._send(loss_divisor), device
+        skips &= bool(results.on_device)  # Without a loss and gradients, nothing can be bad.
         is_skipped = device.skip_unless_finite(results.on_device) if skips else None
         run.update.data_wait_s, self._data_wait_s = self._data_wait_s, None
         self._late = LateStep(run, results, answers, is_skipped)
