@@ -1,5 +1,6 @@
 import math
 import sys
+import threading
 
 import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
@@ -7,8 +8,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.summary.writer import event_file_writer
 
 import stepwatch as sw
+from tests.gpu.helpers import At
 from tests.support import toy
 from tests.support.callbacks import Ask
+from tests.support.processes import wait_until
 
 
 def events(folder):
@@ -62,3 +65,23 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(sw.ConfigError, match=r"pip install 'stepwatch\[tensorboard\]'$"):
         sw.TensorBoard()
+
+
+def test_the_file_sinks_go_on_after_the_run_folder_is_deleted(run_dir):
+    opened = threading.Event()
+
+    class Board(sw.TensorBoard):
+        def open(self, run):
+            super().open(run)
+            opened.set()
+
+    def delete(run):
+        wait_until(lambda: opened.is_set() and (run_dir / "metrics.csv").exists())
+        run_dir.rename(run_dir.with_name("moved"))
+
+    toy.train(run_dir, 12, callbacks=[At(3, delete)], sinks=[Board(), sw.CSV()])
+    in_csv = [line.partition(",")[0] for line in (run_dir / "metrics.csv").read_text().splitlines()]
+    assert in_csv == ["step", *map(str, range(1, 13))]
+    assert [e.step for e in events(run_dir / "tensorboard").Scalars("train/loss")] == [
+        *range(1, 13)
+    ]

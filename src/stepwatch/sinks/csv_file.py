@@ -28,7 +28,6 @@ class CSV(Sink):
 
     def open(self, run: RunInfo) -> None:
         self._path = (self.path or run.folder / layout.CSV).absolute()
-        self._path.parent.mkdir(parents=True, exist_ok=True)
         self._columns = ["step", "time"]
         self._last: dict[str, object] = {}
         self._pending: list[dict[str, object]] = []
@@ -46,8 +45,8 @@ class CSV(Sink):
     def flush(self) -> None:
         lines, self._pending = self._pending, []
         known = dict.fromkeys(itertools.chain(self._columns, *lines))
-        if len(known) > len(self._columns):
-            self._columns = list(known)
+        if len(known) > len(self._columns) or not self._path.exists():
+            self._columns, self._last = list(known), {}
             self._rewrite(self._read())
         with self._path.open("r+b") as file:
             file.seek(0, os.SEEK_END)
@@ -64,6 +63,7 @@ class CSV(Sink):
 
     def _rewrite(self, lines: Iterable[Mapping[str, object]]) -> None:
         """Replace the whole file, as is needed when a new metric changes the header."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(self._path) as staged, staged.open("wb") as file:
             file.write(_encoded(self._columns))
             for line in lines:

@@ -1,6 +1,8 @@
 """Event files for TensorBoard."""
 
+import contextlib
 import time
+from pathlib import Path
 from typing import Any
 
 from stepwatch.api.records import Incident, Row
@@ -26,10 +28,10 @@ class TensorBoard(Sink):
     def __post_init__(self) -> None:
         require_extra("tensorboard", "tensorboard")
         self._writer: Any = None
+        self._is_checked = False
 
     def open(self, run: RunInfo) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         log_dir = self.log_dir or run.folder / layout.TENSORBOARD
         if run.rank:
@@ -37,7 +39,7 @@ class TensorBoard(Sink):
         # TensorBoard reads files in name order, and the names have the time only to the second.
         if any(log_dir.glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
             time.sleep(1.01 - time.time() % 1)
-        self._writer = EventFileWriter(str(log_dir), max_queue_size=256)
+        self._start_file(log_dir)
         # Makes TensorBoard forget the steps that this launch is about to repeat. Its reader takes
         # the first such event that it sees for the run's start, so there are two.
         for _ in range(2 if run.first_step else 0):
@@ -54,6 +56,7 @@ class TensorBoard(Sink):
         self._add(incident.step, incident.time, summary=summary)
 
     def flush(self) -> None:
+        self._is_checked = False
         self._writer.flush()
 
     def close(self) -> None:
@@ -61,7 +64,19 @@ class TensorBoard(Sink):
         if writer is not None:
             writer.close()
 
+    def _start_file(self, log_dir: Path) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        earlier = set(log_dir.glob("events.*"))
+        self._writer = EventFileWriter(str(log_dir), max_queue_size=256)
+        self._file = max(set(log_dir.glob("events.*")) - earlier)
+
     def _add(self, step: int, wall_time: float, **content: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
+        if not self._is_checked and not self._file.exists():  # Its folder has been deleted.
+            with contextlib.suppress(Exception):
+                self._writer.close()
+            self._start_file(self._file.parent)
+        self._is_checked = True
         self._writer.add_event(Event(step=step, wall_time=wall_time, **content))
