@@ -122,6 +122,20 @@ def test_a_flag_stops_the_run_but_one_left_from_an_earlier_start_does_not(
     assert [run(Do(2, raise_flag)), run(Do(5, raise_flag)), run()] == [2, 5, 8]
 
 
+def test_a_flag_that_is_raised_while_the_checkpoint_loads_stops_the_run(run_dir):
+    class Loading(sw.Callback):
+        def state_dict(self):
+            return {"some": "state"}
+
+        def load_state_dict(self, state):
+            Path("flag").touch()
+
+    toy.train(run_dir, 2, callbacks=[Loading(), sw.CheckpointSaver()])
+    preemption = sw.Preemption(flag_dir=".", job_id="flag", exit_code=None)
+    assert toy.train(run_dir, 8, callbacks=[Loading(), preemption]).clock.step == 3
+    assert toy.train(run_dir, 8, callbacks=[preemption]).clock.step == 8
+
+
 @pytest.mark.parametrize("from_slurm", [False, True])
 def test_a_near_time_limit_leaves_room_for_the_save(run_dir, fake_time, monkeypatch, from_slurm):
     class Slow(sw.Callback):

@@ -14,6 +14,7 @@ import pydantic
 
 from stepwatch.api.callback import Callback, ResultsNeeded
 from stepwatch.api.interval import Seconds, as_seconds
+from stepwatch.api.ranks import Ranks
 from stepwatch.api.records import Checkpoint
 from stepwatch.api.run import Run
 from stepwatch.cluster import restarts, slurm, torchrun
@@ -157,6 +158,14 @@ class Preemption(Callback):
     """
 
     _catcher: SignalCatcher | None = None
+    _has_begun: bool = False
+
+    def on_before_start(self, ranks: Ranks) -> None:
+        """A flag that is raised while the checkpoint loads must count as new."""
+        name = os.environ.get("SLURM_JOB_ID") if self.job_id is None else str(self.job_id)
+        if not self._has_begun:
+            self._flag = self.flag_dir / name if self.flag_dir and name else None
+            self._old_flag, self._has_begun = self._flag_state(), True
 
     def on_start(self, run: Run) -> None:
         given = None if self.job_id is None else str(self.job_id)
@@ -168,8 +177,6 @@ class Preemption(Callback):
         self._cause: str | None = None
         self._saved_step = run.clock.step
         self._launcher = os.getppid() if torchrun.is_launcher() else None
-        self._flag = self.flag_dir and self.flag_dir / (given or os.environ["SLURM_JOB_ID"])
-        self._old_flag = self._flag_state()
         self._next_check = 0.0
         self._step_s = 0.0
         self._deadline = self._find_deadline()
@@ -203,7 +210,7 @@ class Preemption(Callback):
         restarts.forget(run)
 
     def on_close(self, run: Run) -> None:
-        catcher, self._catcher = self._catcher, None
+        catcher, self._catcher, self._has_begun = self._catcher, None, False
         if catcher:
             catcher.restore()
 
