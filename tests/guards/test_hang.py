@@ -157,7 +157,7 @@ def test_the_verdict(collectives, world_size, expected):
     ("started", "expected"),
     [
         ([8, 7, 8], "Rank 1 is behind: it hangs in step 5, in a collective. Its GPU has not"),
-        ([8, 8, 8], "so check the network"),
+        ([8, 8, 8], "so check what they share"),
         ([-1, -1, -1], "a stuck GPU or the network. With TORCH_NCCL_ENABLE_TIMING=1"),
     ],
 )

@@ -7,6 +7,7 @@ from stepwatch.replay.curves import read_curve
 from stepwatch.replay.table import Columns
 from tests.support import toy, waits
 from tests.support.faults import BadLoss, BadWeights, States, SteadyJob, incidents, outline
+from tests.support.hosts import HOSTS
 from tests.support.hosts.job import Job
 from tests.support.reads import HostReads
 
@@ -87,3 +88,19 @@ def test_all_guards_together_add_one_host_read_a_step_for_500_parameters(run_dir
         guarded = per_step([sw.GradMonitor(), *all_guards()])
     assert guarded.tolist() == [1] * 15
     assert bare.sum() < 4  # Only at a flush.
+
+
+@pytest.mark.parametrize(
+    ("skipped", "outcome"),
+    [([45, 46], "Skipped steps"), ([46], "Skipped only 1 of steps"), ([], "Did not skip steps")],
+)
+def test_a_guard_that_only_warns_tells_what_others_have_skipped(run_dir, skipped, outcome):
+    class Skips(sw.Callback):
+        def on_before_update(self, run):
+            if run.step in skipped:
+                run.request_skip("it looks odd", unanimous=True)
+
+    callbacks = [BadLoss([45, 46], 50), Skips()]
+    HOSTS["loop"].run(SteadyJob(steps=50), run_dir, callbacks=callbacks)
+    (incident,) = incidents(run_dir)
+    assert incident["message"].startswith(f"{outcome} 45 to 46: ")

@@ -196,7 +196,10 @@ def _data(facts: Facts, because: str) -> Explanation:
             advice += f"; if {they} sound, your code reorders rows, so see all `suspect_samples`"
         advice += "."
     elif is_nonfinite(facts.steps[0].loss) and not is_nonfinite(facts.steps[0].norm):
-        advice = "The loss averages over no label there, so make sure that each batch has one."
+        advice = (
+            "The gradients were finite, so look for a batch without any label, or for a term of "
+            "the loss that has no gradient."
+        )
     elif is_nonfinite(facts.steps[0].loss):
         advice = (
             "Look in those samples for missing labels, or for values that the loss cannot take."

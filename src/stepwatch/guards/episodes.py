@@ -1,10 +1,11 @@
 """Groups bad steps into episodes, so that a guard does not flood the run with incidents."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stepwatch.api.run import Run
+from stepwatch.api.update import Update
 from stepwatch.diagnosis.recorder import Diagnosis
 from stepwatch.utils.messages import some
 
@@ -30,6 +31,12 @@ class _Episode:
     last: int
     finding: Finding
     diagnosis: Diagnosis | None = None
+    updates: list[tuple[Update, int]] = field(default_factory=list)
+    """Each step's record, and the number of its turn. Another guard may yet skip it."""
+
+    def count_skipped(self) -> int:
+        outcomes = (e.turns[turn] if turn < len(e.turns) else e for e, turn in self.updates)
+        return sum(each.skipped for each in outcomes)
 
     def diagnosed(self) -> Diagnosis:
         """Call it as the episode ends, while its steps are still in the record."""
@@ -63,6 +70,7 @@ class Episodes:
             self._open.last = run.step
         else:
             self._open = _Episode(run.step, run.step, examine())
+        self._open.updates.append((run.update, len(run.update.turns)))
 
     def end(self, run: Run) -> None:
         """Record a good step, which ends the open episode."""
@@ -106,7 +114,9 @@ class Episodes:
         steps = f"step {first}" if first == last else f"steps {first} to {last}"
         if self.optimizer is not None:
             steps += f" for optimizer {self.optimizer}"
-        outcome = f"Skipped {steps}" if self._action == "skip" else f"Did not skip {steps}"
+        outcome, skipped = f"Skipped {steps}", episode.count_skipped()
+        if self._action != "skip" and skipped < len(episode.updates):
+            outcome = f"Skipped only {skipped} of {steps}" if skipped else f"Did not skip {steps}"
         message = (
             f"{outcome}: {'' if first == last else 'in the first of them, '}{finding.problem}."
         )

@@ -158,7 +158,7 @@ class NonFiniteGuard(DiagnosingGuard):
             problem = "the loss was finite"
         if parameters:
             where = on_ranks(bad_norms, run.world_size) * (len(bad_norms) < run.world_size)
-            problem += f", and the gradients of {some(parameters)} were not finite{where}"
+            problem += f", and the gradients of {some(parameters)} had no finite norm{where}"
         evidence: dict[str, Any] = {
             "loss": vitals.loss,
             "grad_norm": vitals.grad_norm,

@@ -21,7 +21,7 @@ _PHASE_TEXT = {
     "saving": "saving",
     "idle": "outside the steps",
 }
-_LEVEL = ", so check the network."
+_LEVEL = ", so check what they share, such as the network or the storage."
 _BLIND = (
     " on its CPU, so the cause is a stuck GPU or the network. With TORCH_NCCL_ENABLE_TIMING=1, "
     "stepwatch can tell which, and name the GPU."
