@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import stepwatch as sw
 from stepwatch.checkpoint import save_job
 from stepwatch.checkpoint.inspection import verify
-from stepwatch.checkpoint.storage import lease
+from stepwatch.checkpoint.storage import lease, remote
 from stepwatch.hosts.common.export import export
 from tests.gpu.helpers import At
 from tests.hosts.ranks.launch import Launch
@@ -150,9 +150,32 @@ def test_an_outage_during_a_resume_is_not_taken_for_damage(url, run_dir, request
         toy.train(run_dir, 4, callbacks=[saver(url)])
 
 
-def test_a_resume_downloads_each_file_once(url, run_dir, requests):
+@pytest.mark.parametrize("monitor", [None, "train/loss"])
+def test_between_its_first_and_last_step_training_never_asks_the_store(
+    url, run_dir, monkeypatch, monitor
+):
+    """In an outage, each request takes as long as the client's timeouts."""
+    askers, call = [], remote._Translating._call
+
+    def noting(*args, **kwargs):
+        askers.append(threading.current_thread())
+        return call(*args, **kwargs)
+
+    def check(run):
+        assert askers and threading.main_thread() not in askers
+
+    monkeypatch.setattr(remote._Translating, "_call", staticmethod(noting))
+    saving = saver(url, filename="last", save_interval=2, monitor=monitor)
+    callbacks = [saving, At(1, lambda _: askers.clear()), At(11, check)]
+    toy.train(run_dir, 12, callbacks=callbacks)
+    assert names(url) == ["last", *(f"last-v{n}" for n in range(1, 6)), "latest"]
+    assert sw.latest_checkpoint(url) == f"{url}/last-v5"
+
+
+def test_a_resume_downloads_each_file_once_and_names_its_source(url, run_dir, requests, said):
     toy.train(run_dir, 1, callbacks=[saver(url)])
     toy.train(run_dir, 2, callbacks=[saver(url)])
+    assert said(f"resuming at step 1 from {url}/1. ")
     assert requests["get_object", "run/1/__0_0.distcp"] == 1
 
 

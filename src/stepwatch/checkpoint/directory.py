@@ -17,7 +17,13 @@ from stepwatch.api.ranks import Ranks
 from stepwatch.api.schedules import Never
 from stepwatch.checkpoint import naming, retention, transfer
 from stepwatch.checkpoint.disks import Disks
-from stepwatch.checkpoint.manifest import DELIVERED_WEIGHTS, SCORED_WEIGHTS, Ending, Manifest
+from stepwatch.checkpoint.manifest import (
+    DELIVERED_WEIGHTS,
+    MANIFEST,
+    SCORED_WEIGHTS,
+    Ending,
+    Manifest,
+)
 from stepwatch.checkpoint.save_job import Payload, SaveJob, retried
 from stepwatch.checkpoint.saver import CheckpointSaver
 from stepwatch.checkpoint.storage.local import LocalStore
@@ -77,6 +83,9 @@ class CheckpointDirectory:
         """Each checkpoint's scores and whether it is suspect. The lock makes both safe to keep."""
         self._unwritten: dict[str, Score] = {}
         self._pointer: str | None = None
+        self._unfinished: set[str] = set()
+        """The names of this launch's unfinished saves and deletions, which may have left files."""
+        self._sequence = 0
         self._disks: Disks | None = None
         self._mutex = threading.RLock()
 
@@ -86,6 +95,8 @@ class CheckpointDirectory:
             try:
                 self._unlock = self.store.lock()
                 self.store.clear_leftovers()
+                if not self.is_local:
+                    self.entries()
             except OSError as error:
                 raise CheckpointError(f"cannot use {self.store.location()}: {error}") from None
 
@@ -97,6 +108,16 @@ class CheckpointDirectory:
             known = self._entries
             names = self.store.names(known)
             self._entries = {n: known[n] if n in known else self.store.entry(n) for n in names}
+            return in_order(each for each in self._entries.values() if each)
+
+    def _known_entries(self) -> list[Entry]:
+        """For the training thread, which must not wait for a remote store that may be down.
+
+        The lock keeps other jobs out, and each save's own thread lists the store again.
+        """
+        if self.is_local or self._unlock is None:
+            return self.entries()
+        with self._mutex:
             return in_order(each for each in self._entries.values() if each)
 
     def save(
@@ -138,6 +159,11 @@ class CheckpointDirectory:
                 files = retried(lambda: self.store.commit(staged, name, sent))
             finally:
                 self._forget(name)
+            with self._mutex:
+                self._entries[name] = Entry(
+                    name, Manifest.decode((files / MANIFEST).read_bytes(), name)
+                )
+            self._unfinished.discard(name)
             self.skipped.discard(name)
             if artifact and engine.outputs.takes_files:
                 self._upload(engine.outputs, name, artifact, files, is_staged=files == staged)
@@ -179,7 +205,7 @@ class CheckpointDirectory:
             return True
 
     def find(self, run_id: str, step: int) -> str | None:
-        entries = self._own_entries(run_id)
+        entries = self._own(self._known_entries(), run_id)
         return next((e.name for e in entries if e.manifest and e.manifest.step == step), None)
 
     def usable_steps(self, run_id: str) -> list[int]:
@@ -203,7 +229,7 @@ class CheckpointDirectory:
     def mark_ending(
         self, run_id: str, ending: Ending, delivered: Callable[[Path], None] | None
     ) -> None:
-        for name, manifest, _ in self._own_entries(run_id)[:1]:
+        for name, manifest, _ in self._own(self.entries(), run_id)[:1]:
             if delivered and manifest and manifest.step == ending.step:
                 self.store.put_file(f"{name}/{DELIVERED_WEIGHTS}", delivered)
             self.store.mark_ending(name, ending)
@@ -226,10 +252,15 @@ class CheckpointDirectory:
                     self.store.point(self._pointer, next(kept, None))
                 for name in expired:
                     self._forget(name)
+                    self._unfinished.add(name)
                     self.store.delete(name)
+                    self._unfinished.remove(name)
                     self._uploads.pop(name, None)
         except Exception as error:
-            warn(f"could not clean up {self.store.location()} ({describe(error)})")
+            warn(
+                f"could not clean up {self.store.location()} ({describe(error)}). Until that "
+                "works, old checkpoints may stay, and the link to the latest may name an older one."
+            )
 
     def distrust(self, run_id: str, since_step: int, reason: str) -> list[str]:
         """Mark the checkpoints from this step on as suspect, and return their locations."""
@@ -327,11 +358,13 @@ class CheckpointDirectory:
             self.lock()
             if self._pointer:
                 self.store.free_pointer(self._pointer)
-            entries = self.entries()
+            entries = self._known_entries()
             newest = max((e.manifest.sequence for e in entries if e.manifest), default=0)
             names = itertools.chain([wanted], (f"{wanted}-v{n}" for n in itertools.count(1)))
             name = next(n for n in names if self._may_use_name(n, entries, engine.outputs.run_id))
-            return name, newest + 1, token
+            self._sequence = max(newest, self._sequence) + 1
+            self._unfinished.add(name)
+            return name, self._sequence, token
 
         try:
             return retried(reserve) if self._unlock else reserve()
@@ -340,10 +373,12 @@ class CheckpointDirectory:
             return f"{wanted}-{token[:8]}", time.time_ns(), token
 
     def _may_use_name(self, name: str, entries: Sequence[Entry], run_id: str) -> bool:
+        if not self.store.can_replace():
+            return name not in self._entries and name not in self._unfinished
         if not self.store.has(name):
             return True
         entry = next((each for each in entries if each.name == name), None)
-        if entry is None or not self.store.can_replace():
+        if entry is None:
             return False
         if entry.manifest is None:
             return True
@@ -359,10 +394,10 @@ class CheckpointDirectory:
             and entry.manifest.weights_only == self.saver.weights_only
         )
 
-    def _own_entries(self, run_id: str) -> list[Entry]:
+    def _own(self, entries: Sequence[Entry], run_id: str) -> list[Entry]:
         return [
             entry
-            for entry in self.entries()
+            for entry in entries
             if entry.manifest
             and entry.manifest.run_id == run_id
             and entry.manifest.weights_only == self.saver.weights_only
@@ -371,7 +406,7 @@ class CheckpointDirectory:
 
     def _candidates(self, run_id: str) -> list[retention.Candidate]:
         saved = []
-        for name, manifest, _ in self._own_entries(run_id):
+        for name, manifest, _ in self._own(self.entries(), run_id):
             assert manifest is not None
             monitor, upload = self.saver.monitor, self._uploads.get(name)
             if name not in self._notes:

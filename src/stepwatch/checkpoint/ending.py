@@ -54,7 +54,7 @@ def end_run(
 def _train_nothing(engine: Engine, resumed: Resume, settings: Settings) -> None:
     """A loop that counts its own steps shows only now that it had none left."""
     run = engine.run
-    saved = ownership.SavedRun(str(resumed.folder), resumed.manifest, resumed.ending)
+    saved = ownership.SavedRun(resumed.location, resumed.manifest, resumed.ending)
 
     def check() -> None:
         if differences := saved.differences(settings, with_hints=False):

@@ -67,14 +67,14 @@ class History:
                     return directory.find(self._run_id, step)
             return None
 
-        folder = None
+        found = None
         for directory in self._resumable:
             with suppress(CheckpointError):
                 name = patiently_on_rank_zero(self._ranks, functools.partial(find, directory))
                 if name and not directory.fetch(name):
-                    folder = directory.store.local_folder(name)
+                    found = Resume.of(directory.store, name)
                     break
-        load = source.find_state(Resume.at(folder)) if folder else None
+        load = source.find_state(found) if found else None
         if self._ranks.gather(None if load else True) or load is None:
             return False
         load()

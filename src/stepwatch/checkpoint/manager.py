@@ -93,12 +93,11 @@ class CheckpointManager:
         patiently_on_rank_zero(self._ranks, lock)
         for directory in self.directories if is_wanted(self._plan) else ():
             directory.disks()
-        folder = None
+        self.resumed = None
         if given is not None:
-            folder = resume.given(given, self._plan.folder / ".transfer-0", self._ranks)
+            self.resumed = resume.given(given, self._plan.folder / ".transfer-0", self._ranks)
         elif searches and self._plan.resume:
-            folder = resume.newest_good(self.directories, self._ranks, self._faults)
-        self.resumed = Resume.at(folder) if folder else None
+            self.resumed = resume.newest_good(self.directories, self._ranks, self._faults)
         return self.resumed
 
     def check_room(self, step: int) -> None:
@@ -132,7 +131,7 @@ class CheckpointManager:
                 evidence={"checkpoint": location, "fault": fault, "others": others},
             )
         if self.resumed:
-            warn(f"resuming at step {step} from {self.resumed.folder}. {outcome}")
+            warn(f"resuming at step {step} from {self.resumed.location}. {outcome}")
             for directory in self._scheduled:
                 directory.recover_score(engine.outputs.run_id, self._plan.folder)
         elif not step:
@@ -332,12 +331,15 @@ class CheckpointManager:
             return False
         self._finish_save()
         self._pass_on_scores(directory)
-        if self._ranks.rank == 0:
-            directory.apply_retention(engine.outputs.run_id)
+        run_id = engine.outputs.run_id
         is_current = score[0] == engine.clock.step != directory.saved_step
-        return is_current and patiently_on_rank_zero(
-            self._ranks, lambda: directory.would_be_best(engine.outputs.run_id, score[1])
-        )
+
+        def rank() -> bool:
+            with _telling_if_slow(f"the list of checkpoints in {directory.store.location()}"):
+                directory.apply_retention(run_id)
+                return is_current and directory.would_be_best(run_id, score[1])
+
+        return patiently_on_rank_zero(self._ranks, rank)
 
     def _write_due(self, *, is_last_chance: bool = False) -> None:
         engine, due, self._due = self._running, self._due, []
@@ -373,7 +375,8 @@ class CheckpointManager:
             return
         (directory, save), self._save = self._save, None
         with self._running.stopwatch.paused("saving"):
-            with _telling_if_slow(save.location) if self._ranks.rank == 0 else nullcontext():
+            awaited = f"the save to {save.location}"
+            with _telling_if_slow(awaited) if self._ranks.rank == 0 else nullcontext():
                 fault = save.wait_alone() if alone else save.wait()
             if not alone:
                 self._source.after_save(save.checkpoint)
@@ -419,8 +422,8 @@ class CheckpointManager:
 
 
 @contextmanager
-def _telling_if_slow(location: str) -> Iterator[None]:
-    message = f"training has waited {SLOW_SAVE_S:g} s for the save to {location}"
+def _telling_if_slow(awaited: str) -> Iterator[None]:
+    message = f"training has waited {SLOW_SAVE_S:g} s for {awaited}"
     timer = threading.Timer(SLOW_SAVE_S, warn, [message])
     timer.start()
     try:

@@ -12,7 +12,7 @@ from stepwatch.checkpoint.disks import Disks
 from stepwatch.checkpoint.manifest import MANIFEST, SUSPECT, Ending, Manifest
 from stepwatch.checkpoint.storage.local import LocalStore
 from stepwatch.checkpoint.storage.locations import locate, open_store
-from stepwatch.checkpoint.storage.store import Entry
+from stepwatch.checkpoint.storage.store import Entry, Store
 from stepwatch.engine.waiting import patiently_on_rank_zero
 from stepwatch.utils.errors import CheckpointError
 from stepwatch.utils.messages import some
@@ -25,10 +25,13 @@ class Resume(NamedTuple):
 
     folder: Path
     manifest: Manifest
+    location: str
+    """Where the user keeps it. If that is remote, `folder` is only a copy."""
 
     @classmethod
-    def at(cls, folder: Path) -> "Resume":
-        return cls(folder, Manifest.decode((folder / MANIFEST).read_bytes(), str(folder)))
+    def of(cls, store: Store, name: str) -> "Resume":
+        folder, location = store.local_folder(name), store.location(name)
+        return cls(folder, Manifest.decode((folder / MANIFEST).read_bytes(), location), location)
 
     @property
     def entry(self) -> Path:
@@ -43,7 +46,7 @@ class Resume(NamedTuple):
         saved, asked = self.manifest.settings.get("optimizer"), settings.get("optimizer")
         if saved and asked and saved != asked:
             raise CheckpointError(
-                f"{self.folder} holds the state of the optimizer {saved}, but this run uses "
+                f"{self.location} holds the state of the optimizer {saved}, but this run uses "
                 f"{asked}. Use {saved} to resume. To start from the same weights with {asked}, "
                 "load what `stepwatch export` writes, and use another run_dir."
             )
@@ -52,7 +55,9 @@ class Resume(NamedTuple):
         """Raise if the checkpoint is from another trainer or model. Lazy shapes are `None`."""
         saved, shapes = _unpruned(self.manifest.shapes), _unpruned(shapes)
         if host != self.manifest.host:
-            raise CheckpointError(f"{self.folder} was saved by {self.manifest.host}, not by {host}")
+            raise CheckpointError(
+                f"{self.location} was saved by {self.manifest.host}, not by {host}"
+            )
         differences = {
             "only in the checkpoint": [name for name in saved if name not in shapes],
             "only in the model": [name for name in shapes if name not in saved],
@@ -65,8 +70,8 @@ class Resume(NamedTuple):
         listed = [f"{kind}: {some(names, 8)}" for kind, names in differences.items() if names]
         if listed:
             raise CheckpointError(
-                f"{self.folder} is a checkpoint of another model. Parameters {'; '.join(listed)}. "
-                "Use another run_dir, or pass resume=False."
+                f"{self.location} is a checkpoint of another model. "
+                f"Parameters {'; '.join(listed)}. Use another run_dir, or pass resume=False."
             )
 
 
@@ -94,8 +99,8 @@ def newest_first(
 
 def newest_good(
     directories: Sequence[CheckpointDirectory], ranks: Ranks, faults: dict[str, str]
-) -> Path | None:
-    """Return the newest usable checkpoint as a local folder. Call on all ranks.
+) -> Resume | None:
+    """Verify and fetch the newest usable checkpoint. Call on all ranks.
 
     For each checkpoint that is skipped, this adds its location and the reason to `faults`.
     """
@@ -112,7 +117,7 @@ def newest_good(
         directory = directories[number]
         fault = fault or directory.fetch(name)
         if is_healthy and not fault:
-            return directory.store.local_folder(name)
+            return Resume.of(directory.store, name)
         directory.skipped.add(name)
         faults[directory.store.location(name)] = fault or "its weights are not all finite"
     if faults:
@@ -124,7 +129,7 @@ def newest_good(
     return None
 
 
-def given(path: str | os.PathLike[str], scratch: Path, ranks: Ranks) -> Path | None:
+def given(path: str | os.PathLike[str], scratch: Path, ranks: Ranks) -> Resume | None:
     """Verify and fetch an explicit checkpoint. `None` if it is not stepwatch's. On all ranks."""
 
     def find() -> tuple[str, str, str | None] | None:
@@ -141,4 +146,4 @@ def given(path: str | os.PathLike[str], scratch: Path, ranks: Ranks) -> Path | N
     disks = Disks.shared_by(ranks) if isinstance(store, LocalStore) else Disks.find(scratch, ranks)
     if fault := fault or transfer.fetch(store, name, ranks, disks):
         raise CheckpointError(f"cannot resume from {path}: {fault}")
-    return store.local_folder(name)
+    return Resume.of(store, name)

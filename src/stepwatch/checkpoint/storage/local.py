@@ -46,7 +46,7 @@ class LocalStore(Store):
 
     def put_file(self, path: str, write: Callable[[Path], object]) -> None:
         # Not staged inside the checkpoint, which a sink or the user may be copying.
-        staged = self.staging(uuid.uuid4().hex)
+        staged = self.staging(f"{uuid.uuid4().hex}-{Path(path).name}")  # torch.save needs a suffix.
         with atomic_write(self.root / path, durable=True, staged=staged):
             write(staged)
 

@@ -13,7 +13,7 @@ from stepwatch.utils.errors import CheckpointError, describe
 def check_ranks(resume: Resume, world_size: int) -> None:
     if (saved := resume.manifest.world_size) != world_size:
         raise CheckpointError(
-            f"{resume.folder} has DeepSpeed's partitions for {saved} ranks, and this run has "
+            f"{resume.location} has DeepSpeed's partitions for {saved} ranks, and this run has "
             f"{world_size}. Resume on {saved}, or convert it with DeepSpeed's ds_to_universal."
         )
 

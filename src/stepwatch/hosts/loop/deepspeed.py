@@ -40,7 +40,7 @@ class ZeroSaving(LoopSaving):
 def restore(setup: Setup, resume: Resume, state: LoopState) -> None:
     saved, objects = state.objects or {}, _objects(setup)
     if missing := objects.keys() - saved.keys():
-        raise CheckpointError(f"{resume.folder} has no state for {', '.join(sorted(missing))}")
+        raise CheckpointError(f"{resume.location} has no state for {', '.join(sorted(missing))}")
     zero_checkpoints.check_ranks(resume, setup.deepspeed.world_size)
     zero_checkpoints.load(setup.deepspeed, resume.entry)
     for name, each in objects.items():

@@ -92,12 +92,12 @@ class Resuming:
         resume.check_model(NAME, stages.about["shapes"] if stages else weights.shapes(setup.model))
         if (saved.entry == deepspeed.ENTRY) != bool(setup.deepspeed):
             raise CheckpointError(
-                f"{resume.folder} was saved with{'out' * bool(setup.deepspeed)} DeepSpeed, "
+                f"{resume.location} was saved with{'out' * bool(setup.deepspeed)} DeepSpeed, "
                 "and can be resumed only in the same way"
             )
         if stages and saved.world_size != world_size:
             raise CheckpointError(
-                f"{resume.folder} holds a pipeline on {saved.world_size} ranks, and this run has "
+                f"{resume.location} holds a pipeline on {saved.world_size} ranks, and this run has "
                 f"{world_size}. Resume on {saved.world_size}, or load what "
                 "`stepwatch export` writes."
             )
