@@ -159,10 +159,9 @@ class CheckpointDirectory:
                 files = retried(lambda: self.store.commit(staged, name, sent))
             finally:
                 self._forget(name)
-            with self._mutex:
-                self._entries[name] = Entry(
-                    name, Manifest.decode((files / MANIFEST).read_bytes(), name)
-                )
+            committed = Manifest.decode((files / MANIFEST).read_bytes(), name)
+            with self._mutex:  # The store may fail before it is listed again.
+                self._entries[name] = Entry(name, committed)
             self._unfinished.discard(name)
             self.skipped.discard(name)
             if artifact and engine.outputs.takes_files:

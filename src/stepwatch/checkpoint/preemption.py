@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
@@ -158,14 +159,10 @@ class Preemption(Callback):
     """
 
     _catcher: SignalCatcher | None = None
-    _has_begun: bool = False
+    _flag: Path | None = None
 
     def on_before_start(self, ranks: Ranks) -> None:
-        """A flag that is raised while the checkpoint loads must count as new."""
-        name = os.environ.get("SLURM_JOB_ID") if self.job_id is None else str(self.job_id)
-        if not self._has_begun:
-            self._flag = self.flag_dir / name if self.flag_dir and name else None
-            self._old_flag, self._has_begun = self._flag_state(), True
+        self._find_flag()  # One that is raised while the checkpoint loads must count as new.
 
     def on_start(self, run: Run) -> None:
         given = None if self.job_id is None else str(self.job_id)
@@ -177,6 +174,7 @@ class Preemption(Callback):
         self._cause: str | None = None
         self._saved_step = run.clock.step
         self._launcher = os.getppid() if torchrun.is_launcher() else None
+        self._find_flag()
         self._next_check = 0.0
         self._step_s = 0.0
         self._deadline = self._find_deadline()
@@ -210,7 +208,7 @@ class Preemption(Callback):
         restarts.forget(run)
 
     def on_close(self, run: Run) -> None:
-        catcher, self._catcher, self._has_begun = self._catcher, None, False
+        catcher, self._catcher, self._flag = self._catcher, None, None
         if catcher:
             catcher.restore()
 
@@ -280,6 +278,13 @@ class Preemption(Callback):
             if state not in (None, self._old_flag):
                 return f"the flag {self._flag}"
         return None
+
+    def _find_flag(self) -> None:
+        name = os.environ.get("SLURM_JOB_ID") if self.job_id is None else str(self.job_id)
+        flag = self.flag_dir / name if self.flag_dir and name else None
+        if flag != self._flag:
+            self._flag = flag
+            self._old_flag = self._flag_state()
 
     def _flag_state(self) -> tuple[int, int] | None:
         try:
