@@ -128,12 +128,16 @@ def requests(monkeypatch):
     return calls
 
 
+def await_save():
+    for thread in threading.enumerate():
+        if thread.name == "stepwatch-save":
+            thread.join()
+
+
 @pytest.mark.parametrize("monitor", [None, "train/loss"])
 def test_an_outage_as_a_save_begins_costs_only_that_save(url, run_dir, requests, monitor):
     def switch(run):
-        for thread in threading.enumerate():
-            if thread.name == "stepwatch-save":
-                thread.join()
+        await_save()
         requests["down"] = run.step == 7
 
     callbacks = [saver(url, save_interval=4, monitor=monitor), At(7, switch), At(10, switch)]
@@ -141,6 +145,93 @@ def test_an_outage_as_a_save_begins_costs_only_that_save(url, run_dir, requests,
     (incident,) = sw.read_incidents(run_dir)
     assert incident["action"] == "continue" and "EndpointConnectionError" in incident["message"]
     assert names(url) == ["12", "4", "latest"]
+    assert not (run_dir / "unsent").exists()
+
+
+def outage_from(step, requests):
+    def begin(run):
+        await_save()
+        requests["down"] = True
+
+    return At(step, begin)
+
+
+def end_outage(url, requests):
+    requests["down"] = False
+    fsspec.filesystem("s3").rm(f"{url}/.stepwatch-lock")  # Instead of waiting for the lease.
+
+
+@pytest.mark.parametrize("name", ["loop", "huggingface", "lightning"])
+def test_a_last_save_that_the_store_did_not_take_is_uploaded_by_the_next_launch(
+    name, url, tmp_path, requests
+):
+    def run(folder, steps, *callbacks):
+        job = Job(steps=steps, dropout=0.2, shuffle=True)
+        return HOSTS[name].run(job, tmp_path / folder, callbacks=list(callbacks)).model
+
+    with pytest.raises(sw.CheckpointError, match=r"It is kept in .*/unsent/0/5 "):
+        run("run", 5, saver(url, save_interval=2), outage_from(3, requests))
+    assert [each.name for each in tmp_path.glob("run/unsent/0/*")] == ["5"]
+    assert [damage for _, damage, _ in verify(tmp_path / "run/unsent/0")] == [None]
+    end_outage(url, requests)
+    resumed = run("run", 7, saver(url, save_interval=2))
+    assert toy.same_weights(resumed, run("unbroken", 7))
+    assert names(url) == ["2", "5", "6", "7", "latest"]
+    assert not (tmp_path / "run/unsent").exists()
+
+
+def test_a_launch_with_no_step_left_still_uploads_and_moves_latest(url, run_dir, requests):
+    with pytest.raises(sw.CheckpointError):
+        toy.train(run_dir, 4, callbacks=[saver(url, save_interval=2), outage_from(3, requests)])
+    end_outage(url, requests)
+    toy.train(run_dir, 4, callbacks=[saver(url, save_interval=2)])
+    assert fsspec.filesystem("s3").cat(f"{url}/latest") == b"4"
+
+
+def test_an_unsent_checkpoint_follows_the_run_to_another_folder(url, run_dir, requests, said):
+    with pytest.raises(sw.CheckpointError):
+        toy.train(run_dir, 4, callbacks=[saver(url, save_interval=2), outage_from(3, requests)])
+    toy.train(run_dir, 5, callbacks=[saver(None)])
+    assert said(f"resuming at step 4 from {run_dir}/checkpoints/4. ")
+
+
+def test_an_unsent_checkpoint_is_not_put_over_a_later_one(url, tmp_path, requests, said):
+    with pytest.raises(sw.CheckpointError):
+        callbacks = [saver(url, save_interval=2), outage_from(3, requests)]
+        toy.train(tmp_path / "first", 5, callbacks=callbacks)
+    end_outage(url, requests)
+    toy.train(tmp_path / "second", 9, callbacks=[saver(url, save_interval=100)])
+    toy.train(tmp_path / "first", 10, callbacks=[saver(url)])
+    assert said(f"resuming at step 9 from {url}/9. ")
+    assert names(url) == ["10", "2", "9", "latest"]
+
+
+def test_an_unsent_checkpoint_of_a_distrusted_step_is_dropped(url, run_dir, requests):
+    def distrust(run):
+        await_save()
+        assert (run_dir / "unsent/0/4").is_dir()
+        requests["down"] = False
+        run.host.checkpoints.distrust(3, "a test says so")
+        assert not (run_dir / "unsent").exists()
+        run.request_stop("that was all")
+
+    callbacks = [saver(url, save_interval=2), outage_from(3, requests), At(5, distrust)]
+    assert toy.train(run_dir, 9, callbacks=callbacks).clock.step == 5
+
+
+def test_a_file_whose_upload_failed_is_sent_with_the_commit(url, run_dir, monkeypatch):
+    send, failures = remote.RemoteStore.send, iter(range(2))
+
+    def failing(*args):
+        if next(failures, None) is not None:
+            raise remote.Unreachable("no answer")
+        send(*args)
+
+    monkeypatch.setattr(save_job, "RETRY_WAITS_S", (0,))
+    monkeypatch.setattr(remote.RemoteStore, "send", failing)
+    toy.train(run_dir, 1, callbacks=[saver(url)])
+    assert [damage for _, damage, _ in verify(url)] == [None]
+    assert not sw.read_incidents(run_dir)
 
 
 def test_an_outage_during_a_resume_is_not_taken_for_damage(url, run_dir, requests):

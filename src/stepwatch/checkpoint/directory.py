@@ -28,7 +28,8 @@ from stepwatch.checkpoint.save_job import Payload, SaveJob, retried
 from stepwatch.checkpoint.saver import CheckpointSaver
 from stepwatch.checkpoint.storage.local import LocalStore
 from stepwatch.checkpoint.storage.locations import open_store
-from stepwatch.checkpoint.storage.store import Entry, Store, in_order
+from stepwatch.checkpoint.storage.store import Entry, Store, Unreachable, in_order
+from stepwatch.checkpoint.unsent import Unsent
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.outputs import Outputs
 from stepwatch.engine.plan import Plan
@@ -75,6 +76,8 @@ class CheckpointDirectory:
         self.saved_step: int | None = None
         self.keep = saver.num_checkpoints_to_keep
         self._ranks = ranks
+        self._unsent = Unsent(plan.folder / layout.UNSENT / str(number))
+        self._has_caught_up = False
         self._unlock: Callable[[], None] | None = None
         self._uploads: dict[str, futures.Future[bool]] = {}
         self.needs = retention.Needs()
@@ -95,6 +98,7 @@ class CheckpointDirectory:
             try:
                 self._unlock = self.store.lock()
                 self.store.clear_leftovers()
+                self._has_caught_up = self._unsent.upload(self.store)
                 if not self.is_local:
                     self.entries()
             except OSError as error:
@@ -125,7 +129,7 @@ class CheckpointDirectory:
     ) -> SaveJob:
         saver, values = self.saver, naming.name_values(engine.run)
         self.saved_step = engine.clock.step
-        self._pointer = saver.latest_filename and saver.latest_filename.format_map(values)
+        self._name_pointer(values)
         disks, reserve = self.disks(), functools.partial(self._reserve, engine, values)
         name, sequence, token = patiently_on_rank_zero(self._ranks, reserve)
         manifest = Manifest(
@@ -157,8 +161,15 @@ class CheckpointDirectory:
             )
             try:
                 files = retried(lambda: self.store.commit(staged, name, sent))
+            except Unreachable as error:
+                if not (disks.are_one and is_healthy):
+                    raise
+                kept = self._unsent.keep(staged, name)
+                raise Unreachable(f"{error}. It is kept in {kept} for the next launch") from None
             finally:
                 self._forget(name)
+            if is_healthy:
+                self._unsent.drop()
             committed = Manifest.decode((files / MANIFEST).read_bytes(), name)
             with self._mutex:  # The store may fail before it is listed again.
                 self._entries[name] = Entry(name, committed)
@@ -216,8 +227,12 @@ class CheckpointDirectory:
             if name := self.find(run_id, score.step):
                 self._unwritten[name] = score
 
-    def recover_score(self, run_id: str, run_dir: Path) -> None:
-        """Take the newest checkpoint's score from the rows, in case a kill came between the two."""
+    def complete_newest(self, engine: Engine, run_dir: Path) -> None:
+        """After a resume, do what a kill or an outage left undone: its score, and `latest`."""
+        run_id = engine.outputs.run_id
+        if self._has_caught_up:
+            self._name_pointer(naming.name_values(engine.run))
+            self.apply_retention(run_id, deletes=False)
         newest = next(iter(self._candidates(run_id)), None) if self.saver.monitor else None
         if newest and newest.loss is None:
             value = latest_value(run_dir, newest.step, str(self.saver.monitor))
@@ -263,6 +278,7 @@ class CheckpointDirectory:
 
     def distrust(self, run_id: str, since_step: int, reason: str) -> list[str]:
         """Mark the checkpoints from this step on as suspect, and return their locations."""
+        self._unsent.drop(since_step)
         with self._mutex:
             names = retention.to_distrust(self._candidates(run_id), since_step, self.needs)
             for name in names:
@@ -301,6 +317,10 @@ class CheckpointDirectory:
     @property
     def is_local(self) -> bool:
         return isinstance(self.store, LocalStore)
+
+    def _name_pointer(self, values: Mapping[str, object]) -> None:
+        pattern = self.saver.latest_filename
+        self._pointer = pattern and pattern.format_map(values)
 
     def _clear_own_scratch(self) -> None:
         """On its own disk, rank 0 does this as it takes and releases the lock."""

@@ -133,7 +133,7 @@ class CheckpointManager:
         if self.resumed:
             warn(f"resuming at step {step} from {self.resumed.location}. {outcome}")
             for directory in self._scheduled:
-                directory.recover_score(engine.outputs.run_id, self._plan.folder)
+                directory.complete_newest(engine, self._plan.folder)
         elif not step:
             for directory in self.directories:
                 move_aside(directory, self._plan.folder)

@@ -1,6 +1,8 @@
 """One save: every rank writes and uploads its part, all must succeed, and rank 0 commits."""
 
 import contextlib
+import functools
+import itertools
 import json
 import shutil
 import threading
@@ -156,13 +158,28 @@ class SaveJob:
         return self._payload.write(self._staged, self.location)
 
     def _deliver(self, note: dict[str, Any] | None) -> dict[str, Any]:
-        if self._ranks.rank == 0:
-            self._store.announce(self._name)
+        store, name = self._store, self._name
+        is_up = self._ranks.rank != 0 or self._reaches_store(lambda: store.announce(name))
         note = note or self._write()
         files = {path: _synced(self._staged / path) for path in note["files"]}
-        for path in files:
-            self._store.send(self._staged, self._name, path)
-        return {**note, "files": files}
+
+        def send(path: str) -> bool:
+            upload = functools.partial(store.send, self._staged, name, path)
+            # Without a shared disk, the caller tries again.
+            request = functools.partial(retried, upload) if self._disks.are_one else upload
+            return is_up and self._reaches_store(request)
+
+        return {**note, "files": files, "sent": list(itertools.takewhile(send, files))}
+
+    def _reaches_store(self, request: Callable[[], None]) -> bool:
+        """If rank 0 sees all files, its commit sends those that are left, or else keeps them."""
+        try:
+            request()
+        except Unreachable:
+            if not self._disks.are_one:
+                raise
+            return False
+        return True
 
     def _attempt(self, write: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         try:
@@ -226,7 +243,7 @@ class SaveJob:
     def _finish_and_commit(self, notes: list[dict[str, Any]]) -> dict[str, Any]:
         is_healthy = all(note["healthy"] for note in notes)
         retried(lambda: self._write_manifest(notes, is_healthy))
-        sent = {path for note in notes for path in note["files"]}
+        sent = {path for note in notes for path in note["sent"]}
         location, manifest = self._commit(self._staged, is_healthy, sent), self._manifest
         self.checkpoint = Checkpoint(manifest.step, location, manifest.weights_only, is_healthy)
         return {}
