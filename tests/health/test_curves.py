@@ -91,3 +91,17 @@ def test_overfitting_names_the_best_step():
 def test_an_explosion_is_found_within_its_first_steps():
     step, evidence = findings(np.where(STEPS < 3, 1.4, 300))["blow_up"]
     assert (step, evidence["first_loss"]) == (5, pytest.approx(1.4, rel=0.1))
+
+
+def blow_ups(level):
+    """Of 60 runs whose loss is the squared error of four samples."""
+    noises = (np.random.default_rng(seed).chisquare(4, len(STEPS)) for seed in range(60))
+    return sum("blow_up" in findings(level * each) for each in noises)
+
+
+def test_easy_first_batches_do_not_make_a_noisy_plateau_a_blow_up():
+    assert blow_ups(1.0) == 0
+
+
+def test_a_later_rise_is_found_in_the_same_noise():
+    assert blow_ups(np.where(STEPS < 500, 1, 5)) >= 54  # Some begin with a high loss by chance.

@@ -41,6 +41,8 @@ class Curves:
         """The first step and the number of values of the current streak."""
         self._zero_losses: list[int] = []
         self._before_zeros: list[float] = []
+        self._log_noise = 0.0
+        """A running mean, since among a long run's many windows some are quiet by chance."""
 
     def outcomes(self, why_loss_is_no_measure: str | None) -> dict[str, Outcome]:
         missing = {
@@ -76,6 +78,7 @@ class Curves:
         every = _JUDGE_EVERY if self._count <= 1024 else 4 * _JUDGE_EVERY
         is_due = self._count <= 2 * WINDOW or self._count % every == 0
         if is_due:
+            self._log_noise += (log_noise(self._loss.last(WINDOW)) - self._log_noise) / 8
             self.judge()
         return is_due
 
@@ -197,16 +200,16 @@ class Curves:
             return None
         if level <= _RECOVERED * start:
             return PASSED
-        # The first batches may have been easy ones.
-        luck = math.exp(
-            min(3 * log_noise(loss.last(16)) / math.sqrt(len(calm)), math.log(_LUCKIEST))
-        )
-        if level <= _RISE * luck * start:
+        spread = max(log_noise(loss.last(16)), self._log_noise)
+        # If the loss rose only later, all of the first values tell where it began.
+        starts = {len(calm): start, len(loss.first): max(start, statistics.median(loss.first))}
+        limit, start = min((_RISE * _luck(spread, n) * each, each) for n, each in starts.items())
+        if level <= limit:
             return self._found.get("blow_up", PASSED)
         return fault(
             f"The loss began at {start:.4g} and is now {level:.4g}. Usually the learning rate is "
             "too high, or the loss has the wrong sign. If it rises by design, say so with "
-            f"`objective=`. Otherwise lower {advice.LEARNING_RATE} tenfold, add a warm-up, and "
+            f"`objective=`; if not, lower {advice.LEARNING_RATE} tenfold, add a warm-up, and "
             f"{advice.CLIP}.",
             first_loss=start,
             loss=level,
@@ -263,6 +266,11 @@ class Curves:
         self._loss, self._norm = Series(), Series()
         self._loss.load_state_dict(state["loss"])
         self._norm.load_state_dict(state["norm"])
+
+
+def _luck(log_spread: float, count: int) -> float:
+    """How many times too low the level of so many losses may be, if their batches were easy."""
+    return math.exp(min(3 * log_spread / math.sqrt(count), math.log(_LUCKIEST)))
 
 
 def _extended(streak: list[int], step: int) -> list[int]:
