@@ -364,3 +364,13 @@ def test_the_verdict_counts_bad_steps_and_not_their_incidents(run_dir):
     found = verdict(run_dir)
     assert found.went_wrong[0].endswith("at step 10 and 14 more steps, last at 94.")
     assert found.did == ["Skipped 15 non-finite steps."]
+
+
+@pytest.mark.parametrize(
+    ("names", "shown"), [(("x", "y"), ["x", "y"]), (("x", "x"), ["small/seed0", "large/seed0"])]
+)
+def test_runs_of_one_name_are_told_apart_by_their_folders(tmp_path, names, shown):
+    folders = [tmp_path / "sweep" / size / "seed0" for size in ("small", "large")]
+    for folder, name in zip(folders, names, strict=True):
+        made_up(folder, [{"step": 1, "train/loss": 1.0}], name=name)
+    assert [run["name"] for run in data_of(*folders)["runs"]] == shown

@@ -1,5 +1,7 @@
 """The served pages in a real headless Chromium, while real jobs train, crash and are killed."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -8,6 +10,7 @@ from stepwatch.report.file import write_report
 from tests.report.browser.reader import MARKS
 from tests.report.runs import HOSTILE, made_up, on_demand, released, served
 from tests.support import toy
+from tests.support.faults import BadLoss
 
 pytestmark = MARKS
 
@@ -67,6 +70,28 @@ def test_a_zoom_fetches_every_step(visit, run_dir):
         first, last = reader.steps()
         for name, period in [("loss", 7), ("mine", 5)]:
             assert reader.points(name) == [{n: n % period for n in range(first, last + 1)}]
+
+
+def test_a_new_run_in_the_folder_ends_the_zoom(visit, run_dir):
+    toy.train(run_dir, 40)
+    with served(run_dir) as (address, _):
+        reader = visit(f"{address}report?run=run")
+        reader.drag("loss", 0.5, 0.75)
+        assert reader.steps()[0] > 15
+        toy.train(run_dir, 10)
+        expect(reader.page.locator("h1")).to_contain_text("Finished at step 10,")
+        assert list(reader.points("loss")[0]) == list(range(1, 11))
+        first, last = reader.steps()
+        assert first <= 1 and last == 10
+
+
+def test_markers_that_overlap_show_their_number(visit, run_dir):
+    toy.train(run_dir, 300, callbacks=[BadLoss([20, 200, 202, 204])])
+    with served(run_dir) as (address, _):
+        reader = visit(f"{address}report?run=run")
+        reader.figure("loss")
+        expect(reader.page.locator("a.marker")).to_have_attribute("title", re.compile("^Step 20:"))
+        expect(reader.page.locator("details.marker summary")).to_have_text("3")
 
 
 def test_the_list_keeps_its_order_and_ticks_and_compares_runs(visit, tmp_path):
