@@ -1,6 +1,7 @@
 """`s3://` against a moto server on loopback."""
 
 import os
+import shutil
 import threading
 import uuid
 from collections import Counter
@@ -18,6 +19,7 @@ from stepwatch.checkpoint import save_job
 from stepwatch.checkpoint.inspection import verify
 from stepwatch.checkpoint.storage import lease, remote
 from stepwatch.hosts.common.export import export
+from stepwatch.verdict.text import describe_verdict
 from tests.gpu.helpers import At
 from tests.hosts.ranks.launch import Launch
 from tests.support import toy
@@ -144,7 +146,7 @@ def test_an_outage_as_a_save_begins_costs_only_that_save(url, run_dir, requests,
     assert toy.train(run_dir, 12, callbacks=callbacks).clock.step == 12
     (incident,) = sw.read_incidents(run_dir)
     assert incident["action"] == "continue" and "EndpointConnectionError" in incident["message"]
-    assert names(url) == ["12", "4", "latest"]
+    assert names(url) == ["12", "4", *["8"] * bool(monitor), "latest"]  # 8 might be the best.
     assert not (run_dir / "unsent").exists()
 
 
@@ -169,10 +171,11 @@ def test_a_last_save_that_the_store_did_not_take_is_uploaded_by_the_next_launch(
         job = Job(steps=steps, dropout=0.2, shuffle=True)
         return HOSTS[name].run(job, tmp_path / folder, callbacks=list(callbacks)).model
 
-    with pytest.raises(sw.CheckpointError, match=r"It is kept in .*/unsent/0/5 "):
+    with pytest.raises(sw.CheckpointError, match=r"it is kept in .*/unsent/.*/5 "):
         run("run", 5, saver(url, save_interval=2), outage_from(3, requests))
-    assert [each.name for each in tmp_path.glob("run/unsent/0/*")] == ["5"]
-    assert [damage for _, damage, _ in verify(tmp_path / "run/unsent/0")] == [None]
+    (kept,) = tmp_path.glob("run/unsent/*/*")
+    assert [damage for _, damage, _ in verify(kept)] == [None]
+    assert f"it is kept in {kept} " in describe_verdict(tmp_path / "run")
     end_outage(url, requests)
     resumed = run("run", 7, saver(url, save_interval=2))
     assert toy.same_weights(resumed, run("unbroken", 7))
@@ -188,11 +191,49 @@ def test_a_launch_with_no_step_left_still_uploads_and_moves_latest(url, run_dir,
     assert fsspec.filesystem("s3").cat(f"{url}/latest") == b"4"
 
 
-def test_an_unsent_checkpoint_follows_the_run_to_another_folder(url, run_dir, requests, said):
+def test_an_unsent_checkpoint_goes_to_no_other_folder_unless_copied(url, run_dir, requests, said):
     with pytest.raises(sw.CheckpointError):
         toy.train(run_dir, 4, callbacks=[saver(url, save_interval=2), outage_from(3, requests)])
+    end_outage(url, requests)
+    (kept,) = run_dir.glob("unsent/*/4")
+    toy.train(run_dir, 1, callbacks=[saver(f"{url}-new")])
+    assert names(f"{url}-new") == ["1", "latest"]
+    assert said(f"{kept} never reached its save_folder")
+    shutil.copytree(kept, run_dir / "checkpoints/4")
     toy.train(run_dir, 5, callbacks=[saver(None)])
     assert said(f"resuming at step 4 from {run_dir}/checkpoints/4. ")
+
+
+def test_a_new_run_neither_uploads_nor_deletes_an_unsent_checkpoint(url, run_dir, requests):
+    with pytest.raises(sw.CheckpointError):
+        toy.train(run_dir, 4, callbacks=[saver(url, save_interval=9), outage_from(3, requests)])
+    end_outage(url, requests)
+    toy.train(run_dir, 2, callbacks=[saver(url)], resume=False)
+    assert names(url) == ["1", "2", "latest"]
+    assert list(run_dir.glob("unsent/*/4"))
+
+
+def test_the_best_checkpoint_outlasts_an_outage(url, run_dir, requests):
+    class Scoring(sw.Callback):
+        def on_step_end(self, run):
+            run.log({"score": abs(run.step - 4)})
+
+    def recover(run):
+        await_save()
+        requests["down"] = False
+
+    saving = saver(url, save_interval=2, monitor="score", num_checkpoints_to_keep=1)
+    callbacks = [Scoring(), saving, outage_from(3, requests), At(7, recover)]
+    toy.train(run_dir, 10, callbacks=callbacks)
+    assert names(url) == ["10", "4", "latest"]
+    assert not (run_dir / "unsent").exists()
+
+
+def test_the_verdict_names_the_folder_that_a_resume_reads(url, run_dir):
+    savers = [saver(f"{url}-weights", weights_only=True), saver(url)]
+    with pytest.raises(ZeroDivisionError):
+        toy.train(run_dir, 4, callbacks=[*savers, At(3, lambda _: 1 / 0)])
+    assert f"It looks for a checkpoint in {url}." in describe_verdict(run_dir)
 
 
 def test_an_unsent_checkpoint_is_not_put_over_a_later_one(url, tmp_path, requests, said):
@@ -209,7 +250,7 @@ def test_an_unsent_checkpoint_is_not_put_over_a_later_one(url, tmp_path, request
 def test_an_unsent_checkpoint_of_a_distrusted_step_is_dropped(url, run_dir, requests):
     def distrust(run):
         await_save()
-        assert (run_dir / "unsent/0/4").is_dir()
+        assert list(run_dir.glob("unsent/*/4"))
         requests["down"] = False
         run.host.checkpoints.distrust(3, "a test says so")
         assert not (run_dir / "unsent").exists()

@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from concurrent import futures
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,8 +77,8 @@ class CheckpointDirectory:
         self.saved_step: int | None = None
         self.keep = saver.num_checkpoints_to_keep
         self._ranks = ranks
-        self._unsent = Unsent(plan.folder / layout.UNSENT / str(number))
-        self._has_caught_up = False
+        self.unsent = Unsent(plan.folder, self.store, saver)
+        self._resumes, self._has_caught_up = plan.resume, False
         self._unlock: Callable[[], None] | None = None
         self._uploads: dict[str, futures.Future[bool]] = {}
         self.needs = retention.Needs()
@@ -98,7 +99,7 @@ class CheckpointDirectory:
             try:
                 self._unlock = self.store.lock()
                 self.store.clear_leftovers()
-                self._has_caught_up = self._unsent.upload(self.store)
+                self._has_caught_up = self._resumes and self.unsent.catch_up()
                 if not self.is_local:
                     self.entries()
             except OSError as error:
@@ -164,12 +165,13 @@ class CheckpointDirectory:
             except Unreachable as error:
                 if not (disks.are_one and is_healthy):
                     raise
-                kept = self._unsent.keep(staged, name)
-                raise Unreachable(f"{error}. It is kept in {kept} for the next launch") from None
+                kept = self.unsent.keep(staged, name, manifest.run_id)
+                raise Unreachable(f"{error}; it is kept in {kept} for the next launch") from None
             finally:
                 self._forget(name)
             if is_healthy:
-                self._unsent.drop()
+                with suppress(OSError):  # The next save or launch tries again.
+                    self.unsent.catch_up()
             committed = Manifest.decode((files / MANIFEST).read_bytes(), name)
             with self._mutex:  # The store may fail before it is listed again.
                 self._entries[name] = Entry(name, committed)
@@ -278,7 +280,7 @@ class CheckpointDirectory:
 
     def distrust(self, run_id: str, since_step: int, reason: str) -> list[str]:
         """Mark the checkpoints from this step on as suspect, and return their locations."""
-        self._unsent.drop(since_step)
+        self.unsent.distrust(since_step)
         with self._mutex:
             names = retention.to_distrust(self._candidates(run_id), since_step, self.needs)
             for name in names:

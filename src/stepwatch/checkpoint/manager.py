@@ -9,7 +9,7 @@ from stepwatch.api.callback import overrides
 from stepwatch.api.metrics import never_appeared
 from stepwatch.api.ranks import Ranks
 from stepwatch.api.run import report_missing_metric
-from stepwatch.checkpoint import ending, ownership, resume, retention
+from stepwatch.checkpoint import ending, ownership, resume, retention, unsent
 from stepwatch.checkpoint.directory import CheckpointDirectory, Score, directories_for
 from stepwatch.checkpoint.history import History
 from stepwatch.checkpoint.in_the_way import check_room, move_aside
@@ -89,6 +89,7 @@ class CheckpointManager:
             for directory in self.directories:
                 if is_wanted(self._plan) or directory.store.names():
                     directory.lock()
+            unsent.tell_of_others(self._plan.folder, (each.unsent for each in self.directories))
 
         patiently_on_rank_zero(self._ranks, lock)
         for directory in self.directories if is_wanted(self._plan) else ():

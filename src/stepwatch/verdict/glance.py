@@ -207,9 +207,9 @@ class Glance:
             pass
         return None
 
-    def callback_arguments(self, name: str) -> dict[str, Any] | None:
+    def callback_arguments(self, name: str) -> list[dict[str, Any]]:
         entries = (self.manifest.get("config") or {}).get("callbacks", [])
-        return next((each[name] for each in entries if name in each), None)
+        return [each[name] for each in entries if name in each]
 
 
 def _is_start(start: Any) -> bool:

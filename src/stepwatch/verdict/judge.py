@@ -350,9 +350,11 @@ class _Judge:
             return "Check that the job is in Slurm's queue. It will resume automatically."
         if (step := run.checkpoint_step()) is not None:
             return f"Run the same command again. It resumes from the checkpoint of step {step:,}."
-        if folder := (run.callback_arguments("checkpoint_saver") or {}).get("save_folder"):
-            return f"Run the same command again. It looks for a checkpoint in {folder}."
-        if run.callback_arguments("checkpoint_saver") is not None:
+        savers = run.callback_arguments("checkpoint_saver")
+        folders = (each.get("save_folder") for each in savers if not each.get("weights_only"))
+        if places := " and ".join(map(str, filter(None, folders))):
+            return f"Run the same command again. It looks for a checkpoint in {places}."
+        if savers:
             return "There is no checkpoint to resume from, so the same command starts from scratch."
         return "stepwatch has no checkpoint of this run. Add CheckpointSaver() to allow a resume."
 
