@@ -147,6 +147,7 @@ def test_an_outage_as_a_save_begins_costs_only_that_save(url, run_dir, requests,
     (incident,) = sw.read_incidents(run_dir)
     assert incident["action"] == "continue" and "EndpointConnectionError" in incident["message"]
     assert names(url) == ["12", "4", *["8"] * bool(monitor), "latest"]  # 8 might be the best.
+    assert "healthy after some trouble" in describe_verdict(run_dir)
     assert not (run_dir / "unsent").exists()
 
 

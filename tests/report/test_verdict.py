@@ -374,3 +374,11 @@ def test_runs_of_one_name_are_told_apart_by_their_folders(tmp_path, names, shown
     for folder, name in zip(folders, names, strict=True):
         made_up(folder, [{"step": 1, "train/loss": 1.0}], name=name)
     assert [run["name"] for run in data_of(*folders)["runs"]] == shown
+
+
+@pytest.mark.parametrize(("failed_at", "health"), [(5, "recovered"), (9, "attention")])
+def test_a_failed_save_is_over_if_the_run_finished_at_a_later_step(run_dir, failed_at, health):
+    failure = {"kind": "checkpoint", "action": "continue", "message": "Could not save."}
+    failure |= {"step": failed_at, "time": 0.5, "rank": 0, "evidence": {}}
+    made_up(run_dir, [{"step": n, "train/loss": 1.0} for n in range(1, 10)], incidents=[failure])
+    assert verdict(run_dir).health == health

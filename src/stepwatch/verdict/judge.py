@@ -232,6 +232,10 @@ class _Judge:
             return check is None or check.state not in ("passed", "ignored")
         if group.action in _RECOVERY_ACTIONS or (group.cause == "spike" and group.action == "warn"):
             return False
+        if (group.cause, group.action) == ("checkpoint", "continue"):
+            # A finished run has saved at its last step, or has an incident there.
+            last = max(steps_of(group.latest))
+            return self._run.state != "finished" or last >= self._run.step
         is_earlier = group.latest.time < self._run.start.get("time", 0)
         return not (
             is_earlier and (group.action in ENDING_ACTIONS or group.cause in _RESOLVED_BY_RESTART)
