@@ -210,7 +210,7 @@ class CheckpointDirectory:
         return transfer.fetch(self.store, name, self._ranks, disks)
 
     def would_be_best(self, run_id: str, score: float) -> bool:
-        new = retention.Candidate("", sys.maxsize, True, self._loss(score))
+        new = retention.Candidate("", sys.maxsize, True, retention.as_loss(score, self.saver.mode))
         try:
             return new in retention.best([*self._candidates(run_id), new], self.saver.keep_best)
         except OSError:  # The store is unreachable. Try to save, which reports it if it lasts.
@@ -440,7 +440,7 @@ class CheckpointDirectory:
                     name,
                     manifest.step,
                     manifest.healthy,
-                    None if score is None else self._loss(score),
+                    None if score is None else retention.as_loss(score, self.saver.mode),
                     is_unranked=score is None and _EVALUATION_CUT in scores,
                     is_uploading=upload is not None and not upload.done(),
                     is_uploaded=upload is not None and upload.done() and upload.result(),
@@ -448,9 +448,6 @@ class CheckpointDirectory:
                 )
             )
         return saved
-
-    def _loss(self, score: float) -> float:
-        return score if self.saver.mode == "min" else -score
 
 
 def directories_for(plan: Plan, ranks: Ranks) -> list[CheckpointDirectory]:

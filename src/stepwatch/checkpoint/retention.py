@@ -44,6 +44,10 @@ class Needs(NamedTuple):
     may_roll_back: bool = False
 
 
+def as_loss(score: float, mode: str) -> float:
+    return score if mode == "min" else -score
+
+
 def best(saved: Sequence[Candidate], count: int) -> list[Candidate]:
     """Return the best usable ones, and any suspect one that scored as well: a score is a fact."""
     scored = [c for c in saved if c.is_finite and c.loss is not None and math.isfinite(c.loss)]

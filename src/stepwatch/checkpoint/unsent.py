@@ -49,7 +49,9 @@ class Unsent:
             # A resume takes the highest sequence number, which must stay the latest checkpoint's.
             is_last = all(each.sequence < kept.sequence for each in stored)
             is_scored = self._loss(name) is not None and all(e.id != kept.id for e in stored)
-            if (is_scored and not is_last) if later else is_last:
+            is_newest = is_last and not later
+            may_be_best = is_scored and bool(later) and not is_last
+            if is_newest or may_be_best:
                 self._upload(name)
                 has_uploaded = True
             elif all(each.run_id != kept.run_id for each in later):
@@ -72,7 +74,7 @@ class Unsent:
 
     def _loss(self, name: str) -> float | None:
         score = self._local.scores(name).get(self._saver.monitor or "")
-        return score if score is None or self._saver.mode == "min" else -score
+        return None if score is None else retention.as_loss(score, self._saver.mode)
 
     def _drop(self, names: Iterable[str]) -> None:
         with contextlib.suppress(OSError):
