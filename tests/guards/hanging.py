@@ -3,9 +3,11 @@
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -75,6 +77,33 @@ def learning(run_dir, stall):
     print(watchdog.state_dict()["learned_s"])
 
 
+class StuckData(torch.utils.data.Dataset):
+    def __init__(self, note):
+        self.note = note
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        if index == 3:
+            self.note.write_text(str(os.getpid()))
+            time.sleep(120)
+        return toy.batches(1)[0]
+
+
+def with_a_stuck_worker(run_dir, method):
+    """Prints the ID of another child, which is no loader worker."""
+    other = subprocess.Popen(["sleep", "120"], stdout=subprocess.DEVNULL)
+    print(other.pid, flush=True)
+    data = StuckData(Path(run_dir).with_name("worker"))
+    loader = torch.utils.data.DataLoader(data, None, num_workers=1, multiprocessing_context=method)
+    model, watch = toy.watch(run_dir, callbacks=[sw.HangWatchdog(LIMIT_S)])
+    with watch:
+        for batch in watch.batches(loader):
+            watch.backward(model(*batch))
+            watch.step()
+
+
 if __name__ == "__main__":
     if "RANK" in os.environ:
         slow = partial(time.sleep, 2.5 * LIMIT_S)
@@ -86,5 +115,7 @@ if __name__ == "__main__":
         learning(sys.argv[1], partial(time.sleep, 5))
     elif sys.argv[2:] == ["suspended"]:
         learning(sys.argv[1], partial(signal.raise_signal, signal.SIGSTOP))
+    elif sys.argv[2:3] == ["worker"]:
+        with_a_stuck_worker(sys.argv[1], sys.argv[3])
     else:
         train(sys.argv[1], "forward", stuck_with_the_gil, "abort")

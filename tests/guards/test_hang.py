@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 import subprocess
@@ -33,6 +34,26 @@ def test_a_call_that_holds_the_gil_is_found_with_its_stack_and_killed(run_dir):
     stacks = Path(incident["evidence"]["stacks"], "rank0.txt").read_text()
     assert stacks.startswith("rank 0, step 4, phase forward")
     assert "in train" in stacks
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_stuck_loader_worker_dies_with_its_rank_and_other_children_do_not(run_dir, method):
+    def is_running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
+
+    command = [sys.executable, "-m", "tests.guards.hanging", run_dir, "worker", method]
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as job:
+        other = int(job.stdout.readline())
+        assert job.wait() == -signal.SIGKILL
+    worker, deadline = int(run_dir.with_name("worker").read_text()), time.monotonic() + 20
+    while is_running(worker) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    survivors = list(filter(is_running, (worker, other)))
+    for each in survivors:
+        psutil.Process(each).kill()
+    assert survivors == [other]
+    assert "in step 4, waiting for data" in incidents(run_dir)[0]["message"]
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepwatch.cluster import slurm
-from stepwatch.guards.hang import diagnosis
+from stepwatch.guards.hang import diagnosis, processes
 from stepwatch.guards.hang.heartbeat import Beat, Heartbeat
 from stepwatch.utils.files import atomic_write, exists_now
 
@@ -94,7 +94,7 @@ class Sentinel:
             if is_reported:
                 continue
             # A suspended rank does not hang. If the others run on, they raise the alarm.
-            if has_moved or not self._is_suspended():
+            if has_moved or not processes.is_suspended(self._settings.pid):
                 stalled_s += 0 if has_moved else poll_s
                 self._heartbeat.write_stall(beat, stalled_s)
                 if self._waits_for_pause(beat, stalled_s):
@@ -103,14 +103,6 @@ class Sentinel:
             if is_overdue or (silent_s > beat.step_limit_s / 2 and self._alarm_is_raised()):
                 self._raise_alarm(beat, silent_s)
                 is_reported = True
-
-    def _is_suspended(self) -> bool:
-        """By Ctrl-Z or a debugger, neither of which reaches this process."""
-        try:
-            status = Path(f"/proc/{self._settings.pid}/stat").read_bytes()
-        except OSError:
-            return False
-        return status.rpartition(b")")[2].split()[0] in (b"T", b"t")
 
     def _waits_for_pause(self, beat: Beat, stalled_s: float) -> bool:
         """Return whether another rank is in a pause that this one may have to wait for.
@@ -144,6 +136,7 @@ class Sentinel:
             folder.mkdir(parents=True)
         except OSError as error:
             is_writer = not isinstance(error, FileExistsError)
+        workers = processes.loader_workers(settings.pid)  # Now, while the rank is their parent.
         report, stacks = self._report(beat, stalled_s)
         place = f"rank {settings.rank}, step {beat.step}, phase {beat.phase}"
         if not _try_write(folder / f"rank{settings.rank}.txt", f"{place}\n\n{stacks}"):
@@ -165,6 +158,10 @@ class Sentinel:
             if settings.job:
                 _requeue_once(settings.job, folder / _REQUEUED_FILE, is_writer=is_writer)
             self._signal(settings.kill_signal)
+            # A stuck worker never notices, and a forked one keeps the rank's GPU memory allocated.
+            for worker in workers:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(worker, signal.SIGKILL)
 
     def _signal(self, number: int) -> None:
         if os.getppid() == self._settings.pid:
