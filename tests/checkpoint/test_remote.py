@@ -1,5 +1,6 @@
 """`s3://` against a moto server on loopback."""
 
+import json
 import os
 import shutil
 import threading
@@ -209,9 +210,22 @@ def test_a_new_run_neither_uploads_nor_deletes_an_unsent_checkpoint(url, run_dir
     with pytest.raises(sw.CheckpointError):
         toy.train(run_dir, 4, callbacks=[saver(url, save_interval=9), outage_from(3, requests)])
     end_outage(url, requests)
-    toy.train(run_dir, 2, callbacks=[saver(url)], resume=False)
+    distrust = At(1, lambda run: run.host.checkpoints.distrust(1, "a test says so"))
+    toy.train(run_dir, 2, callbacks=[saver(url), distrust], resume=False)
     assert names(url) == ["1", "2", "latest"]
     assert list(run_dir.glob("unsent/*/4"))
+
+
+def test_a_new_runs_unsent_checkpoint_does_not_replace_an_earlier_runs(url, run_dir, requests):
+    run_ids = set()
+    for _ in range(2):
+        with pytest.raises(sw.CheckpointError):
+            callbacks = [saver(url, save_interval=9), outage_from(3, requests)]
+            toy.train(run_dir, 4, callbacks=callbacks, resume=False)
+        end_outage(url, requests)
+        run_ids.add(toy.manifest(run_dir)["run_id"])
+    kept = [json.loads(path.read_bytes()) for path in run_dir.glob("unsent/*/*/manifest.json")]
+    assert len(kept) == 2 and {each["run_id"] for each in kept} == run_ids
 
 
 def test_the_best_checkpoint_outlasts_an_outage(url, run_dir, requests):

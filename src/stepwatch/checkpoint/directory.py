@@ -280,7 +280,7 @@ class CheckpointDirectory:
 
     def distrust(self, run_id: str, since_step: int, reason: str) -> list[str]:
         """Mark the checkpoints from this step on as suspect, and return their locations."""
-        self.unsent.distrust(since_step)
+        self.unsent.distrust(run_id, since_step)
         with self._mutex:
             names = retention.to_distrust(self._candidates(run_id), since_step, self.needs)
             for name in names:

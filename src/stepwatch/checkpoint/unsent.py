@@ -27,18 +27,19 @@ class Unsent:
 
     def keep(self, staged: Path, name: str, run_id: str) -> Path:
         self.folder.mkdir(parents=True, exist_ok=True)
+        if self._local.has(name):  # It may be another run's, or this one's best.
+            name = f"{name}-{uuid.uuid4().hex[:8]}"
         kept = self._local.commit(staged, name)
         own = [
-            retention.Candidate(each, manifest.step, True, self._loss(each))
-            for each, manifest in self._manifests().items()
-            if manifest.run_id == run_id
+            retention.Candidate(each, step, True, self._loss(each))
+            for each, step in self._steps(run_id).items()
         ]
         best = retention.best(own, self._saver.keep_best)
         self._drop(each.name for each in own if each.name != name and each not in best)
         return kept
 
-    def distrust(self, since_step: int) -> None:
-        self._drop(name for name, each in self._manifests().items() if each.step >= since_step)
+    def distrust(self, run_id: str, since_step: int) -> None:
+        self._drop(name for name, step in self._steps(run_id).items() if step >= since_step)
 
     def catch_up(self) -> bool:
         """Upload those that are still of use to the store, and return whether there were any."""
@@ -71,6 +72,11 @@ class Unsent:
 
     def _manifests(self) -> dict[str, Manifest]:
         return {name: manifest for name, manifest, _ in self._local.entries() if manifest}
+
+    def _steps(self, run_id: str) -> dict[str, int]:
+        return {
+            name: each.step for name, each in self._manifests().items() if each.run_id == run_id
+        }
 
     def _loss(self, name: str) -> float | None:
         score = self._local.scores(name).get(self._saver.monitor or "")
