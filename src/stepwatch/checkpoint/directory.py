@@ -5,11 +5,9 @@ import itertools
 import math
 import shutil
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
-from concurrent import futures
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +15,7 @@ from typing import Any, NamedTuple
 from stepwatch.api.ranks import Ranks
 from stepwatch.api.schedules import Never
 from stepwatch.checkpoint import naming, retention, transfer
+from stepwatch.checkpoint.catalog import EVALUATION_CUT, Catalog
 from stepwatch.checkpoint.disks import Disks
 from stepwatch.checkpoint.manifest import (
     DELIVERED_WEIGHTS,
@@ -25,11 +24,12 @@ from stepwatch.checkpoint.manifest import (
     Ending,
     Manifest,
 )
+from stepwatch.checkpoint.offers import Offers
 from stepwatch.checkpoint.save_job import Payload, SaveJob, retried
 from stepwatch.checkpoint.saver import CheckpointSaver
 from stepwatch.checkpoint.storage.local import LocalStore
 from stepwatch.checkpoint.storage.locations import open_store
-from stepwatch.checkpoint.storage.store import Entry, Store, Unreachable, in_order
+from stepwatch.checkpoint.storage.store import Entry, Store, Unreachable
 from stepwatch.checkpoint.unsent import Unsent
 from stepwatch.engine.engine import Engine
 from stepwatch.engine.outputs import Outputs
@@ -38,10 +38,7 @@ from stepwatch.engine.waiting import patiently_on_rank_zero
 from stepwatch.run_folder import layout
 from stepwatch.run_folder.readers import latest_value
 from stepwatch.utils.errors import CheckpointError, ConfigError, describe
-from stepwatch.utils.files import link_or_copy
 from stepwatch.utils.messages import warn
-
-_EVALUATION_CUT = "stepwatch/evaluation_cut"
 
 
 class Score(NamedTuple):
@@ -72,58 +69,34 @@ class CheckpointDirectory:
         values = naming.folder_values(plan.name, ranks.world_size)
         folder = saver.save_folder and str(saver.save_folder).format_map(values)
         self.store = open_store(folder or plan.folder / home, plan.folder / f".transfer-{number}")
-        self.skipped: set[str] = set()
-        """Checkpoints that the resume skipped as damaged, suspect or not finite."""
+        self._offers = Offers(self.store, saver)
+        self.catalog = Catalog(self.store, saver, self._offers.uploads)
         self.saved_step: int | None = None
         self.keep = saver.num_checkpoints_to_keep
         self._ranks = ranks
         self.unsent = Unsent(plan.folder, self.store, saver)
         self._resumes, self._has_caught_up = plan.resume, False
         self._unlock: Callable[[], None] | None = None
-        self._uploads: dict[str, futures.Future[bool]] = {}
         self.needs = retention.Needs()
-        self._entries: dict[str, Entry | None] = {}
-        self._notes: dict[str, tuple[dict[str, float], bool]] = {}
-        """Each checkpoint's scores and whether it is suspect. The lock makes both safe to keep."""
         self._unwritten: dict[str, Score] = {}
         self._pointer: str | None = None
         self._unfinished: set[str] = set()
         """The names of this launch's unfinished saves and deletions, which may have left files."""
         self._sequence = 0
         self._disks: Disks | None = None
-        self._mutex = threading.RLock()
 
     def lock(self) -> None:
         """Lock the folder against other jobs, and clean up after a killed one. On rank 0 only."""
         if self._unlock is None:
             try:
                 self._unlock = self.store.lock()
+                self.catalog.is_locked = True
                 self.store.clear_leftovers()
                 self._has_caught_up = self._resumes and self.unsent.catch_up()
                 if not self.is_local:
-                    self.entries()
+                    self.catalog.entries()
             except OSError as error:
                 raise CheckpointError(f"cannot use {self.store.location()}: {error}") from None
-
-    def entries(self) -> list[Entry]:
-        """Like the store's, but each manifest is read only once while the folder is locked."""
-        if self._unlock is None:
-            return self.store.entries()
-        with self._mutex:
-            known = self._entries
-            names = self.store.names(known)
-            self._entries = {n: known[n] if n in known else self.store.entry(n) for n in names}
-            return in_order(each for each in self._entries.values() if each)
-
-    def _known_entries(self) -> list[Entry]:
-        """For the training thread, which must not wait for a remote store that may be down.
-
-        The lock keeps other jobs out, and each save's own thread lists the store again.
-        """
-        if self.is_local or self._unlock is None:
-            return self.entries()
-        with self._mutex:
-            return in_order(each for each in self._entries.values() if each)
 
     def save(
         self, engine: Engine, payload: Payload, settings: Mapping[str, Any], score: Score | None
@@ -173,12 +146,10 @@ class CheckpointDirectory:
                 with suppress(OSError):  # The next save or launch tries again.
                     self.unsent.catch_up()
             committed = Manifest.decode((files / MANIFEST).read_bytes(), name)
-            with self._mutex:  # The store may fail before it is listed again.
-                self._entries[name] = Entry(name, committed)
+            self.catalog.add(Entry(name, committed))
             self._unfinished.discard(name)
-            self.skipped.discard(name)
             if artifact and engine.outputs.takes_files:
-                self._upload(engine.outputs, name, artifact, files, is_staged=files == staged)
+                self._offers.add(engine.outputs, name, artifact, files, is_staged=files == staged)
             # However fast it was uploaded, `on_checkpoint` must still find it.
             self.apply_retention(engine.outputs.run_id, spare=name)
             return self.store.location(name)
@@ -212,21 +183,16 @@ class CheckpointDirectory:
     def would_be_best(self, run_id: str, score: float) -> bool:
         new = retention.Candidate("", sys.maxsize, True, retention.as_loss(score, self.saver.mode))
         try:
-            return new in retention.best([*self._candidates(run_id), new], self.saver.keep_best)
+            return new in retention.best(
+                [*self.catalog.candidates(run_id), new], self.saver.keep_best
+            )
         except OSError:  # The store is unreachable. Try to save, which reports it if it lasts.
             return True
 
-    def find(self, run_id: str, step: int) -> str | None:
-        entries = self._own(self._known_entries(), run_id)
-        return next((e.name for e in entries if e.manifest and e.manifest.step == step), None)
-
-    def usable_steps(self, run_id: str) -> list[int]:
-        return [each.step for each in self._candidates(run_id) if each.is_usable]
-
     def add_score(self, run_id: str, score: Score) -> None:
         """Score a checkpoint that is already committed. Until that works, none is deleted."""
-        with self._mutex:
-            if name := self.find(run_id, score.step):
+        with self.catalog.mutex:
+            if name := self.catalog.find(run_id, score.step):
                 self._unwritten[name] = score
 
     def complete_newest(self, engine: Engine, run_dir: Path) -> None:
@@ -235,7 +201,7 @@ class CheckpointDirectory:
         if self._has_caught_up:
             self._name_pointer(naming.name_values(engine.run))
             self.apply_retention(run_id, deletes=False)
-        newest = next(iter(self._candidates(run_id)), None) if self.saver.monitor else None
+        newest = next(iter(self.catalog.candidates(run_id)), None) if self.saver.monitor else None
         if newest and newest.loss is None:
             value = latest_value(run_dir, newest.step, str(self.saver.monitor))
             if value is not None and math.isfinite(value):
@@ -245,7 +211,8 @@ class CheckpointDirectory:
     def mark_ending(
         self, run_id: str, ending: Ending, delivered: Callable[[Path], None] | None
     ) -> None:
-        for name, manifest, _ in self._own(self.entries(), run_id)[:1]:
+        if newest := self.catalog.newest(run_id):
+            name, manifest, _ = newest
             if delivered and manifest and manifest.step == ending.step:
                 self.store.put_file(f"{name}/{DELIVERED_WEIGHTS}", delivered)
             self.store.mark_ending(name, ending)
@@ -253,13 +220,13 @@ class CheckpointDirectory:
     def apply_retention(self, run_id: str, spare: str = "", *, deletes: bool = True) -> None:
         """Record the scores, move `latest`, and only then delete. An error here only warns."""
         try:
-            with self._mutex:
+            with self.catalog.mutex:
                 for name, score in list(self._unwritten.items()):
-                    self._notes.pop(name, None)
+                    self.catalog.forget_notes(name)
                     if self.store.has(name):
                         self._annotate(self.store, name, score, False)
                     del self._unwritten[name]
-                saved = self._candidates(run_id)
+                saved = self.catalog.candidates(run_id)
                 keep = self.keep if deletes else -1
                 expired = retention.to_delete(saved, keep, self.saver.keep_best, self.needs)
                 expired = [name for name in expired if name != spare]
@@ -271,7 +238,7 @@ class CheckpointDirectory:
                     self._unfinished.add(name)
                     self.store.delete(name)
                     self._unfinished.remove(name)
-                    self._uploads.pop(name, None)
+                    self._offers.uploads.pop(name, None)
         except Exception as error:
             warn(
                 f"could not clean up {self.store.location()} ({describe(error)}). Until that "
@@ -281,20 +248,20 @@ class CheckpointDirectory:
     def distrust(self, run_id: str, since_step: int, reason: str) -> list[str]:
         """Mark the checkpoints from this step on as suspect, and return their locations."""
         self.unsent.distrust(run_id, since_step)
-        with self._mutex:
-            names = retention.to_distrust(self._candidates(run_id), since_step, self.needs)
+        with self.catalog.mutex:
+            names = retention.to_distrust(self.catalog.candidates(run_id), since_step, self.needs)
             for name in names:
-                self._notes.pop(name, None)
+                self.catalog.forget_notes(name)
                 retried(functools.partial(self.store.mark_suspect, name, reason))
         if names:
             self.apply_retention(run_id)
         return [self.store.location(name) for name in names]
 
     def trust(self, locations: Collection[str]) -> None:
-        with self._mutex:
+        with self.catalog.mutex:
             for name in (each.rpartition("/")[2] for each in locations):
                 if self.store.location(name) in locations:
-                    self._notes.pop(name, None)
+                    self.catalog.forget_notes(name)
                     retried(functools.partial(self.store.unmark_suspect, name))
 
     def close(self, outputs: Outputs | None) -> None:
@@ -311,7 +278,7 @@ class CheckpointDirectory:
             finally:
                 self._release_lock()
 
-        if self._uploads:
+        if self._offers.uploads:
             outputs.after_sinks(release)
         else:
             release()
@@ -331,6 +298,7 @@ class CheckpointDirectory:
 
     def _release_lock(self) -> None:
         unlock, self._unlock = self._unlock, None
+        self.catalog.is_locked = False
         if unlock:
             unlock()
 
@@ -340,36 +308,12 @@ class CheckpointDirectory:
         if self.saver.monitor and score:
             store.add_score(name, self.saver.monitor, score.value)
         elif self.saver.monitor and is_cut:
-            store.add_score(name, _EVALUATION_CUT, 1)
+            store.add_score(name, EVALUATION_CUT, 1)
 
     def _forget(self, name: str) -> None:
-        with self._mutex:
-            for kept in (self._entries, self._notes, self._unwritten):
-                kept.pop(name, None)
-
-    def _upload(
-        self, outputs: Outputs, name: str, artifact: str, files: Path, *, is_staged: bool
-    ) -> None:
-        """Queue a checkpoint for the sinks, without waiting for them.
-
-        Its files must stay until the upload ends. But a staging folder is removed after the save,
-        and a later save may replace a checkpoint whose name does not tell its step.
-        """
-        kept = None
-        if is_staged:
-            kept = files = files.rename(files.with_name(f"offered-{files.name}"))
-        elif not naming.has_step(self.saver.filename):
-            kept = self.store.staging(uuid.uuid4().hex)
-            try:
-                files = shutil.copytree(files, kept / name, copy_function=link_or_copy)
-            except OSError as error:
-                shutil.rmtree(kept, ignore_errors=True)
-                warn(f"the sinks do not get {files} ({describe(error)})")
-                return
-        if upload := outputs.offer_file(artifact, files):
-            self._uploads[name] = upload
-            if kept:
-                upload.add_done_callback(lambda _: shutil.rmtree(kept, ignore_errors=True))
+        with self.catalog.mutex:
+            self.catalog.forget(name)
+            self._unwritten.pop(name, None)
 
     def _reserve(self, engine: Engine, values: dict[str, object]) -> tuple[str, int, str]:
         """Return a name that is safe to use, the next sequence number, and a staging token."""
@@ -379,7 +323,7 @@ class CheckpointDirectory:
             self.lock()
             if self._pointer:
                 self.store.free_pointer(self._pointer)
-            entries = self._known_entries()
+            entries = self.catalog.known_entries()
             newest = max((e.manifest.sequence for e in entries if e.manifest), default=0)
             names = itertools.chain([wanted], (f"{wanted}-v{n}" for n in itertools.count(1)))
             name = next(n for n in names if self._may_use_name(n, entries, engine.outputs.run_id))
@@ -395,7 +339,7 @@ class CheckpointDirectory:
 
     def _may_use_name(self, name: str, entries: Sequence[Entry], run_id: str) -> bool:
         if not self.store.can_replace():
-            return name not in self._entries and name not in self._unfinished
+            return not (self.catalog.has_seen(name) or name in self._unfinished)
         if not self.store.has(name):
             return True
         entry = next((each for each in entries if each.name == name), None)
@@ -403,51 +347,17 @@ class CheckpointDirectory:
             return False
         if entry.manifest is None:
             return True
-        if name in self.skipped:  # A suspect checkpoint may still be the one with the best score.
+        if name in self.catalog.skipped:  # A suspect one may still have the best score.
             return not (self.store.suspicion(name) and self.store.scores(name))
         if entry.manifest.run_id != run_id:
             return self.saver.overwrite
-        best = retention.best(self._candidates(run_id), self.saver.keep_best)
+        best = retention.best(self.catalog.candidates(run_id), self.saver.keep_best)
         is_best = name in [each.name for each in best]
         return (
             not is_best
             and entry.manifest.step not in self.needs.pinned
             and entry.manifest.weights_only == self.saver.weights_only
         )
-
-    def _own(self, entries: Sequence[Entry], run_id: str) -> list[Entry]:
-        return [
-            entry
-            for entry in entries
-            if entry.manifest
-            and entry.manifest.run_id == run_id
-            and entry.manifest.weights_only == self.saver.weights_only
-            and entry.name not in self.skipped
-        ]
-
-    def _candidates(self, run_id: str) -> list[retention.Candidate]:
-        saved = []
-        for name, manifest, _ in self._own(self.entries(), run_id):
-            assert manifest is not None
-            monitor, upload = self.saver.monitor, self._uploads.get(name)
-            if name not in self._notes:
-                is_marked = self.store.suspicion(name) is not None
-                self._notes[name] = self.store.scores(name) if monitor else {}, is_marked
-            scores, is_suspect = self._notes[name]
-            score = scores.get(monitor or "")
-            saved.append(
-                retention.Candidate(
-                    name,
-                    manifest.step,
-                    manifest.healthy,
-                    None if score is None else retention.as_loss(score, self.saver.mode),
-                    is_unranked=score is None and _EVALUATION_CUT in scores,
-                    is_uploading=upload is not None and not upload.done(),
-                    is_uploaded=upload is not None and upload.done() and upload.result(),
-                    is_suspect=is_suspect,
-                )
-            )
-        return saved
 
 
 def directories_for(plan: Plan, ranks: Ranks) -> list[CheckpointDirectory]:

@@ -54,7 +54,7 @@ class History:
     def restorable_steps(self) -> list[int]:
         def find() -> list[int]:
             with suppress(OSError):
-                usable = (each.usable_steps(self._run_id) for each in self._resumable)
+                usable = (each.catalog.usable_steps(self._run_id) for each in self._resumable)
                 return sorted({step for steps in usable for step in steps}, reverse=True)
             return []
 
@@ -63,8 +63,8 @@ class History:
     def restore(self, step: int, source: Source) -> bool:
         def find(directory: CheckpointDirectory) -> str | None:
             with suppress(OSError):
-                if step in directory.usable_steps(self._run_id):
-                    return directory.find(self._run_id, step)
+                if step in directory.catalog.usable_steps(self._run_id):
+                    return directory.catalog.find(self._run_id, step)
             return None
 
         found = None
@@ -82,7 +82,9 @@ class History:
 
     def locate(self, directory: CheckpointDirectory, step: int, *, local: bool) -> str | None:
         """Return where a step's checkpoint is. With `local`, a remote one is fetched."""
-        name = patiently_on_rank_zero(self._ranks, lambda: directory.find(self._run_id, step))
+        name = patiently_on_rank_zero(
+            self._ranks, lambda: directory.catalog.find(self._run_id, step)
+        )
         if not (name and local) or directory.is_local:
             return name and directory.store.location(name)
         if fault := directory.fetch(name):

@@ -87,7 +87,7 @@ def newest_first(
     candidates = [
         (directory, entry)
         for directory in directories
-        for entry in directory.entries()
+        for entry in directory.catalog.entries()
         if not (entry.manifest and entry.manifest.weights_only)
     ]
     if len({directory.store.location() for directory, _ in candidates}) > 1:
@@ -118,7 +118,7 @@ def newest_good(
         fault = fault or directory.fetch(name)
         if is_healthy and not fault:
             return Resume.of(directory.store, name)
-        directory.skipped.add(name)
+        directory.catalog.skipped.add(name)
         faults[directory.store.location(name)] = fault or "its weights are not all finite"
     if faults:
         listed = "".join(f"\n  {location}: {fault}" for location, fault in faults.items())
