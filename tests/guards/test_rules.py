@@ -52,6 +52,32 @@ def test_a_window_gives_numpys_quantiles(chance):
             assert window.quantile(0.9) == np.quantile(values[count - 21 : count], 0.9)
 
 
+def rollbacks(seed, harder_by, wrecks=()):
+    """Whether each rollback found wrecked weights, and how many were judged needless.
+
+    The loss is the squared error of 64 samples, so its noise grows with it.
+    """
+    noise, detector = np.random.default_rng(seed).chisquare(64, 1000) / 6400, Detector()
+    found, is_wrecked = [], False
+    for step, loss in enumerate(noise * np.where(STEPS[:1000] < 400, 1, harder_by), start=1):
+        is_wrecked |= step in wrecks
+        if detector.observe(step, loss * (8 if is_wrecked else 1), None).divergence:
+            found.append(is_wrecked)
+            detector.rolled_back(0.01 * (harder_by if found[1:] else 1))
+            is_wrecked = False
+    return found, detector.loss.needless_rollbacks
+
+
+@pytest.mark.parametrize("harder_by", [3, 10, 100])
+def test_harder_data_with_more_noise_costs_one_needless_rollback(harder_by):
+    assert [rollbacks(seed, harder_by) for seed in range(20)] == [([False], 1)] * 20
+
+
+def test_wrecked_weights_are_still_found_soon_after_harder_data():
+    outcomes = [rollbacks(seed, 10, wrecks=(460, 800)) for seed in range(20)]
+    assert outcomes == [([False, True, True], 1)] * 20
+
+
 HARMLESS = {
     "falling": lambda c: healthy(c)[0],
     "hard batches": lambda c: healthy(c)[0] + 2.0 * (STEPS % 211 == 100),

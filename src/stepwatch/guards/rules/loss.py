@@ -13,6 +13,8 @@ _MARK_EVERY = 8
 """Every this many steps, the long median and the noise are recorded. That record is a mark."""
 _MARKS = 128
 _SIGNED_MARKS = 24
+_SEEDED_MARKS = 8
+"""The weight of a trial's noise. With less, a divergence soon after it would pass for noise."""
 _REBASE_AFTER = 128
 
 _FIRST_LOSSES, _LATEST_LOSSES = 8, 5
@@ -60,6 +62,8 @@ class LossLevel:
         self._diverged_for: int | None = None
         self._after_rollback: list[float] | None = None
         self._blames_data_above: float | None = None
+        self._expected = 0.0
+        """The loss that the restored weights had on the old data, or 0 if it is unknown."""
         self.needless_rollbacks = 0
         """Each needless rollback doubles the rise that counts as a divergence."""
         self._rates = _LossByLearningRate()
@@ -80,6 +84,10 @@ class LossLevel:
     @property
     def level(self) -> float | None:
         return self._short.median if self._short.is_full else None
+
+    @property
+    def _latest_noise(self) -> float:
+        return self._residuals.quantile(0.84) - self._residuals.median
 
     def spike_limit(self) -> tuple[float, float] | None:
         """Return the usual loss, and the highest loss that a merely hard batch may have."""
@@ -116,8 +124,12 @@ class LossLevel:
                 if max(level, self._long.median) <= earlier + rise / 4:  # It has stopped rising.
                     self._reset_baseline(self._long.median)
             return None
-        # The long median detects a rise that noise hides from the short one.
-        for median, allowed in [(level, rise), (self._long.median, self._slow_rise)]:
+        if self.is_judging_rollback:
+            return None
+        # The long median detects a rise that noise hides from the short one. After a rollback it
+        # has few values, and so more noise.
+        slow_rise = self._slow_rise * math.sqrt(max(1.0, WARM_UP / len(self._long)))
+        for median, allowed in [(level, rise), (self._long.median, slow_rise)]:
             if allowed and median > baseline + allowed:
                 self._diverged_for = 0
                 return Divergence(loss, baseline, baseline + allowed, self.raised_since)
@@ -128,9 +140,9 @@ class LossLevel:
 
         `limit` says what is high, if another rule has found the divergence.
         """
-        self._blames_data_above = limit
+        self._blames_data_above, self._expected = limit, 0.0
         if self.has_diverged and level_then is not None:
-            expected = max(level_then, self._baseline)
+            expected = self._expected = max(level_then, self._baseline)
             rise = max(self._rise, self._short.quantile(0.75) - expected)
             self._blames_data_above = expected + rise / 2
         self._short, self._long = Window(_SHORT), Window(_LONG)
@@ -142,11 +154,18 @@ class LossLevel:
         limit, self._blames_data_above = self._blames_data_above, None
         if limit is None or not self._long:
             return
-        first = min(list(self._long.values)[:2])
-        if first > limit - 1.5 * self._noise and self._long.median > limit:
+        losses, level = list(self._long.values), self._long.median
+        first_limit = limit - 1.5 * self._noise
+        if 0 < self._expected < limit:  # The noise may have grown with the loss.
+            first_limit = min(first_limit, math.sqrt(self._expected * limit))
+        if min(losses[:2]) > first_limit and level > limit:
             self.needless_rollbacks += 1
             if self._levels:
-                self._reset_baseline(max(self._long.median, self._baseline))
+                # Other data has another noise, which would pass for the next divergence.
+                self._residuals = Window(_LONG, (each - level for each in losses))
+                noise = max(self._noise, self._latest_noise)
+                self._noises = deque([noise] * _SEEDED_MARKS, _MARKS)
+                self._reset_baseline(max(level, self._baseline))
 
     def _add(self, loss: float, rate: float | None) -> None:
         if self._long:
@@ -169,7 +188,7 @@ class LossLevel:
             level = self._long.median
             self._highest = level if self._highest is None else max(self._highest, level)
             self._levels.append(level)
-            self._noises.append(self._residuals.quantile(0.84) - self._residuals.median)
+            self._noises.append(self._latest_noise)
             self._open_swings.append(max(0.0, level - self._baseline))
             if self.raised_since is None:
                 self._swings += self._open_swings
@@ -234,6 +253,7 @@ class LossLevel:
             "diverged_for": self._diverged_for,
             "after_rollback": self._after_rollback,
             "blames_data_above": self._blames_data_above,
+            "expected": self._expected,
             "needless_rollbacks": self.needless_rollbacks,
             "rates": self._rates.marks,
             "floor": self._floor,
@@ -253,6 +273,7 @@ class LossLevel:
         self._diverged_for, self.raised_since = state["diverged_for"], state["raised_since"]
         self._after_rollback = state["after_rollback"]
         self._blames_data_above = state["blames_data_above"]
+        self._expected = state.get("expected", 0.0)
         self.needless_rollbacks = state["needless_rollbacks"]
         self._rates, self._floor = _LossByLearningRate(state["rates"]), state["floor"]
         self._refresh()
