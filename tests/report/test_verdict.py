@@ -15,10 +15,10 @@ from stepwatch.verdict.judge import judge
 from tests.report.runs import HOSTILE, data_of, eventful, made_up
 from tests.support import toy
 from tests.support.callbacks import Ask
-from tests.support.faults import BadLoss
+from tests.support.faults import BadLoss, outline
 from tests.support.hosts import TRAINERS
 from tests.support.hosts.job import Job
-from tests.support.processes import environment, python
+from tests.support.processes import environment, python, torchrun
 
 
 def verdict(run_dir):
@@ -56,7 +56,7 @@ def test_a_resume_that_was_not_exact_needs_attention(run_dir):
     found = verdict(eventful(run_dir))
     assert found.health == "attention"
     assert found.went_wrong[0].startswith("The resume was not exact, at step 40.")
-    assert found.did[-1].startswith("Verified the loaded state. No step was done twice")
+    assert found.did[-1].startswith("Verified the loaded state of the resume. No step has been")
 
 
 def test_status_and_the_report_say_what_was_checked_and_why_not(run_dir):
@@ -382,3 +382,79 @@ def test_a_failed_save_is_over_if_the_run_finished_at_a_later_step(run_dir, fail
     failure |= {"step": failed_at, "time": 0.5, "rank": 0, "evidence": {}}
     made_up(run_dir, [{"step": n, "train/loss": 1.0} for n in range(1, 10)], incidents=[failure])
     assert verdict(run_dir).health == health
+
+
+@pytest.mark.parametrize("key", ["eval/loss", "val_loss"])
+def test_an_evaluation_is_found_long_after_it_unless_a_resume_went_back_on_it(run_dir, key):
+    def row(step, at, score=None):
+        return {"step": step, "time": at, "train/loss": 1.0, **({key: score} if score else {})}
+
+    scores = {100: 0.3, 200: 0.2}
+    rows = [row(step, 1, scores.get(step)) for step in range(1, 251)]
+    rows += [row(step, 3) for step in range(151, 3000)]
+    starts = [{"time": 0, "step": 0, "status": "running"}]
+    run = Glance(made_up(run_dir, rows, [*starts, {"time": 2, "step": 150, "status": "running"}]))
+    assert run.latest("eval/loss") == 0.3
+    with (run_dir / "metrics.jsonl").open("a") as file:
+        for step in range(3000, 5000):
+            print(json.dumps(row(step, 4, step == 3001 and 0.1)), file=file)
+    run.refresh()
+    assert run.latest("eval/loss") == sw.read_status(run_dir)["metrics"]["eval/loss"] == 0.1
+
+
+def test_a_bad_step_that_a_resume_redoes_counts_once(run_dir):
+    callbacks = [BadLoss([3]), sw.CheckpointSaver(save_interval=1000)]
+    toy.train(run_dir, 2, callbacks=callbacks)
+    with pytest.raises(ZeroDivisionError):
+        toy.train(run_dir, 9, callbacks=[*callbacks, Crash()])
+    toy.train(run_dir, 9, callbacks=callbacks)
+    assert outline(run_dir).count((3, "nonfinite", "skip")) == 2
+    assert "Skipped 1 non-finite step." in verdict(run_dir).did
+
+
+@pytest.mark.parametrize(
+    ("checks", "expected"),
+    [
+        ([("verified", 0), ("verified", 0)], "Verified the loaded state of both resumes. No step "),
+        ([("verified", 7), ("verified", 0)], "of both resumes, and 1 of them on 7 steps that "),
+        ([("unchecked", 0), ("verified", 7)], "Verified 1 of 2 resumes on 7 steps that "),
+        ([("unchecked", 0)], "Could not verify the loaded state. No step "),
+    ],
+)
+def test_the_verdict_says_what_the_resumes_were_verified_on(run_dir, checks, expected):
+    resumes = [{"state": state, "verified_steps": steps} for state, steps in checks]
+    starts = [{"time": 0, "step": 1, "status": "finished", "resume": each} for each in resumes]
+    assert expected in verdict(made_up(run_dir, [], starts)).did[-1]
+
+
+_LOSES_A_RANK = """
+import os, signal, sys, torch, torch.distributed as dist
+from tests.support import toy
+signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Or torchrun may end rank 0 before it notices.
+dist.init_process_group("gloo")
+model, watch = toy.watch(sys.argv[1], torch.nn.parallel.DistributedDataParallel(toy.Regressor()))
+with watch:
+    for batch in watch.batches(toy.batches(6)):
+        if (dist.get_rank(), watch.clock.step) == (1, 3):
+            signal.raise_signal(signal.SIGKILL) if sys.argv[2] == "kill" else 1 / 0
+        watch.backward(model(*batch))
+        watch.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "what", "advice"),
+    [
+        ("kill", "Rank 0 lost its connection to another rank, at step ", "Check the job's log"),
+        ("error", "Crash, at step 4, first on rank 1. ", "Fix the cause."),
+    ],
+)
+def test_the_rank_that_is_left_is_not_blamed(run_dir, tmp_path, fault, what, advice):
+    (script := tmp_path / "job.py").write_text(_LOSES_A_RANK)
+    torchrun(script, run_dir, fault, check=False)
+    assert [each["kind"] for each in sw.read_incidents(run_dir) if not each["rank"]] == ["crash"]
+    found = verdict(run_dir)
+    (went_wrong,) = found.went_wrong
+    assert found.health == "failed"
+    assert went_wrong.startswith(what) and found.next[0].startswith(advice)

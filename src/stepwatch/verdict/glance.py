@@ -14,7 +14,6 @@ from typing import Any
 import psutil
 
 from stepwatch.api.health import Outcome
-from stepwatch.api.metrics import EVAL_LOSS, eval_loss_key
 from stepwatch.api.records import ENDING_ACTIONS, Incident
 from stepwatch.api.update import is_nonfinite
 from stepwatch.checkpoint.inspection import entries_in
@@ -24,6 +23,7 @@ from stepwatch.run_folder.lock import is_locked
 from stepwatch.run_folder.readers import checked_folder, read_lines
 from stepwatch.sinks.formatting import moment
 from stepwatch.utils.errors import RunFolderError, StepwatchError
+from stepwatch.verdict.evaluations import Evaluations
 from stepwatch.verdict.history import (
     Line,
     first_row_where,
@@ -39,7 +39,7 @@ from stepwatch.verdict.incidents import Incidents, inferred
 _TAIL, _LEVEL = 1000, 20
 _MOST_NEW_BYTES, MOST_KILLS = 16 << 20, 50
 _PAUSES = ("speed/step_s", "time/evaluation_s", "time/saving_s")
-_GROUPS = ("train/", "eval/", "grad/", "speed/", "time/", "guard/", "stepwatch/")
+_GROUPS = ("train/", "grad/", "speed/", "time/", "guard/", "stepwatch/")
 _STATE_AFTER = {"crash": "crashed", "oom": "crashed", "preemption": "preempted"}
 
 _MIN_STALL_S = 600.0
@@ -86,6 +86,7 @@ class Glance:
         self.tail = deque(map(_essentials, latest), _TAIL)
         """The latest rows, newest first."""
         self._head = list(map(_essentials, itertools.islice(read_lines(self._rows.path), _LEVEL)))
+        self._evaluations = Evaluations(self._rows.path, self._rows.offset)
         self._kills: dict[float, Incident] = {}
 
     def _extend_tail(self) -> bool:
@@ -100,6 +101,7 @@ class Glance:
             if row["step"] == self.tail[0]["step"]:
                 self.tail.popleft()
             self.tail.appendleft(_essentials(row))
+            self._evaluations.add(row)
         return True
 
     def _find_state(self) -> None:
@@ -133,14 +135,25 @@ class Glance:
         return min((start["step"] for start in self.starts), default=0)
 
     def recent(self, key: str, count: int = _TAIL) -> list[float]:
-        rows: Iterable[Line] = self.tail
-        if key == EVAL_LOSS:
-            scored = (row for row in rows if key in row)
-            rows = (e for e in scored if not self.incidents.has_undone_evaluation(e["step"]))
-        return list(itertools.islice(_values(rows, key), count))
+        return list(itertools.islice(_values(self._rows_with(key), key), count))
 
     def latest(self, key: str) -> float | None:
         return next(iter(self.recent(key, 1)), None)
+
+    def scores(self) -> dict[str, float]:
+        """Return the latest value of each `eval/` metric that no rollback or resume has undone."""
+        latest: Line = {}
+        for row in reversed(self._kept_evaluations()):
+            latest |= row
+        values = ((key, number(each)) for key, each in latest.items() if key.startswith("eval/"))
+        return {key: value for key, value in values if value is not None}
+
+    def _rows_with(self, key: str) -> Iterable[Line]:
+        return self._kept_evaluations() if key.startswith("eval/") else self.tail
+
+    def _kept_evaluations(self) -> list[Line]:
+        rows = self._evaluations.newest_first(self.starts)
+        return [row for row in rows if not self.incidents.has_undone_evaluation(row["step"])]
 
     def loss_levels(self) -> tuple[float, float] | None:
         """Return the highest early loss and the median recent loss, once there are enough rows."""
@@ -155,7 +168,7 @@ class Glance:
         def is_bad(row: Line) -> bool:
             return is_nonfinite(number(row.get(key)))
 
-        rows = [row for row in self.tail if key in row]
+        rows = [row for row in self._rows_with(key) if key in row]
         bad = list(itertools.takewhile(is_bad, rows)) or rows[:1]
         is_older = len(bad) == _TAIL
         return (is_older and first_row_where(self._rows.path, is_bad)) or bad[-1]
@@ -221,8 +234,7 @@ def _is_start(start: Any) -> bool:
 
 
 def _essentials(row: Line) -> Line:
-    kept = {k: v for k, v in row.items() if k in ("step", "time") or k.startswith(_GROUPS)}
-    return {**kept, EVAL_LOSS: row[key]} if (key := eval_loss_key(row)) else kept
+    return {k: v for k, v in row.items() if k in ("step", "time") or k.startswith(_GROUPS)}
 
 
 def _latest_checks(starts: list[Line]) -> dict[str, Outcome]:

@@ -13,13 +13,17 @@ from stepwatch.verdict.history import parse_record, time_of, warn_of_damage
 
 MOST_SHOWN = 250
 _KEPT_OF_EACH, _MOST_GROUPS = 50, 50
-_MOST_MESSAGE = 2000
+_MOST_MESSAGE, _MOST_COUNTED = 2000, 1000
 
 FINDING = "Finding: "
 """What the cause of a finding starts with. The name of its check follows."""
 DIAGNOSED = ("spike", "nonfinite", "rollback")
 """The kinds of incident whose evidence has a `cause`."""
 _RULES = ("divergence", "shift", "corruption", "majority")
+_LOST_RANK = re.compile(
+    r"gloo.*Connection (reset|closed) by peer|NCCL error.*remote process exited", re.DOTALL
+)
+"""What a collective raises on the ranks that are left."""
 _TITLES = {
     "nonfinite": "Loss or gradients not finite",
     "spike": "Spike in the loss or gradient norm",
@@ -41,6 +45,7 @@ _TITLES = {
     "oom": "Out of memory",
     "xid": "GPU error (Xid)",
     "crash": "Crash",
+    "lost_rank": "Another rank was lost",
     "kill": "Killed",
     "stall": "Stalled",
     "interruption": "Interrupted",
@@ -64,6 +69,20 @@ class Group:
     last: deque[Incident] = field(default_factory=lambda: deque(maxlen=_KEPT_OF_EACH))
     origin: Incident | None = None
     """The earliest incident that ended the latest launch. Other ranks fail as a result of it."""
+    _counted: dict[int, None] = field(default_factory=dict)
+    """The latest steps, so that one that a resume has redone counts once."""
+
+    def add(self, incident: Incident) -> None:
+        listed, repeats = incident.evidence.get("steps"), incident.evidence.get("repeats")
+        self.count += 1
+        self.steps_affected += len(listed) if isinstance(listed, list) else 1
+        self.steps_affected += repeats if type(repeats) is int else 0
+        steps = dict.fromkeys(steps_of(incident))
+        self.steps_affected -= sum(step in self._counted for step in steps)
+        self._counted |= steps
+        while len(self._counted) > _MOST_COUNTED:
+            del self._counted[next(iter(self._counted))]
+        (self.first if len(self.first) < _KEPT_OF_EACH else self.last).append(incident)
 
     @property
     def kept(self) -> list[Incident]:
@@ -76,12 +95,13 @@ class Group:
 
     @property
     def diagnosed(self) -> list[Incident]:
-        """For each cause that a guard has found, the latest incident."""
-        by_cause = {
-            str(each.evidence.get("cause")): each
-            for each in self.kept
-            if isinstance(each.evidence.get("because"), str)
-        }
+        """For each cause that a guard has found, the first incident of the latest step."""
+        by_cause: dict[str, Incident] = {}
+        for each in self.kept:
+            cause = str(each.evidence.get("cause"))
+            is_redone = cause in by_cause and by_cause[cause].step == each.step
+            if isinstance(each.evidence.get("because"), str) and not is_redone:
+                by_cause[cause] = each
         return [each for cause, each in by_cause.items() if cause != "unknown"]
 
 
@@ -138,11 +158,8 @@ class Incidents:
         if key not in self._groups and len(self._groups) >= _MOST_GROUPS:
             key = "other", "none"
         group, evidence = self._groups.setdefault(key, Group(*key)), incident.evidence
-        steps, restored = evidence.get("steps"), evidence.get("restored_step")
-        group.count += 1
-        group.steps_affected += len(steps) if isinstance(steps, list) else 1
-        group.steps_affected += evidence["repeats"] if type(evidence.get("repeats")) is int else 0
-        (group.first if len(group.first) < _KEPT_OF_EACH else group.last).append(incident)
+        restored = evidence.get("restored_step")
+        group.add(incident)
         is_ending = incident.action in ENDING_ACTIONS and incident.time >= self._latest_start
         if is_ending and (group.origin is None or incident.time < group.origin.time):
             group.origin = incident
@@ -155,6 +172,8 @@ class Incidents:
 def cause_of(incident: Incident) -> str:
     if incident.kind == "finding":
         return f"{FINDING}{str(incident.evidence.get('check'))[:100]}"
+    if incident.kind == "crash" and _LOST_RANK.search(str(incident.evidence.get("error"))):
+        return "lost_rank"
     if incident.kind == "straggler" and incident.evidence.get("slow_rank", 0) is None:
         return "starvation"
     if incident.kind == "resume" and incident.evidence.get("exact"):

@@ -1,5 +1,6 @@
 """Whether a run is healthy, what went wrong, what was done about it, and what to do next."""
 
+import bisect
 import itertools
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, get_args
@@ -15,6 +16,7 @@ from stepwatch.utils.messages import counted
 from stepwatch.verdict.glance import KILL_ADVICE, Glance, is_on_this_machine
 from stepwatch.verdict.history import Line, time_of
 from stepwatch.verdict.incidents import FINDING, Group, inferred, sentences, steps_of, title_of
+from stepwatch.verdict.resumes import how_to_resume, how_verified
 
 Health = Literal["healthy", "recovered", "attention", "failed"]
 HEALTHS: tuple[Health, ...] = get_args(Health)
@@ -22,7 +24,7 @@ HEALTHS: tuple[Health, ...] = get_args(Health)
 
 _RECOVERY_ACTIONS = ("skip", "rollback", "rebase", "fallback", "repair")
 # A later launch resolves these causes.
-_RESOLVED_BY_RESTART = ("preemption", "hang", "restarts", "crash", "oom", "callback")
+_RESOLVED_BY_RESTART = ("preemption", "hang", "restarts", "crash", "lost_rank", "oom", "callback")
 _ACTION_TEXT = {
     "rebase": "Found the rollback needless",
     "fallback": "Resumed from an earlier checkpoint",
@@ -113,7 +115,7 @@ class _Judge:
         self._judge_checks()
         self._judge_restarts()
         if run.state in ("dead", "crashed", "preempted", "interrupted"):
-            self._next.append(Item(self._how_to_resume(), "launches"))
+            self._next.append(Item(how_to_resume(run), "launches"))
         self._judge_speed()
         headline = _STATES.get(run.state, "At step {step}").format(step=f"{run.step:,}")
         if run.state == "dead" and (ending := run.incidents.ending) and ending.kind == "hang":
@@ -256,6 +258,9 @@ class _Judge:
         if group.cause == "settings":  # The user has asked for it.
             self._did.append(Item(sentences(group.latest)[0], group.latest))
             return
+        if group.cause == "lost_rank":
+            self._judge_lost_rank(group)
+            return
         latest, is_open = group.origin or group.latest, self._is_open(group)
         listed = [group.origin] if group.origin else group.kept
         steps = list(dict.fromkeys(f"{each.step:,}" for each in listed))
@@ -285,6 +290,23 @@ class _Judge:
         self._note_causes(group)
         self._note_action(group)
 
+    def _judge_lost_rank(self, group: Group) -> None:
+        """The ranks that are left fail too. That is news only if no rank has recorded a cause."""
+        run, lost = self._run, group.origin or group.latest
+        times = [each["time"] for each in run.starts]
+        others = (e for e in run.incidents.groups if e is not group and e.action in ENDING_ACTIONS)
+        launches = (bisect.bisect(times, each.time) for other in others for each in other.kept)
+        if bisect.bisect(times, lost.time) in launches:
+            return
+        is_open = self._is_open(group)
+        self._worsen("failed" if is_open else "recovered")
+        text = (
+            f"Rank {lost.rank} lost its connection to another rank, at step {lost.step:,}. "
+            "No rank recorded an error of its own, so one was probably killed, or left early."
+        )
+        self._wrong.append(Item(text, lost))
+        self._next += [Item(KILL_ADVICE, lost)] * is_open
+
     def _note_causes(self, group: Group) -> None:
         for incident in group.diagnosed:
             cause, because = (str(incident.evidence[key])[:500] for key in ("cause", "because"))
@@ -292,7 +314,8 @@ class _Judge:
                 self._reasons.add(because)
                 text = f"Step {incident.step:,}: {cause_sentence(cause, because)}"
                 alike = [each for each in group.kept if each.evidence.get("cause") == cause]
-                if earlier := [each for each in alike if each.evidence.get("because") != because]:
+                others = (each for each in alike if each.step != incident.step)
+                if earlier := [each for each in others if each.evidence.get("because") != because]:
                     text += " Earlier incidents have other causes of this kind."
                 self._wrong.append(Item(text, incident, *earlier[:1]))
             advice = str(incident.evidence.get("advice", ""))[:500]
@@ -344,23 +367,9 @@ class _Judge:
             did.append(f"Resumed{times} from step {restarts[-1]['step']:,}.")
         trained = [each for each in run.starts if each.get("end_step") != each["step"]]
         checks = [each["resume"] for each in trained if isinstance(each.get("resume"), dict)]
-        if checks and (verified := _how_verified(checks)):
+        if checks and (verified := how_verified(checks)):
             did.append(verified)
         self._did += [Item(text, "launches") for text in did]
-
-    def _how_to_resume(self) -> str:
-        run = self._run
-        if run.incidents.ending and run.incidents.ending.action == "requeue":
-            return "Check that the job is in Slurm's queue. It will resume automatically."
-        if (step := run.checkpoint_step()) is not None:
-            return f"Run the same command again. It resumes from the checkpoint of step {step:,}."
-        savers = run.callback_arguments("checkpoint_saver")
-        folders = (each.get("save_folder") for each in savers if not each.get("weights_only"))
-        if places := " and ".join(map(str, filter(None, folders))):
-            return f"Run the same command again. It looks for a checkpoint in {places}."
-        if savers:
-            return "There is no checkpoint to resume from, so the same command starts from scratch."
-        return "stepwatch has no checkpoint of this run. Add CheckpointSaver() to allow a resume."
 
     def _judge_speed(self) -> None:
         waits, steps = (self._run.recent(f"speed/{each}_s") for each in ("data_wait", "step"))
@@ -374,16 +383,3 @@ class _Judge:
 def _first_and_last(incidents: list[Incident]) -> list[Incident]:
     first, last = incidents[0], incidents[-1]
     return [first] if first.step == last.step else [first, last]
-
-
-def _how_verified(checks: list[dict[str, Any]]) -> str | None:
-    """Say what the resumes were verified on. A difference has an incident of its own."""
-    if any(each.get("differs") or each.get("state") == "differs" for each in checks):
-        return None
-    counts = [n for each in checks if type(n := each.get("verified_steps")) is int and n]
-    which = "the resume" if len(checks) == 1 else f"{len(counts)} of {len(checks)} resumes"
-    if counts:
-        return f"Verified {which} on {counted(sum(counts), 'step')} that had been done before."
-    if all(each.get("state") == "verified" for each in checks):
-        return "Verified the loaded state. No step was done twice, so no step could be compared."
-    return "Could not verify the resume: there was no fingerprint, and no step was done twice."

@@ -25,6 +25,8 @@ def story_of(incident: Incident) -> Story:
     if not isinstance(because := evidence.get("because"), str):
         code, trace = evidence.get("code"), evidence.get("traceback")
         line = {"Your line": [f"{evidence.get('line')}: {code}"]} if code else {}
+        if cause_of(incident) == "lost_rank":
+            line = {"Cause": ["Another rank had ended, or the network had failed."]}
         return Story(title, sentences(incident), line, trace if isinstance(trace, str) else "")
     cause, advice = cause_sentence(str(evidence.get("cause")), because), str(evidence.get("advice"))
     rest = incident._replace(message=incident.message.replace(cause, "").replace(advice, ""))
