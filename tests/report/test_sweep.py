@@ -39,9 +39,9 @@ def test_the_settings_that_differ_and_the_smoothed_loss(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("second", "start", "best", "why"),
     [
-        ({"train/loss": 1.0}, {}, 1, "lowest final loss"),
+        ({"train/loss": 1.0}, {}, 0, "leaves out 1 run without one"),
         ({"train/loss": 1.0, "eval/loss": 9.0}, {}, 0, "lowest evaluation loss"),
-        ({"train/loss": 1.0, "step": 2}, {}, 1, "at different steps"),
+        ({"train/loss": 1.0, "eval/loss": 1.0, "step": 2}, {}, 1, "at different steps"),
         ({"train/loss": 1.0}, {"status": "crashed"}, 0, "have not failed"),
         ({"train/loss": 1.0}, {"objective": ["adversarial", ""]}, None, "no measure"),
     ],
@@ -51,3 +51,40 @@ def test_the_best_run_and_why(tmp_path, second, start, best, why):
     starts = [{"time": 0, "step": 0, "status": "finished", **start}]
     sweep = table([first, made_up(tmp_path / "b", [{"step": 1, **second}], starts)])
     assert sweep.best == best and why in sweep.why_best
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        {"settings": {"args/metric_for_best_model": "accuracy", "args/greater_is_better": True}},
+        {"config": {"callbacks": [{"early_stopper": {"monitor": "eval/accuracy", "mode": "max"}}]}},
+    ],
+)
+def test_the_best_run_goes_by_the_score_that_the_runs_select_by(tmp_path, manifest):
+    for name, loss, accuracy in [("a", 0.4, 0.9), ("b", 0.6, 0.98)]:
+        others = {f"eval/class{n}": 0.5 for n in range(40)} | {"eval/runtime": 3.0}
+        row = {"step": 1, "train/loss": 1.0, "eval/loss": loss, **others, "eval/accuracy": accuracy}
+        made_up(tmp_path / name, [row], **manifest)
+    sweep = table([tmp_path / "a", tmp_path / "b"])
+    assert (sweep.best, sweep.why_best) == (1, "The best run has the highest eval/accuracy.")
+    titles = [each.title for each in sweep.columns[2:]]
+    assert titles == ["Evaluation loss", "eval/accuracy", *(f"eval/class{n}" for n in range(3))]
+
+
+def test_another_optimizer_or_more_groups_add_no_columns(tmp_path):
+    def in_groups(model):
+        first, *others = model.parameters()
+        return torch.optim.AdamW([{"params": [first], "lr": 0.02}, {"params": others}], lr=0.01)
+
+    optimizers = {
+        "a": lambda model: torch.optim.AdamW(model.parameters(), lr=0.03),
+        "b": in_groups,
+        "c": lambda model: torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.01),
+    }
+    for name, build in optimizers.items():
+        model = toy.Regressor()
+        toy.train(tmp_path / name, 2, model=model, optimizer=build(model))
+    assert settings(table([tmp_path / name for name in optimizers])) == {
+        "optimizer": ["AdamW", "AdamW", "SGD"],
+        "lr": ["0.03", "0.02, 0.01", "0.1"],
+    }

@@ -3,18 +3,20 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from stepwatch.report.ranking import EVALUATION_LOSS, FINAL_LOSS, best_run, shown_scores
 from stepwatch.report.summary import Summary, final_loss
 from stepwatch.utils.secrets import scrubbed
 from stepwatch.verdict.figures import Figure
 from stepwatch.verdict.glance import Glance
 from stepwatch.verdict.judge import HEALTHS
 
-FINAL_LOSS, EVALUATION_LOSS = "Final loss", "Evaluation loss"
 _MOST_CHARACTERS = 60
 _FLAG = re.compile(r"--?[A-Za-z]")
+_GROUP = re.compile(r"/group\d+$")
 _FINGERPRINTS = ("model", "data")
 
 
@@ -43,26 +45,32 @@ class Sweep(NamedTuple):
 
 
 def sweep_of(runs: Sequence[Summary]) -> Sweep:
-    figures = [_results(run) for run in runs]
-    labels = dict.fromkeys([FINAL_LOSS, EVALUATION_LOSS, *(e for each in figures for e in each)])
+    scores = shown_scores(runs)
+    figures = [_results(run, scores) for run in runs]
+    main = [FINAL_LOSS, EVALUATION_LOSS, *scores]
+    labels = dict.fromkeys([*main, *(label for each in figures for label in each)])
     results = [
-        Column(label, [_figure_cell(each.get(label)) for each in figures])
+        Column(label[:_MOST_CHARACTERS], [_figure_cell(each.get(label)) for each in figures])
         for label in labels
         if any(label in each for each in figures)
     ]
-    losses = [each for each in results if each.title in (FINAL_LOSS, EVALUATION_LOSS)]
+    count = sum(any(label in each for each in figures) for label in main)
     steps = Column("Step", [Cell(f"{run.glance.step:,}", run.glance.step) for run in runs])
-    columns = [steps, *losses, *_settings_that_differ(runs), *results[len(losses) :]]
+    # What the sweep varies has the most values, and should not need scrolling.
+    settings = sorted(_settings_that_differ(runs), key=lambda each: -len(set(each.cells)))
+    columns = [steps, *results[:count], *settings, *results[count:]]
     healths = [HEALTHS.index(run.verdict.health) for run in runs]
-    return Sweep(healths, columns, *_best(runs, losses))
+    values = [{label: figure.value for label, figure in each.items()} for each in figures]
+    return Sweep(healths, columns, *best_run(runs, values))
 
 
-def _results(run: Summary) -> dict[str, Figure]:
+def _results(run: Summary, scores: Sequence[str]) -> dict[str, Figure]:
     """The last step's loss is mostly noise, so a smoothed one takes its place."""
     figures = {label: each for label, each in run.figures.items() if label != "Loss"}
     if (loss := final_loss(run.glance)) is not None:
         figures[FINAL_LOSS] = Figure(f"{loss:.4g}", loss)
-    return figures
+    latest = run.glance.scores()
+    return figures | {k: Figure(f"{latest[k]:.4g}", latest[k]) for k in scores if k in latest}
 
 
 def _figure_cell(figure: Figure | None) -> Cell:
@@ -71,25 +79,10 @@ def _figure_cell(figure: Figure | None) -> Cell:
     return Cell(figure.text, figure.value if math.isfinite(figure.value) else None)
 
 
-def _best(runs: Sequence[Summary], losses: list[Column]) -> tuple[int | None, str]:
-    if len(runs) < 2:
-        return None, ""
-    if not all(run.glance.is_supervised for run in runs):
-        return None, "No run is marked as best: in some of them, the loss is no measure."
-    fit = [i for i, run in enumerate(runs) if run.verdict.health != "failed" and run.glance.tail]
-    for column in reversed(losses):
-        values = {i: value for i in fit if (value := column.cells[i].value) is not None}
-        if values and len(values) == len(fit):
-            why = f"The best run has the lowest {column.title.lower()}"
-            why += " of those that have not failed." if len(fit) < len(runs) else "."
-            if len({runs[index].glance.step for index in fit}) > 1:
-                why += " The runs are at different steps."
-            return min(values, key=values.__getitem__), why
-    return None, "No run is marked as best: all have failed, or they have no loss in common."
-
-
 def _settings_that_differ(runs: Sequence[Summary]) -> Iterator[Column]:
-    settings = [_settings(run.glance) for run in runs]
+    recorded = [_recorded(run.glance) for run in runs]
+    chosen = [_chosen(run.glance) for run in runs]
+    settings = [one | other for one, other in zip(recorded, chosen, strict=True)]
     shown: list[list[Cell]] = []
     for name in dict.fromkeys(name for each in settings for name in each):
         cells = [_setting_cell(each[name]) if name in each else Cell() for each in settings]
@@ -99,26 +92,47 @@ def _settings_that_differ(runs: Sequence[Summary]) -> Iterator[Column]:
         )
         # A flag often only repeats a setting that the optimizer or the trainer has told.
         is_repeat = name.startswith("-") and cells in shown
-        if len(set(cells)) > 1 and not is_place and not is_repeat:
+        # A run that lacks a flag or a callback differs by that, but another optimizer just has
+        # other arguments.
+        is_chosen = any(name in each for each in chosen)
+        known = {e for e, own in zip(cells, settings, strict=True) if is_chosen or name in own}
+        if len(known) > 1 and not is_place and not is_repeat:
             shown.append(cells)
             yield Column(
                 name.removeprefix("args/")[:_MOST_CHARACTERS], _short(cells), is_setting=True
             )
 
 
-def _settings(run: Glance) -> dict[str, Any]:
-    recorded, config = (run.manifest.get(key) for key in ("settings", "config"))
-    settings = dict(recorded) if isinstance(recorded, dict) else {}
-    command = settings.pop("command", None)
-    for name in _FINGERPRINTS:
-        if isinstance(settings.get(name), str):
-            settings[name] = f"#{settings[name][:6]}"
-    callbacks = config.get("callbacks") if isinstance(config, dict) else None
+def _recorded(run: Glance) -> dict[str, Any]:
+    """Return the settings, with those of all parameter groups under one name."""
+    settings, by_group = {}, defaultdict(list)
+    for name, value in scrubbed(_section(run, "settings")).items():
+        if group := _GROUP.search(name):
+            by_group[name[: group.start()]].append(value)
+        elif name != "command":
+            is_fingerprint = name in _FINGERPRINTS and isinstance(value, str)
+            settings[name] = f"#{value[:6]}" if is_fingerprint else value
+    for name, values in by_group.items():
+        texts = dict.fromkeys(_setting_cell(each).text for each in values)
+        settings[name] = values[0] if len(texts) == 1 else ", ".join(texts)
+    return dict(_flattened(settings))
+
+
+def _chosen(run: Glance) -> dict[str, Any]:
+    """Return the callbacks' arguments and the command line's flags."""
+    settings: dict[str, Any] = {}
+    command = _section(run, "settings").get("command")
+    callbacks = _section(run, "config").get("callbacks")
     for entry in callbacks if isinstance(callbacks, list) else ():
         for name, arguments in entry.items() if isinstance(entry, dict) else ():
             settings[name] = dict(arguments) if isinstance(arguments, dict) and arguments else "on"
     flags = _flags(list(map(str, command))) if isinstance(command, list) else {}
     return dict(_flattened(scrubbed(settings | flags)))
+
+
+def _section(run: Glance, key: str) -> dict[str, Any]:
+    section = run.manifest.get(key)
+    return section if isinstance(section, dict) else {}
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -52,11 +52,12 @@ def test_each_item_of_the_first_screen_leads_to_its_cause_and_back(visit, report
         link.click()
         target = reader.arrived()
         reached[link.inner_text()] = target.inner_text()
-        if target.locator("[data-back]").count():
+        if "#incident" in reader.page.url:
             assert reader.drawn(target.locator("figure").first).locator("path.js-line").count()
-            target.get_by_text("Back", exact=True).click()
-            expect(link).to_be_focused()
-            expect(link).to_be_in_viewport()
+        target.get_by_text("Back", exact=True).click()
+        expect(link).to_be_focused()
+        expect(link).to_be_in_viewport()
+        assert reader.page.url.endswith("#verdict-0")
     story = reached["Loss or gradients not finite, at step 5."]
     assert "Skipped step 5" in story and "The cause is the data" in story and "SAMPLES" in story
     assert "Restored" in reached["Rolled back from step 40 to 20."]
@@ -137,6 +138,10 @@ def test_a_thinned_curve_jumps_where_the_run_jumped(visit, run_dir):
     high = [x for x, y in zip(band["x"], band["y"], strict=True) if x and x < 19_000 and y > 9]
     assert min(high) <= 5000 <= max(high) < min(high) + 20
     expect(reader.figure("loss")).to_contain_text("up to 16 steps")
+    reader.page.select_option("#smoothing", "10")
+    expect(reader.figure("loss")).to_contain_text("median of their means over 16 steps")
+    (smoothed,) = reader.traces("loss", "smoothed")
+    assert max(y for x, y in zip(smoothed["x"], smoothed["y"], strict=True) if x < 19_000) < 1.1
 
 
 def test_no_line_crosses_a_long_stretch_without_values(visit, run_dir):

@@ -19,9 +19,16 @@ function hasTrueMean(bucket, index, buckets) {
   return beside.every(isCalm) || beside.some((other) => other.low <= bucket.mean && bucket.mean <= other.high);
 }
 
-// A median, since a mean would spread one spike into a plateau.
-function smoothed(buckets, steps) {
-  const sorted = [];
+// A median, since a mean would spread one spike into a plateau. So would a bucket that holds one.
+function smoothed(given, steps) {
+  const buckets = [], sorted = [];
+  let followsGap = false;
+  given.forEach((bucket, i) => {
+    followsGap ||= bucket.followsGap;
+    if (!hasTrueMean(bucket, i, given)) return;
+    buckets.push({ ...bucket, followsGap });
+    followsGap = false;
+  });
   let first = 0;
   return buckets.map((bucket) => {
     sorted.splice(sorted.findLastIndex((each) => each < bucket.mean) + 1, 0, bucket.mean);
@@ -164,7 +171,8 @@ function drawLines(figure, chart, given) {
   caption(figure, [...keys.values()], [
     hidden && `The log scale hides ${widest > 1 ? "at least " : ""}${count(hidden)} value${hidden > 1 ? "s" : ""} of 0 or less.`,
     widest > 1 && `Range ${smoothing ? "" : "and mean "}of up to ${count(widest)} steps.`,
-    smoothing && `The bold line is the median of ${count(smoothing)} steps.`,
+    smoothing && (widest > 1 ? `The bold line is the median of their means over ${count(Math.max(smoothing, widest))} steps.`
+      : `The bold line is the median of ${count(smoothing)} steps.`),
     !within.length && !broken.length && "No value in these steps.",
   ]);
   const isFine = !box.checked && range[1] - range[0] < Math.abs(range[0]) / 1000;

@@ -14,7 +14,8 @@ function reveal(element, block) {
 on("click", "a[href^='#']", (link, event) => {
   event.preventDefault();
   const id = link.getAttribute("href").slice(1), { zoom, back } = link.dataset;
-  if (back !== undefined && origin?.link.isConnected && origin.id === link.closest("article").id) {
+  if (back !== undefined && origin?.link.isConnected && $(origin.id)?.contains(link)) {
+    location.hash = id;
     return reveal(origin.link, "center");
   }
   if (!$(id)) return;
