@@ -78,6 +78,30 @@ def test_wrecked_weights_are_still_found_soon_after_harder_data():
     assert outcomes == [([False, True, True], 1)] * 20
 
 
+@pytest.mark.parametrize(
+    ("first_loss", "rates", "is_needless"),
+    [
+        (1.0, np.arange(1, 9) / 50, True),  # In a warm-up, it was only an easy batch.
+        (1.0, np.ones(8), False),
+        (3.0, np.ones(8), True),
+        (3.0, np.full(8, 30.0), False),  # It may have been a hard batch, and then a blow-up.
+    ],
+)
+def test_a_trial_goes_by_how_far_the_restored_weights_have_moved(first_loss, rates, is_needless):
+    detector = Detector()
+    for step in range(1, 500):
+        if detector.observe(step, (1 if step < 300 else 3) + step % 2 / 100, None, 1.0).divergence:
+            break
+    detector.rolled_back(1.0)
+    trial = zip([first_loss, *[3.0] * 7], rates.tolist(), strict=True)
+    for later, (loss, rate) in enumerate(trial, start=step + 1):
+        state, detector = json.loads(json.dumps(detector.state_dict())), Detector()
+        detector.load_state_dict(state)
+        divergence = detector.observe(later, loss, None, rate).divergence
+        assert divergence is None or later == step + 8
+    assert detector.loss.needless_rollbacks == is_needless
+
+
 HARMLESS = {
     "falling": lambda c: healthy(c)[0],
     "hard batches": lambda c: healthy(c)[0] + 2.0 * (STEPS % 211 == 100),

@@ -25,6 +25,8 @@ _TRUSTED_AFTER_CHANGE = 2
 _MIN_LOSS = 0.01
 
 _SAME_LR = 1.1
+_UNPROVEN_LR = 3
+"""A trial at this many times the highest healthy learning rate says nothing about the data."""
 
 
 class Divergence(NamedTuple):
@@ -64,6 +66,7 @@ class LossLevel:
         self._blames_data_above: float | None = None
         self._expected = 0.0
         """The loss that the restored weights had on the old data, or 0 if it is unknown."""
+        self._trial_rates: list[float] = []
         self.needless_rollbacks = 0
         """Each needless rollback doubles the rise that counts as a divergence."""
         self._rates = _LossByLearningRate()
@@ -140,7 +143,7 @@ class LossLevel:
 
         `limit` says what is high, if another rule has found the divergence.
         """
-        self._blames_data_above, self._expected = limit, 0.0
+        self._blames_data_above, self._expected, self._trial_rates = limit, 0.0, []
         if self.has_diverged and level_then is not None:
             expected = self._expected = max(level_then, self._baseline)
             rise = max(self._rise, self._short.quantile(0.75) - expected)
@@ -150,15 +153,12 @@ class LossLevel:
         self.raised_since = self._diverged_for = None
 
     def judge_rollback(self) -> None:
-        """Decide by the first two losses after the rollback. The median rules out noise."""
+        """Decide whether the restored weights have a high loss too."""
         limit, self._blames_data_above = self._blames_data_above, None
         if limit is None or not self._long:
             return
         losses, level = list(self._long.values), self._long.median
-        first_limit = limit - 1.5 * self._noise
-        if 0 < self._expected < limit:  # The noise may have grown with the loss.
-            first_limit = min(first_limit, math.sqrt(self._expected * limit))
-        if min(losses[:2]) > first_limit and level > limit:
+        if level > limit and self._was_high_when_restored(losses, limit):
             self.needless_rollbacks += 1
             if self._levels:
                 # Other data has another noise, which would pass for the next divergence.
@@ -166,6 +166,19 @@ class LossLevel:
                 noise = max(self._noise, self._latest_noise)
                 self._noises = deque([noise] * _SEEDED_MARKS, _MARKS)
                 self._reset_baseline(max(level, self._baseline))
+
+    def _was_high_when_restored(self, losses: list[float], limit: float) -> bool:
+        """Rule out that the trial's own updates have raised the loss, by diverging again."""
+        if self._trial_rates and (marks := self._rates.marks):
+            moved, highest, latest = sum(self._trial_rates), marks[0][0], marks[-1][0]
+            if moved <= latest:  # Less than one usual update, as in a warm-up.
+                return True
+            if moved > _UNPROVEN_LR * highest * len(self._trial_rates):
+                return False
+        first_limit = limit - 1.5 * self._noise
+        if 0 < self._expected < limit:  # The noise may have grown with the loss.
+            first_limit = min(first_limit, math.sqrt(self._expected * limit))
+        return min(losses[:2]) > first_limit  # The first may be a hard batch.
 
     def _add(self, loss: float, rate: float | None) -> None:
         if self._long:
@@ -175,6 +188,8 @@ class LossLevel:
         self._count += 1
         if self._count == 1:
             self._first = loss
+        if rate is not None and self.is_judging_rollback:
+            self._trial_rates.append(rate)
         self._follow_learning_rate(rate)
         if self._after_rollback is not None:
             self._after_rollback.append(loss)
@@ -254,6 +269,7 @@ class LossLevel:
             "after_rollback": self._after_rollback,
             "blames_data_above": self._blames_data_above,
             "expected": self._expected,
+            "trial_rates": list(self._trial_rates),
             "needless_rollbacks": self.needless_rollbacks,
             "rates": self._rates.marks,
             "floor": self._floor,
@@ -274,6 +290,7 @@ class LossLevel:
         self._after_rollback = state["after_rollback"]
         self._blames_data_above = state["blames_data_above"]
         self._expected = state.get("expected", 0.0)
+        self._trial_rates = list(state.get("trial_rates", ()))
         self.needless_rollbacks = state["needless_rollbacks"]
         self._rates, self._floor = _LossByLearningRate(state["rates"]), state["floor"]
         self._refresh()
