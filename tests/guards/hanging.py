@@ -78,8 +78,8 @@ def learning(run_dir, stall):
 
 
 class StuckData(torch.utils.data.Dataset):
-    def __init__(self, note):
-        self.note = note
+    def __init__(self, note, kills_rank):
+        self.note, self.kills_rank = note, kills_rank
 
     def __len__(self):
         return 6
@@ -87,17 +87,21 @@ class StuckData(torch.utils.data.Dataset):
     def __getitem__(self, index):
         if index == 3:
             self.note.write_text(str(os.getpid()))
+            if self.kills_rank:  # Long before the watchdog's timeout.
+                time.sleep(6)
+                os.kill(os.getppid(), signal.SIGKILL)
             time.sleep(120)
         return toy.batches(1)[0]
 
 
-def with_a_stuck_worker(run_dir, method):
+def with_a_stuck_worker(run_dir, method, killer):
     """Prints the ID of another child, which is no loader worker."""
     other = subprocess.Popen(["sleep", "120"], stdout=subprocess.DEVNULL)
     print(other.pid, flush=True)
-    data = StuckData(Path(run_dir).with_name("worker"))
+    data = StuckData(Path(run_dir).with_name("worker"), kills_rank=killer == "another")
     loader = torch.utils.data.DataLoader(data, None, num_workers=1, multiprocessing_context=method)
-    model, watch = toy.watch(run_dir, callbacks=[sw.HangWatchdog(LIMIT_S)])
+    watchdog = sw.HangWatchdog(LIMIT_S if killer == "watchdog" else 20)
+    model, watch = toy.watch(run_dir, callbacks=[watchdog])
     with watch:
         for batch in watch.batches(loader):
             watch.backward(model(*batch))
@@ -116,6 +120,6 @@ if __name__ == "__main__":
     elif sys.argv[2:] == ["suspended"]:
         learning(sys.argv[1], partial(signal.raise_signal, signal.SIGSTOP))
     elif sys.argv[2:3] == ["worker"]:
-        with_a_stuck_worker(sys.argv[1], sys.argv[3])
+        with_a_stuck_worker(sys.argv[1], *sys.argv[3:])
     else:
         train(sys.argv[1], "forward", stuck_with_the_gil, "abort")

@@ -36,13 +36,13 @@ def test_a_call_that_holds_the_gil_is_found_with_its_stack_and_killed(run_dir):
     assert "in train" in stacks
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
-def test_a_stuck_loader_worker_dies_with_its_rank_and_other_children_do_not(run_dir, method):
+@pytest.mark.parametrize(("method", "killer"), [("forkserver", "watchdog"), ("fork", "another")])
+def test_a_stuck_loader_worker_dies_with_its_rank_and_no_other_child(run_dir, method, killer):
     def is_running(process):
         with contextlib.suppress(psutil.NoSuchProcess):
             return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
 
-    command = [sys.executable, "-m", "tests.guards.hanging", run_dir, "worker", method]
+    command = [sys.executable, "-m", "tests.guards.hanging", run_dir, "worker", method, killer]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as job:
         other = int(job.stdout.readline())
         assert job.wait() == -signal.SIGKILL
@@ -53,7 +53,7 @@ def test_a_stuck_loader_worker_dies_with_its_rank_and_other_children_do_not(run_
     for each in survivors:
         psutil.Process(each).kill()
     assert survivors == [other]
-    assert "in step 4, waiting for data" in incidents(run_dir)[0]["message"]
+    assert outline(run_dir) == [(4, "hang", "abort")] * (killer == "watchdog")
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,8 @@
-"""What the sentinel reads from Linux's /proc. Elsewhere it learns nothing."""
+"""A rank and its workers, as the sentinel sees them in Linux's /proc. Elsewhere it sees nothing."""
 
+import contextlib
+import os
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +13,7 @@ class _Status(NamedTuple):
     name: bytes
     state: bytes
     parent: int
+    began: bytes
 
 
 def is_suspended(pid: int) -> bool:
@@ -18,14 +22,33 @@ def is_suspended(pid: int) -> bool:
     return status is not None and status.state in (b"T", b"t")
 
 
-def loader_workers(rank_pid: int) -> list[int]:
-    """Return a rank's `DataLoader` workers. A fork server's are its grandchildren."""
-    pids = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
-    found = {pid: status for pid in pids if (status := _status(pid))}
-    parents = {rank_pid, *(pid for pid, each in found.items() if each.parent == rank_pid)}
-    return [
-        p for p, each in found.items() if each.name == _LOADER_WORKER and each.parent in parents
-    ]
+class LoaderWorkers:
+    """A rank's `DataLoader` workers.
+
+    A stuck one never notices that the rank has died, and if forked, it keeps the rank's GPU memory.
+    """
+
+    def __init__(self, rank_pid: int) -> None:
+        self._rank_pid = rank_pid
+        self._began: dict[int, bytes] = {}
+
+    def update(self) -> None:
+        """Look for them while the rank is their parent, or their fork server's."""
+        pids = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
+        found = {pid: status for pid in pids if (status := _status(pid))}
+        parents = {self._rank_pid, *(p for p, e in found.items() if e.parent == self._rank_pid)}
+        self._began = {
+            pid: each.began
+            for pid, each in found.items()
+            if each.name == _LOADER_WORKER
+            and (each.parent in parents or self._began.get(pid) == each.began)
+        }
+
+    def kill(self) -> None:
+        for pid, began in self._began.items():
+            if (status := _status(pid)) and status.began == began:  # Else its ID was reused.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
 
 def _status(pid: int) -> _Status | None:
@@ -33,5 +56,5 @@ def _status(pid: int) -> _Status | None:
         head, _, tail = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
     except OSError:
         return None
-    state, parent = tail.split()[:2]
-    return _Status(head.partition(b"(")[2], state, int(parent))
+    fields = tail.split()  # From field 3 of proc_pid_stat(5) on.
+    return _Status(head.partition(b"(")[2], fields[0], int(fields[1]), fields[19])

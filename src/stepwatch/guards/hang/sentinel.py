@@ -27,6 +27,7 @@ MARKS = ("busy", "moving")
 _ANSWER_WAIT_S = 1.0
 _REPORTS_WAIT_S = 10.0
 _SINKS_WAIT_S = 1.0
+_STUCK_WORKER_S, _LOADING = 2.0, ("data", "evaluation")
 _INCIDENT_FILE, _REQUEUED_FILE = "incident.json", ".requeued"
 
 
@@ -79,6 +80,7 @@ class Sentinel:
         self._socket = socket.socket(fileno=settings.socket_fd)
         self._busy, self._moving = (Mark(f"{settings.folder}.{each}") for each in MARKS)
         self._alarms = self._questions = 0
+        self._workers = processes.LoaderWorkers(settings.pid)
 
     def watch(self) -> None:
         seen, is_reported = self._heartbeat.read(), False
@@ -91,6 +93,8 @@ class Sentinel:
                 silent_s = stalled_s = waited_s = 0.0
             else:
                 silent_s += poll_s  # Not wall time, which also passes while we are suspended too.
+                if beat.phase in _LOADING and silent_s - poll_s < _STUCK_WORKER_S <= silent_s:
+                    self._workers.update()  # The rank may be killed before any alarm.
             if is_reported:
                 continue
             # A suspended rank does not hang. If the others run on, they raise the alarm.
@@ -103,6 +107,7 @@ class Sentinel:
             if is_overdue or (silent_s > beat.step_limit_s / 2 and self._alarm_is_raised()):
                 self._raise_alarm(beat, silent_s)
                 is_reported = True
+        self._workers.kill()
 
     def _waits_for_pause(self, beat: Beat, stalled_s: float) -> bool:
         """Return whether another rank is in a pause that this one may have to wait for.
@@ -136,7 +141,7 @@ class Sentinel:
             folder.mkdir(parents=True)
         except OSError as error:
             is_writer = not isinstance(error, FileExistsError)
-        workers = processes.loader_workers(settings.pid)  # Now, while the rank is their parent.
+        self._workers.update()
         report, stacks = self._report(beat, stalled_s)
         place = f"rank {settings.rank}, step {beat.step}, phase {beat.phase}"
         if not _try_write(folder / f"rank{settings.rank}.txt", f"{place}\n\n{stacks}"):
@@ -158,10 +163,7 @@ class Sentinel:
             if settings.job:
                 _requeue_once(settings.job, folder / _REQUEUED_FILE, is_writer=is_writer)
             self._signal(settings.kill_signal)
-            # A stuck worker never notices, and a forked one keeps the rank's GPU memory allocated.
-            for worker in workers:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(worker, signal.SIGKILL)
+            self._workers.kill()
 
     def _signal(self, number: int) -> None:
         if os.getppid() == self._settings.pid:
