@@ -88,3 +88,12 @@ def test_another_optimizer_or_more_groups_add_no_columns(tmp_path):
         "optimizer": ["AdamW", "AdamW", "SGD"],
         "lr": ["0.03", "0.02, 0.01", "0.1"],
     }
+
+
+def test_of_several_sets_the_first_decides_though_it_is_rarely_evaluated(tmp_path):
+    for name, fit, held_out in [("a", 0.4, 0.5), ("b", 0.01, 1.4)]:
+        rows = [{"step": n, "train/loss": fit, "eval/quick_acc": 0.9} for n in range(1, 200)]
+        rows[20] |= {"eval/wiki_loss": held_out, "eval/books_loss": 1.0}
+        made_up(tmp_path / name, rows)
+    sweep = table([tmp_path / "a", tmp_path / "b"])
+    assert (sweep.best, sweep.why_best) == (0, "The best run has the lowest eval/wiki_loss.")

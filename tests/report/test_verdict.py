@@ -427,6 +427,19 @@ def test_the_verdict_says_what_the_resumes_were_verified_on(run_dir, checks, exp
     assert expected in verdict(made_up(run_dir, [], starts)).did[-1]
 
 
+def test_a_lost_rank_stays_in_the_verdict_after_a_later_launch_has_crashed(run_dir):
+    def crash(step, at, rank, error):
+        fields = {"kind": "crash", "action": "raise", "message": "It crashed."}
+        return {"step": step, "time": at, "rank": rank, **fields, "evidence": {"error": error}}
+
+    lost = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+    incidents = [crash(56, 1, 0, lost), crash(68, 3, 1, "KeyError"), crash(68, 4, 0, lost)]
+    starts = [{"time": at, "step": 0, "status": "crashed", "world_size": 2} for at in (0, 2)]
+    first, second = verdict(made_up(run_dir, [], starts, incidents)).went_wrong
+    assert first.startswith("Crash, at step 68, first on rank 1.")
+    assert second.startswith("Rank 0 lost its connection to another rank, at step 56.")
+
+
 _LOSES_A_RANK = """
 import os, signal, sys, torch, torch.distributed as dist
 from tests.support import toy

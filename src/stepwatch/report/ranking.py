@@ -14,6 +14,8 @@ from stepwatch.verdict.glance import Glance
 FINAL_LOSS, EVALUATION_LOSS = "Final loss", "Evaluation loss"
 _MOST_SCORES = 4
 _NO_SCORE = re.compile(r"(runtime|_per_second|_time|epoch|num_tokens)$|^eval/again/")
+_SET_LOSS = re.compile(r"[_/]loss(/|$)")
+"""The loss on one of several sets, such as `eval/wiki_loss` or `eval/val_loss/dataloader_idx_0`."""
 
 
 class Goal(NamedTuple):
@@ -24,11 +26,13 @@ class Goal(NamedTuple):
 
 
 def shown_scores(runs: Sequence[Summary]) -> list[str]:
-    """Return the keys that the runs select by, and then those that most runs have."""
+    """Return the keys that the runs select by, a set's loss, and those that most runs have."""
     counts = Counter(key for run in runs for key in run.glance.scores() if _is_score(key))
     named = {goal.title for run in runs for goal in _goals(run.glance)}
-    ordered = sorted(counts, key=lambda key: (key not in named, -counts[key], key.count("/")))
-    return ordered[:_MOST_SCORES]
+    first_loss = next(filter(_SET_LOSS.search, counts), None)
+    return sorted(
+        counts, key=lambda key: (key not in named, key != first_loss, -counts[key], key.count("/"))
+    )[:_MOST_SCORES]
 
 
 def best_run(
@@ -45,7 +49,8 @@ def best_run(
         otherwise = "in some of them, the loss is no measure"
     else:
         # The training loss would favor a run that overfits, so any evaluation comes before it.
-        goals += [Goal(EVALUATION_LOSS), Goal(FINAL_LOSS)]
+        of_sets = [Goal(key) for key in shown_scores(runs) if _SET_LOSS.search(key)]
+        goals += [Goal(EVALUATION_LOSS), *of_sets, Goal(FINAL_LOSS)]
         otherwise = "all have failed, or they have no loss"
     for title, mode in goals:
         values = {i: value for i in fit if math.isfinite(value := results[i].get(title, math.nan))}

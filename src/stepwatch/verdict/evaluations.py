@@ -1,7 +1,7 @@
 """Finds a run's latest evaluation, which may be much older than its latest rows."""
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,38 +11,41 @@ from stepwatch.verdict.history import Line, parse_record, time_of
 
 _KEPT = 50
 """A rollback or a resume may have undone the latest ones."""
-_SEARCHED_BYTES = 32 << 20
+_SEARCHED_BYTES, _MOST_PARSED = 32 << 20, 2000
 _SIGNS = (b'"eval', b'"val_', b'"val/', b'"valid')
 """Each evaluation's row has one of these, so no other row needs to be parsed."""
 
 
 class Evaluations:
-    """The latest rows that have an `eval/` metric or an evaluation loss."""
+    """The latest values of each `eval/` metric. One set may be evaluated far more rarely."""
 
     def __init__(self, path: Path, end: int) -> None:
+        self._rows: dict[str, deque[Line]] = defaultdict(lambda: deque(maxlen=_KEPT))
         lines = lines_backwards(path, end)
         near = itertools.takewhile(lambda each: each[0] >= end - _SEARCHED_BYTES, lines)
-        rows = (parse_record(text) for _, text in near if any(map(text.__contains__, _SIGNS)))
-        found = (each for row in rows if row and (each := _scores(row)))
-        by_step = (next(same) for _, same in itertools.groupby(found, lambda row: row["step"]))
-        self._rows = deque(itertools.islice(by_step, _KEPT), _KEPT)
+        texts = (text for _, text in near if any(map(text.__contains__, _SIGNS)))
+        for text in reversed(list(itertools.islice(texts, _MOST_PARSED))):
+            if row := parse_record(text):
+                self.add(row)
 
     def add(self, row: Line) -> None:
-        if scores := _scores(row):
-            if self._rows and self._rows[0]["step"] == row["step"]:
-                self._rows.popleft()
-            self._rows.appendleft(scores)
+        for key, value in _scores(row).items():
+            rows = self._rows[key]
+            if rows and rows[0]["step"] == row["step"]:
+                rows.popleft()
+            rows.appendleft({"step": row["step"], "time": row.get("time"), key: value})
 
-    def newest_first(self, starts: list[Line]) -> Iterator[Line]:
+    def names(self) -> list[str]:
+        return list(self._rows)
+
+    def newest_first(self, key: str, starts: list[Line]) -> Iterator[Line]:
         """Leave out those of the steps that a later launch went back on."""
-        for row in self._rows:
+        for row in self._rows.get(key, ()):
             later = (each for each in starts if each["time"] > time_of(row) > 0)
             if all(each["step"] >= row["step"] for each in later):
                 yield row
 
 
-def _scores(row: Line) -> Line | None:
+def _scores(row: Line) -> Line:
     scores = {key: value for key, value in row.items() if key.startswith("eval/")}
-    if key := eval_loss_key(row):
-        scores[EVAL_LOSS] = row[key]
-    return {**scores, "step": row["step"], "time": row.get("time")} if scores else None
+    return scores | {EVAL_LOSS: row[key]} if (key := eval_loss_key(row)) else scores

@@ -142,18 +142,14 @@ class Glance:
 
     def scores(self) -> dict[str, float]:
         """Return the latest value of each `eval/` metric that no rollback or resume has undone."""
-        latest: Line = {}
-        for row in reversed(self._kept_evaluations()):
-            latest |= row
-        values = ((key, number(each)) for key, each in latest.items() if key.startswith("eval/"))
+        values = ((key, self.latest(key)) for key in self._evaluations.names())
         return {key: value for key, value in values if value is not None}
 
     def _rows_with(self, key: str) -> Iterable[Line]:
-        return self._kept_evaluations() if key.startswith("eval/") else self.tail
-
-    def _kept_evaluations(self) -> list[Line]:
-        rows = self._evaluations.newest_first(self.starts)
-        return [row for row in rows if not self.incidents.has_undone_evaluation(row["step"])]
+        if not key.startswith("eval/"):
+            return self.tail
+        rows = self._evaluations.newest_first(key, self.starts)
+        return (row for row in rows if not self.incidents.has_undone_evaluation(row["step"]))
 
     def loss_levels(self) -> tuple[float, float] | None:
         """Return the highest early loss and the median recent loss, once there are enough rows."""

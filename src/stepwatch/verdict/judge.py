@@ -1,6 +1,7 @@
 """Whether a run is healthy, what went wrong, what was done about it, and what to do next."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, get_args
@@ -24,7 +25,7 @@ HEALTHS: tuple[Health, ...] = get_args(Health)
 
 _RECOVERY_ACTIONS = ("skip", "rollback", "rebase", "fallback", "repair")
 # A later launch resolves these causes.
-_RESOLVED_BY_RESTART = ("preemption", "hang", "restarts", "crash", "lost_rank", "oom", "callback")
+_RESOLVED_BY_RESTART = ("preemption", "hang", "restarts", "crash", "oom", "callback")
 _ACTION_TEXT = {
     "rebase": "Found the rollback needless",
     "fallback": "Resumed from an earlier checkpoint",
@@ -229,6 +230,8 @@ class _Judge:
         """Return whether these incidents still need the user's attention."""
         if group.cause in ("resume", "corruption"):
             return True
+        if group.cause == "lost_rank":  # Any other cause comes before it.
+            return False
         if group.action == "warn" and (group.cause == "divergence" or FINDING in group.cause):
             check = self._run.checks.get(group.cause.removeprefix(FINDING))
             return check is None or check.state not in ("passed", "ignored")
@@ -292,13 +295,18 @@ class _Judge:
 
     def _judge_lost_rank(self, group: Group) -> None:
         """The ranks that are left fail too. That is news only if no rank has recorded a cause."""
-        run, lost = self._run, group.origin or group.latest
-        times = [each["time"] for each in run.starts]
+        run = self._run
+        launch_at = functools.partial(bisect.bisect, [each["time"] for each in run.starts])
         others = (e for e in run.incidents.groups if e is not group and e.action in ENDING_ACTIONS)
-        launches = (bisect.bisect(times, each.time) for other in others for each in other.kept)
-        if bisect.bisect(times, lost.time) in launches:
+        explained = {launch_at(each.time) for other in others for each in other.kept}
+        explained |= {
+            n for n, each in enumerate(run.starts, 1) if each.get("status") == "interrupted"
+        }
+        unexplained = [each for each in group.kept if launch_at(each.time) not in explained]
+        if not unexplained:
             return
-        is_open = self._is_open(group)
+        lost = max(unexplained, key=lambda each: (launch_at(each.time), -each.time))
+        is_open = lost.time >= run.start.get("time", 0)
         self._worsen("failed" if is_open else "recovered")
         text = (
             f"Rank {lost.rank} lost its connection to another rank, at step {lost.step:,}. "
