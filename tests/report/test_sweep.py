@@ -97,3 +97,13 @@ def test_of_several_sets_the_first_decides_though_it_is_rarely_evaluated(tmp_pat
         made_up(tmp_path / name, rows)
     sweep = table([tmp_path / "a", tmp_path / "b"])
     assert (sweep.best, sweep.why_best) == (0, "The best run has the lowest eval/wiki_loss.")
+
+
+@pytest.mark.parametrize(
+    "config", [None, "text", {"callbacks": 3}, {"callbacks": [3, {"early_stopper": None}]}]
+)
+def test_without_evaluations_the_final_loss_decides_whatever_the_config_holds(tmp_path, config):
+    for name, loss in [("a", 2.0), ("b", 1.0)]:
+        made_up(tmp_path / name, [{"step": 1, "train/loss": loss}], config=config)
+    sweep = table([tmp_path / "a", tmp_path / "b"])
+    assert (sweep.best, sweep.why_best) == (1, "The best run has the lowest final loss.")

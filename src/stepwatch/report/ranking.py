@@ -36,7 +36,7 @@ def shown_scores(runs: Sequence[Summary]) -> list[str]:
 
 
 def best_run(
-    runs: Sequence[Summary], results: Sequence[Mapping[str, float]]
+    runs: Sequence[Summary], results: Sequence[Mapping[str, float]], scores: Sequence[str]
 ) -> tuple[int | None, str]:
     """Return its index and the reason. `results` has each run's values by column."""
     if len(runs) < 2:
@@ -49,7 +49,7 @@ def best_run(
         otherwise = "in some of them, the loss is no measure"
     else:
         # The training loss would favor a run that overfits, so any evaluation comes before it.
-        of_sets = [Goal(key) for key in shown_scores(runs) if _SET_LOSS.search(key)]
+        of_sets = [Goal(key) for key in scores if _SET_LOSS.search(key)]
         goals += [Goal(EVALUATION_LOSS), *of_sets, Goal(FINAL_LOSS)]
         otherwise = "all have failed, or they have no loss"
     for title, mode in goals:
@@ -75,9 +75,8 @@ def _goals(run: Glance) -> list[Goal]:
     """The evaluation scores by which a run keeps its best checkpoint, or stops early."""
     callbacks = map(run.callback_arguments, ("checkpoint_saver", "early_stopper"))
     named = [(each.get("monitor"), each.get("mode")) for found in callbacks for each in found]
-    settings = run.manifest.get("settings")
-    if isinstance(settings, dict) and (metric := settings.get("args/metric_for_best_model")):
-        mode = "max" if settings.get("args/greater_is_better") else "min"
+    if metric := run.settings.get("args/metric_for_best_model"):
+        mode = "max" if run.settings.get("args/greater_is_better") else "min"
         named.append((f"eval/{str(metric).removeprefix('eval_')}", mode))
     return [
         Goal(EVALUATION_LOSS if eval_loss_key([key]) else key, str(mode))

@@ -48,20 +48,16 @@ def sweep_of(runs: Sequence[Summary]) -> Sweep:
     scores = shown_scores(runs)
     figures = [_results(run, scores) for run in runs]
     main = [FINAL_LOSS, EVALUATION_LOSS, *scores]
-    labels = dict.fromkeys([*main, *(label for each in figures for label in each)])
-    results = [
-        Column(label[:_MOST_CHARACTERS], [_figure_cell(each.get(label)) for each in figures])
-        for label in labels
-        if any(label in each for each in figures)
-    ]
-    count = sum(any(label in each for each in figures) for label in main)
+    present = dict.fromkeys(label for each in figures for label in each)
+    first = [_result_column(label, figures) for label in main if label in present]
+    last = [_result_column(label, figures) for label in present if label not in main]
     steps = Column("Step", [Cell(f"{run.glance.step:,}", run.glance.step) for run in runs])
     # What the sweep varies has the most values, and should not need scrolling.
     settings = sorted(_settings_that_differ(runs), key=lambda each: -len(set(each.cells)))
-    columns = [steps, *results[:count], *settings, *results[count:]]
+    columns = [steps, *first, *settings, *last]
     healths = [HEALTHS.index(run.verdict.health) for run in runs]
     values = [{label: figure.value for label, figure in each.items()} for each in figures]
-    return Sweep(healths, columns, *best_run(runs, values))
+    return Sweep(healths, columns, *best_run(runs, values, scores))
 
 
 def _results(run: Summary, scores: Sequence[str]) -> dict[str, Figure]:
@@ -71,6 +67,10 @@ def _results(run: Summary, scores: Sequence[str]) -> dict[str, Figure]:
         figures[FINAL_LOSS] = Figure(f"{loss:.4g}", loss)
     latest = run.glance.scores()
     return figures | {k: Figure(f"{latest[k]:.4g}", latest[k]) for k in scores if k in latest}
+
+
+def _result_column(label: str, figures: Sequence[Mapping[str, Figure]]) -> Column:
+    return Column(label[:_MOST_CHARACTERS], [_figure_cell(each.get(label)) for each in figures])
 
 
 def _figure_cell(figure: Figure | None) -> Cell:
@@ -106,7 +106,7 @@ def _settings_that_differ(runs: Sequence[Summary]) -> Iterator[Column]:
 def _recorded(run: Glance) -> dict[str, Any]:
     """Return the settings, with those of all parameter groups under one name."""
     settings, by_group = {}, defaultdict(list)
-    for name, value in scrubbed(_section(run, "settings")).items():
+    for name, value in scrubbed(run.settings).items():
         if group := _GROUP.search(name):
             by_group[name[: group.start()]].append(value)
         elif name != "command":
@@ -120,19 +120,10 @@ def _recorded(run: Glance) -> dict[str, Any]:
 
 def _chosen(run: Glance) -> dict[str, Any]:
     """Return the callbacks' arguments and the command line's flags."""
-    settings: dict[str, Any] = {}
-    command = _section(run, "settings").get("command")
-    callbacks = _section(run, "config").get("callbacks")
-    for entry in callbacks if isinstance(callbacks, list) else ():
-        for name, arguments in entry.items() if isinstance(entry, dict) else ():
-            settings[name] = dict(arguments) if isinstance(arguments, dict) and arguments else "on"
+    settings: dict[str, Any] = {name: arguments or "on" for name, arguments in run.callbacks()}
+    command = run.settings.get("command")
     flags = _flags(list(map(str, command))) if isinstance(command, list) else {}
     return dict(_flattened(scrubbed(settings | flags)))
-
-
-def _section(run: Glance, key: str) -> dict[str, Any]:
-    section = run.manifest.get(key)
-    return section if isinstance(section, dict) else {}
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

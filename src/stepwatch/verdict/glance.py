@@ -216,9 +216,25 @@ class Glance:
             pass
         return None
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return _as_dict(self.manifest.get("settings"))
+
+    def callbacks(self) -> list[tuple[str, dict[str, Any]]]:
+        """Return each callback's name and arguments."""
+        entries = _as_dict(self.manifest.get("config")).get("callbacks")
+        return [
+            (name, _as_dict(arguments))
+            for entry in (entries if isinstance(entries, list) else ())
+            for name, arguments in _as_dict(entry).items()
+        ]
+
     def callback_arguments(self, name: str) -> list[dict[str, Any]]:
-        entries = (self.manifest.get("config") or {}).get("callbacks", [])
-        return [each[name] for each in entries if name in each]
+        return [arguments for each, arguments in self.callbacks() if each == name]
+
+
+def _as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
 
 
 def _is_start(start: Any) -> bool:
